@@ -1,0 +1,1 @@
+"""Ways to get inside another program without editing it. Standard library only."""

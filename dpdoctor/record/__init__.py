@@ -1,0 +1,1 @@
+"""The typed, versioned facts of a run. Standard library only."""
