@@ -1,0 +1,3 @@
+from dpdoctor.cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""Splits what nvidia-smi shows into the allocator's share, CUDA's context and other programs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from dpdoctor.record.cards import CardUsage
+from dpdoctor.record.run import Run
+
+
+def add_card_usage(run: Run, usage: Mapping[str, CardUsage]) -> None:
+    sharers = Counter(device.uuid for device in run.devices)
+    for device in run.devices:
+        card = usage.get(device.uuid or "")
+        if card is None or sharers[device.uuid] > 1:
+            continue
+        device.nvml_peak_bytes = card.peak.used_bytes
+        device.other_programs_bytes = card.others_in(card.peak)
+        # Read when the allocator's reserve is known to the byte: as the probe saved its record.
+        traces = [(run.processes[process], index) for process, index in device.seen_as.items()]
+        last = card.at(min(trace.saved_at for trace, _ in traces))
+        reserved = sum(trace.gpus[index].reserved_bytes for trace, index in traces)
+        context = last.used_bytes - card.others_in(last) - reserved
+        device.context_bytes = context if context >= 0 else None
+    if run.shares_one_card:
+        run.notes.append("These GPUs are one card shown as several, so NVML has no figure for each.")
+    elif any(device.nvml_peak_bytes is None for device in run.devices) and usage:
+        run.notes.append("NVML has no card with the UUID of some GPUs (as under MIG), so they have no NVML figure.")

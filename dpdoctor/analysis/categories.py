@@ -1,0 +1,35 @@
+"""Gives each block a category, from what it was seen to be or else from the phase that made it."""
+
+from __future__ import annotations
+
+from dpdoctor.record.trace import Block
+
+_BY_PHASE = {
+    "scatter": "input",
+    "replicate": "replica",
+    "apply": "activation",
+    "forward": "activation",
+    "gather": "gathered-output",
+    "loss": "loss",
+    "loss-backward": "loss",
+    "gather-backward": "backward-temporary",
+    "backward": "backward-temporary",
+    "reduce": "reduce-temporary",
+    "optimizer": "optimizer-temporary",
+    "checkpoint": "checkpoint",
+    "buckets": "ddp-bucket",
+    "data": "input",
+}
+_KERNEL_PHASES = ("apply", "forward", "backward")
+
+
+def category_of(block: Block) -> str:
+    if block.role == "scratch":
+        # On a real GPU this is all that is known of a workspace: nothing else was made while it lived.
+        if block.phase in _KERNEL_PHASES:
+            return "workspace"
+    elif block.role is not None:
+        return block.role
+    if block.uploaded and block.step > 0 and block.phase in ("other", "loss"):
+        return "loss" if block.saved_by_loss or block.phase == "loss" else "input"
+    return _BY_PHASE.get(block.phase, "other")

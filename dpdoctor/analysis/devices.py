@@ -1,0 +1,101 @@
+"""Merges the processes' views into one figure for each GPU, and breaks each peak down."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from dpdoctor.analysis.categories import category_of
+from dpdoctor.record.run import Device, Holding
+from dpdoctor.record.trace import Block, Gpu, Site, Trace
+
+_Identity = tuple[str, str, int]
+
+
+def merge_devices(traces: Sequence[Trace]) -> list[Device]:
+    """Processes on one GPU add up. They may know it by different numbers, so its UUID identifies it."""
+    views: dict[_Identity, list[tuple[int, Gpu]]] = defaultdict(list)
+    for process, trace in enumerate(traces):
+        twins: Counter[str | None] = Counter()
+        for gpu in trace.gpus:
+            views[trace.host, gpu.uuid or "", twins[gpu.uuid]].append((process, gpu))
+            twins[gpu.uuid] += 1
+    devices = []
+    for host in dict.fromkeys(host for host, _, _ in views):
+        on_host = [seen for identity, seen in views.items() if identity[0] == host]
+        numbers = [max(seen, key=lambda view: len(traces[view[0]].gpus))[1].index for seen in on_host]
+        if len(set(numbers)) < len(numbers):
+            # Each process was shown only its own card.
+            numbers = list(range(len(numbers)))
+        for index, seen in sorted(zip(numbers, on_host, strict=True), key=lambda pair: pair[0]):
+            devices.append(_device(index, host, seen, traces))
+    return devices
+
+
+def _device(index: int, host: str, views: list[tuple[int, Gpu]], traces: Sequence[Trace]) -> Device:
+    gpus = [gpu for _, gpu in views]
+    device = Device(
+        index,
+        host,
+        gpus[0].name,
+        gpus[0].total_bytes,
+        peak_allocated_bytes=sum(gpu.peak_allocated_bytes for gpu in gpus),
+        peak_reserved_bytes=sum(gpu.peak_reserved_bytes for gpu in gpus),
+        uuid=gpus[0].uuid,
+        limit_bytes=gpus[0].limit_bytes,
+        seen_as={process: gpu.index for process, gpu in views},
+    )
+    device.in_job = any(gpu.index in _devices_given(traces[process]) for process, gpu in views)
+    if any(gpu.benchmark_peak_bytes for gpu in gpus):
+        device.benchmark_peak_bytes = sum(gpu.benchmark_peak_bytes or gpu.peak_allocated_bytes for gpu in gpus)
+    blocks = [block for process, gpu in views for block in blocks_at_peak(traces[process], gpu)]
+    device.at_peak = _holdings(blocks, device.peak_allocated_bytes)
+    process, largest = max(views, key=lambda view: view[1].peak_allocated_bytes)
+    if largest.peak_tick is not None:
+        spans = traces[process].spans
+        span = spans[bisect.bisect_right(spans, largest.peak_tick, key=lambda span: span.start) - 1]
+        device.peak_step, device.peak_phase = span.step, span.phase
+    return device
+
+
+def _devices_given(trace: Trace) -> set[int]:
+    return {device for holder in (*trace.wrappers, *trace.calls) for device in holder.devices}  # type: ignore[attr-defined]
+
+
+def blocks_at_peak(trace: Trace, gpu: Gpu) -> list[Block]:
+    tick = gpu.peak_tick
+    if tick is None:
+        return []
+    return [
+        block
+        for block in trace.blocks
+        if block.device == gpu.index and block.born <= tick and (block.died is None or block.died > tick)
+    ]
+
+
+def _holdings(blocks: list[Block], peak: int) -> list[Holding]:
+    groups: dict[tuple[str, Site | None], list[Block]] = defaultdict(list)
+    for block in blocks:
+        groups[category_of(block), block.site].append(block)
+    rows = []
+    for (category, site), group in groups.items():
+        largest = max(group, key=lambda block: block.requested)
+        file, line = site or (None, None)
+        rows.append(Holding(category, sum(block.requested for block in group), file, line, len(group), largest.shape))
+    # The allocator's own counter is the authority, and the rows must add up to it.
+    unexplained = peak - sum(block.size for block in blocks)
+    rounding = sum(block.size - block.requested for block in blocks) + min(unexplained, 0)
+    if rounding < 0:
+        return [Holding("unattributed", peak)]
+    rows += [Holding("rounding", rounding), Holding("unattributed", max(unexplained, 0))]
+    return sorted((row for row in rows if row.bytes), key=lambda row: -row.bytes)
+
+
+def imbalance(peaks: Sequence[float], in_job: Sequence[bool]) -> float | None:
+    """The highest peak over the mean of the job's other GPUs."""
+    if not peaks:
+        return None
+    highest = max(range(len(peaks)), key=lambda place: peaks[place])
+    others = [peak for place, peak in enumerate(peaks) if in_job[place] and place != highest]
+    return round(peaks[highest] / (sum(others) / len(others)), 3) if any(others) else None

@@ -1,0 +1,91 @@
+"""Reads the script's own names out of a run's excerpts. They word a cure; they never decide a finding."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import warnings
+
+from dpdoctor.analysis.usage import Usage
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Site
+
+
+def statement_at(run: Run, site: Site | None) -> ast.stmt | None:
+    excerpt = run.excerpt(site)
+    if excerpt is None:
+        return None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            body = ast.parse(excerpt.text).body
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    return body[0] if len(body) == 1 else None
+
+
+def assigned(statement: ast.stmt | None) -> str | None:
+    """What a statement assigns to, such as `model` or `self.net`."""
+    if isinstance(statement, ast.Assign):
+        return ast.unparse(statement.targets[0])
+    return ast.unparse(statement.target) if isinstance(statement, ast.AnnAssign | ast.AugAssign) else None
+
+
+def calls_in(node: ast.AST | None) -> list[ast.Call]:
+    return [found for found in ast.walk(node) if isinstance(found, ast.Call)] if node else []
+
+
+def names_read(node: ast.AST) -> set[str]:
+    return {found.id for found in ast.walk(node) if isinstance(found, ast.Name) and isinstance(found.ctx, ast.Load)}
+
+
+def names_bound(node: ast.AST) -> set[str]:
+    return {found.id for found in ast.walk(node) if isinstance(found, ast.Name) and isinstance(found.ctx, ast.Store)}
+
+
+def construction(run: Run, usage: Usage) -> ast.Call | None:
+    """The `DataParallel(...)` expression, unless a framework built the wrapper."""
+    calls = calls_in(statement_at(run, usage.wrapper.site))
+    return next((call for call in calls if "parallel" in ast.unparse(call.func).rpartition(".")[2].lower()), None)
+
+
+def wrapper_name(run: Run, usage: Usage) -> str:
+    """What the wrapper is called where it is built."""
+    return (construction(run, usage) and assigned(statement_at(run, usage.wrapper.site))) or "model"
+
+
+def wrapper_call(run: Run, usage: Usage) -> ast.Call | None:
+    """The expression that calls the wrapper. Inside a function it may go by another name."""
+    statement = statement_at(run, usage.typical.site)
+    calls, name = calls_in(statement), wrapper_name(run, usage)
+    for call in calls:
+        if ast.unparse(call.func).removesuffix(".forward") == name:
+            return call
+    plain = [call for call in calls if call.args or call.keywords]
+    plain = [call for call in plain if not is_move(call) and not calls_in(call.func)]
+    # The innermost: a loss may be wrapped around it.
+    return plain[-1] if plain and isinstance(statement, ast.Assign | ast.Return) else None
+
+
+def is_move(node: ast.AST) -> bool:
+    """`x.cuda(...)`, or `x.to(...)` with no dtype in sight."""
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return False
+    arguments = " ".join(ast.unparse(part) for part in (*node.args, *node.keywords))
+    names_a_type = any(word in arguments for word in ("dtype", "float", "half", "long", "torch.int", "memory_format"))
+    return node.func.attr == "cuda" or (node.func.attr == "to" and not names_a_type)
+
+
+def without_moves(node: ast.AST, only: set[str] | None = None) -> ast.AST:
+    """A copy with `.cuda()` and `.to(device)` taken off everything, or off the expressions in `only`."""
+
+    class Strip(ast.NodeTransformer):
+        def visit_Call(self, call: ast.Call) -> ast.AST:
+            self.generic_visit(call)
+            if is_move(call) and isinstance(call.func, ast.Attribute):
+                if only is None or ast.unparse(call.func.value) in only:
+                    return call.func.value
+            return call
+
+    stripped: ast.AST = Strip().visit(copy.deepcopy(node))
+    return stripped

@@ -1,0 +1,102 @@
+"""Where the time of a steady step goes, and how many bytes each phase moves."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from dpdoctor.record.run import Device, DevicePhase, Phase, Run
+from dpdoctor.record.trace import Span, Trace
+
+ORDER = ("data", "scatter", "replicate", "apply", "gather", "forward", "loss", "backward", "reduce", "optimizer", "other")
+_REPORTED_AS = {"loss-backward": "loss", "gather-backward": "backward", "buckets": "forward", "checkpoint": "other"}
+_MOVES = ("scatter", "replicate", "gather", "reduce")
+
+
+def steady_steps(trace: Trace) -> list[list[Span]]:
+    """The spans of the steps that best show the loop's pace: timed ones if any, and never a half-done one."""
+    by_step: dict[int, list[Span]] = defaultdict(list)
+    for span in trace.spans:
+        by_step[span.step].append(span)
+    by_step.pop(0, None)
+    training = {step: _without_validation(spans) for step, spans in by_step.items() if _trains(spans)}
+    if trace.ending == "finished" and trace.error and len(training) > 1:
+        training.pop(max(by_step), None)
+    steps = list((training or by_step).values())
+    return [spans for spans in steps if spans[0].timed] or steps[1:] or steps
+
+
+def _trains(spans: Sequence[Span]) -> bool:
+    return any(span.phase in ("backward", "optimizer") for span in spans)
+
+
+def _without_validation(spans: list[Span]) -> list[Span]:
+    last = max(place for place, span in enumerate(spans) if _trains([span]))
+    return spans[: last + 2]
+
+
+def summarise_phases(run: Run) -> list[Phase]:
+    """Of the process that trained longest; under DDP each rank gives its own GPU's figures."""
+    summaries = {process: _Summary(trace) for process, trace in enumerate(run.processes) if trace.gpus and trace.spans}
+    if not summaries:
+        return []
+    lead = summaries[max(summaries, key=lambda process: run.processes[process].steps)]
+    phases = []
+    for name in (name for name in ORDER if lead.has(name)):
+        shares = [
+            share for place, device in enumerate(run.devices) if (share := _share(name, place, device, summaries))
+        ]
+        total = sum(share.bytes or 0 for share in shares) if name in (*_MOVES, "apply") else None
+        phases.append(Phase(name, lead.seconds(name), total, shares))
+    return phases
+
+
+def _share(name: str, place: int, device: Device, summaries: dict[int, _Summary]) -> DevicePhase | None:
+    views = [(summaries[process], index) for process, index in device.seen_as.items() if process in summaries]
+    if not views or not device.peak_allocated_bytes:
+        return None
+    summary, index = max(views, key=lambda view: view[0].trace.gpus[view[1]].peak_allocated_bytes)
+    return DevicePhase(place, summary.device_seconds(name, index), summary.bytes(name, index))
+
+
+class _Summary:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._steps: list[dict[str, list[Span]]] = []
+        for spans in steady_steps(trace):
+            self._steps.append(defaultdict(list))
+            for span in spans:
+                self._steps[-1][_REPORTED_AS.get(span.phase, span.phase)].append(span)
+        if self._steps and trace.ending == "finished" and len(self._steps) > 1:
+            # The script's last step runs on into whatever follows its loop.
+            self._steps[-1]["other"] = self._steps[-2]["other"]
+        self._kept = self._kept_by_apply()
+
+    def has(self, name: str) -> bool:
+        return any(step.get(name) for step in self._steps)
+
+    def seconds(self, name: str) -> float:
+        """A mean, so that a phase that comes only in some steps, as under accumulation, counts its share."""
+        return statistics.fmean(sum(span.seconds for span in step[name]) for step in self._steps)
+
+    def device_seconds(self, name: str, device: int) -> float | None:
+        spans = [span for step in self._steps for span in step[name] if device in span.device_seconds]
+        return sum(span.device_seconds[device] for span in spans) / len(self._steps) if spans else None
+
+    def bytes(self, name: str, device: int) -> int | None:
+        if name == "apply":
+            return self._kept[device]
+        if name not in _MOVES:
+            return None
+        return max((sum(span.moved_bytes.get(device, 0) for span in step[name]) for step in self._steps), default=0)
+
+    def _kept_by_apply(self) -> Counter[int]:
+        """What the replicas made and still held as they returned: outputs, and activations for backward."""
+        kept: Counter[int] = Counter()
+        for span in self._steps[0]["apply"] if self._steps else ():
+            for block in self.trace.blocks:
+                outlives = block.died is None or block.died > span.end
+                if span.start < block.born < span.end and outlives and block.role != "workspace":
+                    kept[block.device] += block.requested
+        return kept

@@ -1,0 +1,69 @@
+"""How each DataParallel wrapper was used: its calls, and the parts of the timeline that belong to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from dpdoctor.analysis.timeline import NEVER, Blocks
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Call, Span, Trace, Transfer, Wrapper
+
+
+@dataclass
+class Usage:
+    """A wrapper that really split its work, and the calls of it that the record kept."""
+
+    process: int
+    trace: Trace
+    wrapper: Wrapper
+    calls: list[Call]
+
+    @cached_property
+    def typical(self) -> Call:
+        """A training call with the largest batch."""
+        return max(self.calls, key=lambda call: (is_trained(call), sum(tensor.bytes for tensor in call.inputs)))
+
+    @property
+    def home(self) -> int:
+        return self.typical.devices[0]
+
+    @property
+    def replicas(self) -> int:
+        return len(self.typical.devices)
+
+    @property
+    def trainable_bytes(self) -> int:
+        return sum(layer.parameter_bytes - layer.frozen_bytes for layer in self.wrapper.layers)
+
+    def spans(self, phase: str, call: Call) -> list[Span]:
+        return [span for span in self.trace.spans if span.phase == phase and span.call == call.id]
+
+    def rows(self, blocks: Blocks, device: int | None = None) -> pd.Series[bool]:
+        mine = blocks["process"] == self.process
+        return mine if device is None else mine & (blocks["device"] == device)
+
+    def end_of_step(self, step: int) -> float:
+        """NEVER if the record does not reach past that step."""
+        return next((span.start for span in self.trace.spans if span.step > step), NEVER)
+
+
+def usages(run: Run) -> Iterator[Usage]:
+    for process, trace in enumerate(run.processes):
+        for wrapper in trace.wrappers:
+            calls = [call for call in trace.calls if call.wrapper == wrapper.id and len(call.devices) > 1]
+            if calls:
+                yield Usage(process, trace, wrapper, calls)
+
+
+def is_trained(call: Call) -> bool:
+    return any(output.got_gradient for output in call.outputs)
+
+
+def shares(transfer: Transfer) -> dict[int, float]:
+    """Each device's fraction of the rows."""
+    rows = sum(transfer.chunks.values())
+    return {device: count / max(rows, 1) for device, count in transfer.chunks.items()}

@@ -1,0 +1,14 @@
+"""Installs the back end that the run asks for, and imports no other."""
+
+from dpdoctor.backends.base import Backend
+from dpdoctor.record.exchange import Settings
+
+
+def install_backend(settings: Settings) -> Backend:
+    if settings.backend == "cuda":
+        from dpdoctor.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(settings)
+    from dpdoctor.backends.simulated.backend import install
+
+    return install(settings)

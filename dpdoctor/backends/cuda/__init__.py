@@ -1,0 +1,1 @@
+"""Real GPUs, read through the allocator's history and CUDA events."""

@@ -1,0 +1,193 @@
+"""The back end for real GPUs. Every private name of torch's that measuring needs is in this file."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dpdoctor.backends.base import MemoryEvent, Reading, Recognition, Stamp
+from dpdoctor.backends.cuda.history import History
+from dpdoctor.errors import DpdoctorError
+from dpdoctor.hooks import frames
+from dpdoctor.hooks.patch import wrap
+from dpdoctor.record.exchange import Settings
+from dpdoctor.record.trace import Gpu, OutOfMemory, Trace
+
+# For each device, between two drains.
+_MOST_HISTORY_ENTRIES = 1_000_000
+# Long enough for the launcher to sample NVML a few times while the reserved bytes stand still.
+_SETTLING_SECONDS = 0.08
+_NEEDED = ("_cuda_memorySnapshot", "_cuda_record_memory_history", "_cuda_attach_out_of_memory_observer")
+
+
+class CudaBackend:
+    def __init__(self, settings: Settings) -> None:
+        missing = [name for name in _NEEDED if not hasattr(torch._C, name)]
+        if missing:
+            raise DpdoctorError(
+                f"torch {torch.__version__} cannot be measured: it has no {missing[0]}.",
+                "Install a CUDA build of torch 2.4 or later, or use --backend simulated.",
+            )
+        self.started = False
+        self._limits = settings.limits
+        self._with_stacks = True
+        self._has_history = True
+        self._histories: dict[int, History] = {}
+        self._origins: dict[int, tuple[torch.cuda.Event, float]] = {}
+        self._peaks: dict[int, Counter[str]] = defaultdict(Counter)
+        self._out_of_memory: OutOfMemory | None = None
+        self._broken = False
+        # Not before: starting CUDA would fix CUDA_VISIBLE_DEVICES before the script has set it.
+        torch.cuda._lazy_call(self._start)
+        for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+            if hasattr(torch._C, name):
+                wrap(torch._C, name)(self._keep_peaks_then_reset)
+
+    def _start(self) -> None:
+        self.started = True
+        self._record()
+        torch._C._cuda_attach_out_of_memory_observer(self._ran_out)
+        for device in range(torch.cuda.device_count()):
+            if (limit := self._limit(device)) is not None:
+                total = torch.cuda.get_device_properties(device).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
+
+    def _limit(self, device: int) -> int | None:
+        return self._limits[min(device, len(self._limits) - 1)] if self._limits else None
+
+    def _record(self) -> None:
+        if not self._has_history:
+            return
+        context: Any = "alloc" if self._with_stacks else None
+        try:
+            torch.cuda.memory._record_memory_history("all", context, "python", _MOST_HISTORY_ENTRIES)
+        except RuntimeError:
+            # Only torch's native allocator keeps a history.
+            self._has_history = False
+
+    def _ran_out(self, device: int, requested: int, *sizes: int) -> None:
+        self._out_of_memory = OutOfMemory(device, requested, frames.user_site())
+
+    def _keep_peaks_then_reset(self, original: Any, device: int) -> None:
+        if self.started and 0 <= device < torch.cuda.device_count():
+            self._read_counters(device)
+        original(device)
+
+    def _read_counters(self, device: int) -> Counter[str]:
+        statistics = torch._C._cuda_memoryStats(device)
+        peaks = self._peaks[device]
+        for name in ("allocated_bytes", "reserved_bytes"):
+            peaks[name] = max(peaks[name], statistics[name]["all"]["peak"])
+        peaks["reserved_now"] = statistics["reserved_bytes"]["all"]["current"]
+        return peaks
+
+    def moment(self) -> int:
+        # The history's entries carry the same clock.
+        return time.time_ns() // 1000
+
+    def stamp(self) -> Stamp:
+        events = {}
+        if self._origins and not self._broken:
+            try:
+                if not torch.cuda.is_current_stream_capturing():
+                    events = {device: _record_event(device) for device in self._origins}
+            except RuntimeError:
+                # After a device-side assert every call fails, and the script should be the one to meet that.
+                self._broken = True
+        return Stamp(self.moment(), (time.perf_counter(), events, self._origins))
+
+    def read(self, stamps: Sequence[Stamp]) -> list[Reading]:
+        try:
+            return [self._read(*stamp.clocks) for stamp in stamps]
+        except RuntimeError:
+            self._broken = True
+            return [Reading(stamp.clocks[0], {}) for stamp in stamps]
+
+    @staticmethod
+    def _read(host: float, events: dict[int, torch.cuda.Event], origins: dict[int, Any]) -> Reading:
+        reached = {}
+        for device, event in events.items():
+            event.synchronize()
+            origin, origin_seconds = origins[device]
+            reached[device] = origin_seconds + origin.elapsed_time(event) / 1000
+        return Reading(host, reached)
+
+    def waited(self, seconds: float) -> None:
+        """Real clocks have counted it already."""
+
+    def drain(self, last: bool) -> list[MemoryEvent]:
+        if not self.started or not self._has_history:
+            return []
+        snapshot = torch.cuda.memory._snapshot()
+        # Switching the history off is what clears it.
+        torch.cuda.memory._record_memory_history(None)
+        self._record()
+        events: list[MemoryEvent] = []
+        for device, entries in enumerate(snapshot["device_traces"]):
+            history = self._histories.setdefault(device, History(device))
+            events += history.read(entries, torch.backends.cudnn.benchmark)
+            events += history.reconcile([part for part in snapshot["segments"] if part["device"] == device])
+        if last:
+            events += self._find_cublas_workspaces()
+            time.sleep(_SETTLING_SECONDS)
+        return events
+
+    def _find_cublas_workspaces(self) -> list[Recognition]:
+        """Nothing marks them in the history, but they are what goes when torch is told to drop them."""
+        if self._broken:
+            return []
+        torch._C._cuda_clearCublasWorkspaces()
+        return [
+            Recognition(self.moment(), device, entry["addr"], "workspace")
+            for device, entries in enumerate(torch.cuda.memory._snapshot()["device_traces"])
+            for entry in entries
+            if entry["action"] == "free_requested"
+        ]
+
+    def resume(self, with_stacks: bool) -> None:
+        self._with_stacks = with_stacks
+        if not self.started or self._broken:
+            return
+        self._record()
+        # Only devices in use: an event would give any other a context, and take its memory.
+        used = [d for d in range(torch.cuda.device_count()) if self._read_counters(d)["reserved_bytes"]]
+        self._origins = {device: _synchronised_origin(device) for device in used}
+
+    def describe(self, trace: Trace) -> None:
+        if not self.started:
+            return
+        trace.gpus = [self._describe(device) for device in range(torch.cuda.device_count())]
+        trace.out_of_memory = self._out_of_memory
+        note = "This allocator keeps no history, so the peaks are not broken down."
+        if not self._has_history and note not in trace.notes:
+            trace.notes.append(note)
+
+    def _describe(self, device: int) -> Gpu:
+        card, counters = torch.cuda.get_device_properties(device), self._read_counters(device)
+        uuid = f"GPU-{card.uuid}" if hasattr(card, "uuid") else None
+        gpu = Gpu(device, uuid, card.name, card.total_memory, (card.major, card.minor))
+        gpu.peak_allocated_bytes = counters["allocated_bytes"]
+        gpu.peak_reserved_bytes, gpu.reserved_bytes = counters["reserved_bytes"], counters["reserved_now"]
+        gpu.limit_bytes = self._limit(device)
+        history = self._histories.get(device)
+        if history is not None and history.saw_trials and history.peak < gpu.peak_allocated_bytes:
+            gpu.benchmark_peak_bytes, gpu.peak_allocated_bytes = gpu.peak_allocated_bytes, history.peak
+        return gpu
+
+
+def _record_event(device: int) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def _synchronised_origin(device: int) -> tuple[torch.cuda.Event, float]:
+    """An event whose time on the host's clock is known, which puts all devices on that clock."""
+    torch.cuda.current_stream(device).synchronize()
+    event = _record_event(device)
+    event.synchronize()
+    return event, time.perf_counter()

@@ -1,0 +1,113 @@
+"""Turns one device's allocator history into memory events. Needs no GPU, so recorded histories test it.
+
+The history gives requested sizes. A block is larger by the allocator's rounding, and by the rest of the
+free block it came from when that was too small to split off. Both follow from the addresses.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dpdoctor.backends.base import Allocation, MemoryEvent, Release
+from dpdoctor.hooks.frames import first_user_site
+from dpdoctor.record.trace import Site
+from dpdoctor.units import MIB
+
+Entry = Mapping[str, Any]
+
+_ROUNDING = 512
+_RELEASES_A_SEGMENT = ("segment_free", "segment_unmap")
+
+
+class History:
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._sizes: dict[int, int] = {}
+        self._segment_ends: dict[int, int] = {}
+        # Where free space stops: at each block in use, and at each segment's end.
+        self._walls: list[int] = []
+        self._expandable = False
+        self._moment = 0
+        self._held = 0
+        # The most that was held, leaving out cudnn.benchmark's trials; and whether there were any.
+        self.peak = 0
+        self.saw_trials = False
+
+    def read(self, entries: Sequence[Entry], benchmarking: bool) -> list[MemoryEvent]:
+        events: list[MemoryEvent] = []
+        for index, entry in enumerate(entries):
+            action, address = entry["action"], entry.get("addr", 0)
+            self._moment = max(self._moment, entry.get("time_us", 0))
+            if action == "alloc":
+                size = self._occupy(address, entry["size"])
+                after = [later["action"] for later in entries[index + 1 : index + 4]]
+                # Nothing else was allocated while it lived: a kernel's scratch space.
+                is_scratch = after[:1] == ["free_requested"] and entries[index + 1]["addr"] == address
+                if is_scratch and benchmarking and after[-1] in _RELEASES_A_SEGMENT:
+                    # cuDNN empties the cache after its trials.
+                    self.saw_trials = True
+                else:
+                    role = "scratch" if is_scratch else None
+                    events.append(self._allocate(address, size, entry["size"], _site(entry), role))
+            elif action == "free_requested" and address in self._sizes:
+                events.append(self._release(address))
+            elif action == "free_completed":
+                self._remove_wall(address)
+            elif action == "segment_alloc":
+                self._segment_ends[address] = address + entry["size"]
+                bisect.insort(self._walls, address + entry["size"])
+            elif action == "segment_free" and address in self._segment_ends:
+                self._remove_wall(self._segment_ends.pop(address))
+            elif action == "segment_map":
+                self._expandable = True
+        return events
+
+    def reconcile(self, segments: Sequence[Entry]) -> list[MemoryEvent]:
+        """Make up for entries that were lost, by comparing with what the allocator holds now."""
+        actual: dict[int, Entry] = {}
+        self._segment_ends = {part["address"]: part["address"] + part["total_size"] for part in segments}
+        self._walls = list(self._segment_ends.values())
+        for segment in segments:
+            address = segment["address"]
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated":
+                    actual[address] = block
+                if block["state"] != "inactive":
+                    self._walls.append(address)
+                address += block["size"]
+        self._walls.sort()
+        events: list[MemoryEvent] = [self._release(gone) for gone in sorted(self._sizes.keys() - actual.keys())]
+        for address in sorted(actual.keys() - self._sizes.keys()):
+            block = actual[address]
+            events.append(self._allocate(address, block["size"], block["requested_size"], _site(block), None))
+        return events
+
+    def _occupy(self, address: int, requested: int) -> int:
+        size = -(-requested // _ROUNDING) * _ROUNDING
+        place = bisect.bisect_right(self._walls, address)
+        if size > MIB and not self._expandable and place < len(self._walls):
+            room = self._walls[place] - address
+            size = room if 0 <= room - size <= MIB else size
+        self._walls.insert(place, address)
+        return size
+
+    def _remove_wall(self, address: int) -> None:
+        place = bisect.bisect_left(self._walls, address)
+        if self._walls[place : place + 1] == [address]:
+            del self._walls[place]
+
+    def _allocate(self, address: int, size: int, requested: int, site: Site | None, role: str | None) -> Allocation:
+        self._held += size - self._sizes.get(address, 0)
+        self._sizes[address] = size
+        self.peak = max(self.peak, self._held)
+        return Allocation(self._moment, self._device, address, size, requested, site, None, role)
+
+    def _release(self, address: int) -> Release:
+        self._held -= self._sizes.pop(address)
+        return Release(self._moment, self._device, address)
+
+
+def _site(entry: Entry) -> Site | None:
+    return first_user_site((frame["filename"], frame["line"]) for frame in entry.get("frames", ()))

@@ -1,0 +1,231 @@
+"""A model of PyTorch's CUDA caching allocator for one device. It needs no torch."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dpdoctor.units import MIB
+
+_ROUNDING = 512
+_LARGEST_SMALL = MIB
+_SMALL_SEGMENT = 2 * MIB
+_SHARED_SEGMENT = 20 * MIB
+_SMALLEST_WITH_OWN_SEGMENT = 10 * MIB
+_EXPANDABLE_RANGE = 1 << 42
+
+_PoolKey = tuple[int, bool]
+
+
+class Full(Exception):
+    """No room for a new segment of `size` bytes, even after the cache was released."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+@dataclass(frozen=True)
+class Options:
+    expandable_segments: bool = False
+    max_split_bytes: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Options:
+        pairs = dict(re.findall(r"(\w+)\s*:\s*(\w+)", text))
+        split = pairs.get("max_split_size_mb", "")
+        return cls(pairs.get("expandable_segments") == "True", int(split) * MIB if split.isdigit() else None)
+
+    @classmethod
+    def from_environment(cls) -> Options:
+        return cls.parse(os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", ""))
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    address: int
+    size: int
+    pool: _PoolKey
+    in_use: bool = False
+    before: Block | None = None
+    after: Block | None = None
+
+
+@dataclass
+class Gauge:
+    current: int = 0
+    # The script can reset `peak`; `highest` is ours.
+    peak: int = 0
+    highest: int = 0
+    added: int = 0
+
+    def change(self, amount: int) -> None:
+        self.current += amount
+        if amount > 0:
+            self.added += amount
+            self.peak = max(self.peak, self.current)
+            self.highest = max(self.highest, self.current)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+class Allocator:
+    def __init__(self, limit: int | None = None, options: Options | None = None) -> None:
+        self.limit = limit
+        self.options = options or Options()
+        self.allocated, self.reserved, self.blocks = Gauge(), Gauge(), Gauge()
+        self.retries = self.failures = 0
+        # Where the driver would put a segment. It only breaks ties between free blocks of one size.
+        self.place_segment: Callable[[int], int] = self._below_the_last_segment
+        self._lowest_address = 1 << 60
+        self._free: dict[_PoolKey, list[tuple[int, int, Block]]] = defaultdict(list)
+        self._last_expandable: dict[_PoolKey, Block] = {}
+
+    def allocate(self, requested: int, stream: int = 0) -> Block:
+        size = _round_up(requested, _ROUNDING)
+        pool = stream, size <= _LARGEST_SMALL
+        block = self._take_cached(pool, size) or self._reserve_or_retry(pool, size)
+        if self._should_split(block, size):
+            self._cache(self._split(block, size))
+        block.in_use = True
+        self.allocated.change(block.size)
+        self.blocks.change(1)
+        return block
+
+    def free(self, block: Block) -> None:
+        block.in_use = False
+        self.allocated.change(-block.size)
+        self.blocks.change(-1)
+        if block.after is not None and not block.after.in_use:
+            self._uncache(block.after)
+            self._absorb_next(block)
+        if block.before is not None and not block.before.in_use:
+            block = block.before
+            self._uncache(block)
+            self._absorb_next(block)
+        self._cache(block)
+
+    def empty_cache(self) -> None:
+        for block in [block for cached in self._free.values() for _, _, block in cached]:
+            if self.options.expandable_segments:
+                self._unmap_whole_pages(block)
+            elif block.before is None and block.after is None:
+                self._uncache(block)
+                self.reserved.change(-block.size)
+
+    def _take_cached(self, pool: _PoolKey, size: int) -> Block | None:
+        cached = self._free[pool]
+        place = bisect.bisect_left(cached, (size,))
+        if place == len(cached):
+            return None
+        found, oversize = cached[place][0], self.options.max_split_bytes
+        if oversize is not None and found >= (oversize if size < oversize else size + _SHARED_SEGMENT):
+            return None
+        return cached.pop(place)[2]
+
+    def _reserve_or_retry(self, pool: _PoolKey, size: int) -> Block:
+        reserve = self._map_pages if self.options.expandable_segments else self._new_segment
+        try:
+            return reserve(pool, size)
+        except Full:
+            self.retries += 1
+            self.empty_cache()
+        try:
+            return reserve(pool, size)
+        except Full:
+            self.failures += 1
+            raise
+
+    def _claim(self, size: int) -> None:
+        if self.limit is not None and self.reserved.current + size > self.limit:
+            raise Full(size)
+        self.reserved.change(size)
+
+    def _new_segment(self, pool: _PoolKey, size: int) -> Block:
+        if size < _SMALLEST_WITH_OWN_SEGMENT:
+            size = _SMALL_SEGMENT if size <= _LARGEST_SMALL else _SHARED_SEGMENT
+        size = _round_up(size, _SMALL_SEGMENT)
+        self._claim(size)
+        return Block(self.place_segment(size), size, pool)
+
+    def _below_the_last_segment(self, size: int) -> int:
+        self._lowest_address -= size
+        return self._lowest_address
+
+    def _map_pages(self, pool: _PoolKey, size: int) -> Block:
+        last = self._last_expandable.get(pool)
+        spare = last.size if last is not None and not last.in_use else 0
+        extra = _round_up(max(size - spare, 1), _page_size(pool))
+        self._claim(extra)
+        if last is not None and spare:
+            self._uncache(last)
+            last.size += extra
+            return last
+        if last is None:
+            page = _page_size(pool)
+            block = Block(_round_up(self._below_the_last_segment(_EXPANDABLE_RANGE), page), extra, pool)
+        else:
+            block = last.after = Block(last.address + last.size, extra, pool, before=last)
+        self._last_expandable[pool] = block
+        return block
+
+    def _unmap_whole_pages(self, block: Block) -> None:
+        page = _page_size(block.pool)
+        start, end = _round_up(block.address, page), (block.address + block.size) // page * page
+        if start >= end:
+            return
+        self._uncache(block)
+        if end < block.address + block.size:
+            self._cache(self._split(block, end - block.address))
+        if start > block.address:
+            head, block = block, self._split(block, start - block.address)
+            self._cache(head)
+        if self._last_expandable.get(block.pool) is block:
+            del self._last_expandable[block.pool]
+            if block.before is not None:
+                self._last_expandable[block.pool] = block.before
+        if block.before is not None:
+            block.before.after = None
+        if block.after is not None:
+            block.after.before = None
+        self.reserved.change(-block.size)
+
+    def _should_split(self, block: Block, size: int) -> bool:
+        rest, oversize = block.size - size, self.options.max_split_bytes
+        if block.pool[1] or self.options.expandable_segments:
+            return rest >= _ROUNDING
+        return rest > _LARGEST_SMALL and (oversize is None or size < oversize)
+
+    def _split(self, block: Block, size: int) -> Block:
+        rest = Block(block.address + size, block.size - size, block.pool, before=block, after=block.after)
+        if block.after is not None:
+            block.after.before = rest
+        block.size, block.after = size, rest
+        if self._last_expandable.get(block.pool) is block:
+            self._last_expandable[block.pool] = rest
+        return rest
+
+    def _absorb_next(self, block: Block) -> None:
+        absorbed = block.after
+        assert absorbed is not None
+        block.size, block.after = block.size + absorbed.size, absorbed.after
+        if block.after is not None:
+            block.after.before = block
+        if self._last_expandable.get(block.pool) is absorbed:
+            self._last_expandable[block.pool] = block
+
+    def _cache(self, block: Block) -> None:
+        bisect.insort(self._free[block.pool], (block.size, block.address, block))
+
+    def _uncache(self, block: Block) -> None:
+        cached = self._free[block.pool]
+        del cached[bisect.bisect_left(cached, (block.size, block.address))]
+
+
+def _page_size(pool: _PoolKey) -> int:
+    return _SMALL_SEGMENT if pool[1] else _SHARED_SEGMENT

@@ -1,0 +1,83 @@
+"""Installs the virtual GPUs, and gives the probe their events and estimated times."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+
+import torch
+
+from dpdoctor.backends.base import MemoryEvent, Reading, Stamp
+from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.errors import DpdoctorError
+from dpdoctor.record.exchange import Settings
+from dpdoctor.record.trace import Gpu, Trace
+
+_NEEDED = ("_acc", "_from_dlpack", "_to_dlpack", "_rename_privateuse1_backend", "_current_graph_task_id")
+# In this order. Importing a kernel module registers its kernels; the others have an `install`.
+_KERNELS = ("storage", "copies", "convolution", "attention", "recurrent", "special")
+_PARTS = (
+    "kernels.generic", "facade.runtime", "facade.streams", "facade.placement", "facade.legacy_types",
+    "facade.storages", "facade.compilers", "autocast", "communication", "distributed",
+)  # fmt: skip
+
+
+def install(settings: Settings) -> SimulatedBackend:
+    missing = [name for name in _NEEDED if not hasattr(torch._C, name)]
+    if missing:
+        raise DpdoctorError(
+            f"torch {torch.__version__} cannot simulate GPUs: it has no {missing[0]}.",
+            "Install torch 2.10 or later, or measure on real GPUs with --backend cuda.",
+        )
+    machine.configure(settings)
+    importlib.import_module(f"{__package__}.facade.identity").install()
+    for name in _KERNELS:
+        importlib.import_module(f"{__package__}.kernels.{name}")
+    for name in _PARTS:
+        importlib.import_module(f"{__package__}.{name}").install()
+    return SimulatedBackend()
+
+
+class SimulatedBackend:
+    @property
+    def started(self) -> bool:
+        return machine.started
+
+    def moment(self) -> int:
+        return machine.moment()
+
+    def stamp(self) -> Stamp:
+        return Stamp(machine.moment(), machine.clock.read())
+
+    def read(self, stamps: Sequence[Stamp]) -> list[Reading]:
+        return [stamp.clocks for stamp in stamps]
+
+    def waited(self, seconds: float) -> None:
+        machine.clock.host += seconds
+
+    def drain(self, last: bool) -> list[MemoryEvent]:
+        return machine.take_events()
+
+    def resume(self, with_stacks: bool) -> None:
+        """Virtual time does not pass while a stack is taken, so stacks are always on."""
+
+    def describe(self, trace: Trace) -> None:
+        trace.gpus = [self._describe(index) for index in range(len(machine.allocators))]
+        trace.guesses = list(machine.guesses.values())
+        trace.out_of_memory, trace.obstacle = machine.out_of_memory, trace.obstacle or machine.obstacle
+
+    @staticmethod
+    def _describe(index: int) -> Gpu:
+        memory, model, spike = machine.allocators[index], machine.model, machine.benchmark_peaks[index]
+        return Gpu(
+            index,
+            f"virtual-{machine.cards()[index]:02}",
+            model.name,
+            machine.total_memory(index),
+            model.capability,
+            peak_allocated_bytes=memory.allocated.highest,
+            peak_reserved_bytes=memory.reserved.highest,
+            reserved_bytes=memory.reserved.current,
+            limit_bytes=memory.limit,
+            benchmark_peak_bytes=spike if spike > memory.allocated.highest else None,
+        )

@@ -1,0 +1,145 @@
+"""The C++ behind `torch.nn.parallel.comm`, with the same temporaries, and replica threads run in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from dpdoctor.backends.simulated.kernels.copies import copy_values
+from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.tensors import new_like, virtual_device
+from dpdoctor.backends.simulated.values import lazy
+from dpdoctor.backends.simulated.values.contents import View, write
+from dpdoctor.backends.tensors import size_of
+from dpdoctor.hardware import costs
+
+Tensor = torch.Tensor
+
+# A replica that makes no progress for this long is waiting for the others, as synchronised BatchNorm does.
+_STALLED_SECONDS = 2.0
+
+
+def scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, streams: Any) -> list[Tensor]:
+    if sizes is not None and len(sizes) != len(devices):
+        raise RuntimeError(
+            "Expected devices and chunk_sizes to be of same length, but got "
+            f"len(devices) = {len(devices)} and len(chunk_sizes) = {len(sizes)}"
+        )
+    chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split_with_sizes(list(sizes), dim)
+    placed = []
+    for index, (chunk, device) in enumerate(zip(chunks, devices, strict=False)):
+        with (streams and streams[index]) or contextlib.nullcontext():
+            placed.append(chunk.to(virtual_device(device), non_blocking=True, memory_format=torch.preserve_format))
+    return placed
+
+
+def gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
+    first = tensors[0]
+    for index, tensor in enumerate(tensors):
+        if not tensor.is_cuda:
+            raise RuntimeError(f"Expected all input tensors to be CUDA tensors, but tensor at index {index} has device 'cpu'")
+        expected = list(first.shape)
+        if tensor.dim() == first.dim():
+            expected[dim] = tensor.size(dim)
+        if list(tensor.shape) != expected:
+            raise RuntimeError(f"Input tensor at index {index} has invalid shape {list(tensor.shape)}, but expected {expected}")
+    sizes, shape = [tensor.size(dim) for tensor in tensors], list(first.shape)
+    shape[dim] = sum(sizes)
+    channels_last = all(
+        t.dim() == 4 and not t.is_contiguous() and t.is_contiguous(memory_format=torch.channels_last) for t in tensors
+    )
+    whole = torch.empty(
+        shape,
+        dtype=first.dtype,
+        device="cpu" if destination == -1 else virtual_device(machine.checked(destination)),
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format,
+    )
+    for part, tensor in zip(whole.split_with_sizes(sizes, dim), tensors, strict=True):
+        part.copy_(tensor, non_blocking=True)
+    return whole
+
+
+def broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
+    if tensor.is_cpu or tensor.is_sparse or not tensor.is_contiguous():
+        return [tensor.to(virtual_device(device)) for device in devices]
+    copies = [tensor if device == tensor.get_device() else new_like(tensor, device=device) for device in devices]
+    for copy in copies:
+        if copy is not tensor:
+            copy_values(tensor, copy)
+    # NCCL pipelines it along a ring, so it takes about as long as one copy.
+    machine.clock.transfer(list(devices), machine.costs.peer_seconds(size_of(tensor)))
+    return copies
+
+
+def _groups(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
+    """Places in `tensors`, by type. A group closes after the tensor that takes it past the limit."""
+    open_groups: dict[torch.dtype, list[int]] = {}
+    filled: dict[torch.dtype, int] = {}
+    for place, tensor in enumerate(tensors):
+        open_groups.setdefault(tensor.dtype, []).append(place)
+        filled[tensor.dtype] = filled.get(tensor.dtype, 0) + size_of(tensor)
+        if filled[tensor.dtype] >= limit:
+            del filled[tensor.dtype]
+            yield open_groups.pop(tensor.dtype)
+    yield from open_groups.values()
+
+
+def broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], limit: int) -> list[list[Tensor]]:
+    if any(tensor.get_device() != devices[0] for tensor in tensors):
+        raise RuntimeError("All tensors must be on devices[0]")
+    copies = [list(tensors) for _ in devices]
+    with torch.no_grad():
+        for places in _groups(tensors, limit):
+            group = [tensors[place] for place in places]
+            flats = broadcast(_flatten(group), devices)
+            for replica, flat in list(zip(copies, flats, strict=True))[1:]:
+                for place, part in zip(places, _unflatten_dense_tensors(flat, group), strict=True):
+                    # Not a view in autograd's eyes, so that the copies do not share a version counter.
+                    replica[place] = part.data
+            del flats
+    machine.clock.host += costs.REPLICATED_TENSOR_SECONDS * len(tensors) * len(devices)
+    return copies
+
+
+def _flatten(group: list[Tensor]) -> Tensor:
+    flat: Tensor = _flatten_dense_tensors(group)
+    if len(group) > 1 and all(tensor.is_contiguous() for tensor in group):
+        # Each weight keeps its own values, however large the buffer is.
+        for tensor, part in zip(group, _unflatten_dense_tensors(flat, group), strict=True):
+            write(part, View(tensor))
+    return flat
+
+
+def nccl_reduce(inputs: Sequence[Tensor], output: Tensor, root: int, *unused: Any) -> None:
+    machine.clock.transfer([tensor.get_device() for tensor in inputs], machine.costs.peer_seconds(size_of(output)))
+    lazy.define_gradients([output], lambda *parts: [torch.stack(parts).sum(0)], inputs)
+
+
+class _ThreadInTurn(threading.Thread):
+    """Still a thread of its own, with its own cuBLAS handle and autocast state, but runs repeat exactly."""
+
+    def start(self) -> None:
+        machine.clock.host += costs.REPLICA_THREAD_SECONDS
+        super().start()
+        progress = None
+        while self.is_alive() and progress != (progress := machine.last_moment):
+            self.join(_STALLED_SECONDS)
+
+
+def install() -> None:
+    native: Any = torch._C
+    native._scatter, native._gather = scatter, gather
+    native._broadcast, native._broadcast_coalesced = broadcast, broadcast_coalesced
+    native._nccl_reduce = nccl_reduce
+    # Its presence is how torch tells that NCCL is there.
+    native._nccl_all_reduce = lambda *args: machine.refuse("torch.cuda.nccl.all_reduce", "it has no model")
+    native._nccl_version, native._nccl_version_suffix = lambda: 2 << 32 | 28 << 16, lambda: b""
+    in_turn = types.SimpleNamespace(**{**vars(threading), "Thread": _ThreadInTurn})
+    sys.modules["torch.nn.parallel.parallel_apply"].threading = in_turn  # type: ignore[attr-defined]

@@ -1,0 +1,188 @@
+"""NCCL process groups for virtual GPUs. DDP's own reducer runs on top of them.
+
+Large float tensors are gradients and weights, whose values no one needs, so they only cost time. The values
+of everything else really travel, over gloo, and that also keeps the ranks in step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _create_work_from_future
+
+from dpdoctor.backends.simulated.kernels.copies import copy_values
+from dpdoctor.backends.simulated.machine import in_backward, machine
+from dpdoctor.backends.simulated.tensors import CPU
+from dpdoctor.backends.simulated.values import lazy
+from dpdoctor.backends.tensors import size_of
+from dpdoctor.hooks.patch import wrap
+
+Tensor = torch.Tensor
+
+_MOST_FLOATS_THAT_TRAVEL = 1 << 16
+
+
+def _finished(result: Any) -> Any:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _create_work_from_future(future)
+
+
+class VirtualGroup(dist.ProcessGroup):
+    def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("values/", store), rank, size, timeout)
+        self._name = self._description = ""
+
+    def getBackendName(self) -> str:
+        return "nccl"
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def _set_group_desc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    @property
+    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
+        return [torch.device("cuda")]
+
+    def _exchange(
+        self, results: Sequence[Tensor], inputs: Sequence[Tensor], run: Callable[..., Any], passes: float = 1
+    ) -> Any:
+        """`run` is the same collective on CPU copies of `results` and `inputs`."""
+        tensors = [*results, *inputs]
+        on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
+        if on_gpu:
+            moved = passes * sum(map(size_of, results or inputs)) * (self.size() - 1) / self.size()
+            machine.clock.launch(on_gpu[0].get_device(), machine.costs.peer_seconds(moved), True)
+        if on_gpu and self._is_bulk(inputs or results):
+            for result in results:
+                lazy.doubt(result)
+            return _finished(list(results))
+        read = [lazy.read(tensor) if tensor.is_cuda else (tensor, True) for tensor in tensors]
+        with lazy.on_cpu():
+            copies = [values.detach().clone(memory_format=torch.contiguous_format) for values, _ in read]
+        run(copies[: len(results)], copies[len(results) :]).wait()
+        for result, values in zip(results, copies, strict=False):
+            if result.is_cuda:
+                lazy.upload(result, values, all(exact for _, exact in read))
+            else:
+                result.detach().copy_(values)
+        return _finished(list(results))
+
+    @staticmethod
+    def _is_bulk(tensors: Sequence[Tensor]) -> bool:
+        """Every rank must come to the same answer."""
+        large = sum(tensor.numel() for tensor in tensors) > _MOST_FLOATS_THAT_TRAVEL or in_backward()
+        return large and tensors[0].is_floating_point() and not machine.settings.real_values
+
+    def _reduce_on_cpu(self, tensors: list[Tensor], operation: Any) -> Any:
+        averages = operation == dist.ReduceOp.AVG
+        for tensor in tensors:
+            self._gloo.allreduce(tensor, dist.ReduceOp.SUM if averages else operation).wait()
+            if averages:
+                tensor.copy_(tensor / self.size())
+        return _finished(tensors)
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        operation = getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM
+        return self._exchange(tensors, [], lambda copies, _: self._reduce_on_cpu(copies, operation), passes=2)
+
+    allreduce_coalesced = allreduce  # type: ignore[assignment]
+
+    def reduce(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
+        is_root = self.rank() == opts.rootRank
+        results, inputs = (tensors, []) if is_root else ([], tensors)
+        return self._exchange(results, inputs, lambda a, b: self._reduce_on_cpu([*a, *b], opts.reduceOp))
+
+    def broadcast(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
+        return self._exchange(tensors, [], lambda copies, _: self._gloo.broadcast(copies[0], opts.rootRank))
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        if self._is_bulk(inputs):
+            for output in outputs[0]:
+                if output.shape == inputs[0].shape:
+                    copy_values(inputs[0], output)
+        return self._exchange(outputs[0], inputs, lambda results, given: self._gloo.allgather([results], given))
+
+    def _allgather_base(self, output: Tensor, source: Tensor, opts: Any = None) -> Any:
+        parts = [part.view(source.shape) for part in output.detach().view(-1).chunk(self.size())]
+        return self.allgather([parts], [source])
+
+    all_gather_single = _allgather_base
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
+        def run(results: list[Tensor], given: list[Tensor]) -> Any:
+            return self._gloo.gather([results] if results else [], given, opts)
+
+        return self._exchange(outputs[0] if outputs else [], inputs, run)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
+        given = [lazy.read(tensor)[0].contiguous() if tensor.is_cuda else tensor for tensor in (inputs[0] if inputs else [])]
+        return self._exchange(outputs, [], lambda results, _: self._gloo.scatter(results, [given] if given else [], opts))
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
+        def run(results: list[Tensor], given: list[Tensor]) -> Any:
+            done = self._reduce_on_cpu(given, opts.reduceOp)
+            results[0].copy_(given[self.rank()].view(results[0].shape))
+            return done
+
+        return self._exchange(outputs, inputs[0], run)
+
+    def _reduce_scatter_base(self, output: Tensor, source: Tensor, opts: Any) -> Any:
+        return self.reduce_scatter([output], [source.detach().reshape(-1).chunk(self.size())], opts)
+
+    reduce_scatter_single = _reduce_scatter_base
+
+    def alltoall_base(self, output: Tensor, source: Tensor, *splits: Any) -> Any:  # type: ignore[override]
+        copied = lazy.read(source)[0].contiguous()
+        received = torch.empty(output.shape, dtype=output.dtype, device=CPU)
+        self._gloo.alltoall_base(received, copied, *splits).wait()
+        lazy.upload(output, received, exact=False)
+        return _finished([output])
+
+    all_to_all_single = alltoall_base
+
+    def send(self, tensors: Any, peer: int, tag: int) -> Any:
+        return self._gloo.send([tensor.detach().cpu().contiguous() for tensor in tensors], peer, tag)
+
+    def recv(self, tensors: Any, peer: int, tag: int) -> Any:
+        received = [torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU) for tensor in tensors]
+        self._gloo.recv(received, peer, tag).wait()
+        for tensor, values in zip(tensors, received, strict=True):
+            tensor.detach().copy_(values)
+        return _finished(tensors)
+
+    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+        self._gloo.barrier().wait()
+        return _finished([])
+
+
+def install() -> None:
+    if not dist.is_available():
+        return
+    c10d: Any = dist.distributed_c10d
+    dist.Backend.register_backend("dpdoctor", VirtualGroup, devices=["cuda", "cpu"])
+    wrap(c10d, "is_nccl_available", dist)(lambda _: True)
+
+    # Every group is made here. Above it the script's own name for the back end stands, and it sees that.
+    @wrap(c10d, "_new_process_group_helper")
+    def new_group(original: Any, size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device_id") is not None:
+            torch.cuda.set_device(kwargs["device_id"])
+        kwargs["device_id"] = None
+        group, store = original(size, rank, ranks, dist.Backend("dpdoctor"), *args, **kwargs)
+        if group in c10d._world.pg_map:
+            c10d._world.pg_map[group] = ("nccl" if backend == "undefined" else backend), store
+        return group, store

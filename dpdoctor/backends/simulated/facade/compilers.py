@@ -1,0 +1,50 @@
+"""Compilers and other ways to run code that torch's dispatcher never sees."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.tensors import wrap_tensor_method
+from dpdoctor.hooks.imports import when_imported
+from dpdoctor.hooks.patch import wrap
+
+
+def install() -> None:
+    @wrap(torch, "compile")
+    def run_eagerly(original: Any, model: Any = None, **options: Any) -> Any:
+        if model is not None and not options.get("disable"):
+            machine.guess("compile", "torch.compile ran eagerly")
+        torch.compiler.set_stance("force_eager")
+        return original(model, backend="eager", disable=options.get("disable", False))
+
+    @wrap_tensor_method("__dlpack__")
+    def export(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if tensor.is_cuda:
+            machine.refuse("handing a GPU tensor to another library", "it has no real memory")
+        return original(tensor, *args, **kwargs)
+
+    for name in ("graph", "make_graphed_callables", "CUDAGraph"):
+        setattr(torch.cuda, name, _refusing_class(name))
+    when_imported("triton.runtime.jit", _refuse_triton)
+    when_imported("torch.utils._triton", lambda module: wrap(module, "has_triton")(lambda *_, **__: False))
+    # Its fusers would generate real kernels.
+    torch._C._set_graph_executor_optimize(False)
+    torch._C._jit_set_texpr_fuser_enabled(False)
+
+
+def _refusing_class(name: str) -> type:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        machine.refuse("CUDA graphs", "their private memory pools have no model")
+
+    return type(name, (), {"__init__": refuse})
+
+
+def _refuse_triton(module: ModuleType) -> None:
+    @wrap(module.KernelInterface, "__getitem__")
+    def launch(original: Any, kernel: Any, grid: Any) -> None:
+        name = getattr(getattr(kernel, "fn", kernel), "__name__", "")
+        machine.refuse(f"the Triton kernel {name}".strip(), "it needs a real GPU")

@@ -1,0 +1,103 @@
+"""Sends requests for a CUDA device to the virtual one, in every function that takes a device."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils import _device
+
+from dpdoctor.backends.simulated.facade.builtins import wrap_builtin
+from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.tensors import virtual_device
+from dpdoctor.backends.tensors import wrap_tensor_method
+
+_FACTORIES = """
+    arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full
+    full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint
+    randint_like randn randn_like randperm range scalar_tensor sparse_coo_tensor sparse_csr_tensor tensor tril_indices
+    triu_indices zeros zeros_like
+""".split()
+_METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros".split()
+
+_pinned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def translate(device: Any) -> Any:
+    """The virtual device, with its index, for any way of naming a CUDA one. Anything else is left alone."""
+    if isinstance(device, str) and device.startswith("cuda"):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        return virtual_device(machine.checked(device.index)) if device.type == "cuda" else device
+    if type(device) is int and device >= 0:
+        return virtual_device(machine.checked(device))
+    return device
+
+
+def _place(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if "device" in kwargs:
+        kwargs["device"] = translate(kwargs["device"])
+    if not kwargs.get("pin_memory"):
+        return original(*args, **kwargs)
+    return _mark_pinned(original(*args, **{**kwargs, "pin_memory": False}))
+
+
+def _mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    _pinned.add(tensor.untyped_storage())
+    return tensor
+
+
+def _to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], torch.dtype):
+        return original(tensor, *args, **kwargs)
+    if args:
+        args = (translate(args[0]), *args[1:])
+    elif "device" in kwargs:
+        kwargs["device"] = translate(kwargs["device"])
+    if tensor.is_cuda:
+        # Without waiting, torch would want pinned memory for a copy to the host.
+        kwargs.pop("non_blocking", None)
+        flag = next((place for place, value in enumerate(args) if isinstance(value, bool)), None)
+        args = args if flag is None else (*args[:flag], False, *args[flag + 1 :])
+    return original(tensor, *args, **kwargs)
+
+
+def _cuda(
+    original: Any, tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any
+) -> torch.Tensor:
+    target = translate("cuda" if device is None else device)
+    if getattr(target, "type", None) != "cuda":
+        raise RuntimeError("Invalid device, must be cuda device")
+    return tensor.to(target, non_blocking=non_blocking, **options)
+
+
+def _pin(original: Any, tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    if not tensor.is_cpu:
+        raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
+    return tensor if tensor.is_pinned() else _mark_pinned(tensor.clone())
+
+
+def _is_pinned(original: Any, tensor: torch.Tensor, device: Any = None) -> bool:
+    return len(_pinned) > 0 and tensor.is_cpu and tensor.layout == torch.strided and tensor.untyped_storage() in _pinned
+
+
+def install() -> None:
+    # Built now, from the real functions: they are what a `with torch.device(...)` block is shown.
+    constructors = _device._device_constructors()
+    for name in _FACTORIES:
+        wrap_builtin(torch, name)(_place)
+    for name in ("fftfreq", "rfftfreq"):
+        wrap_builtin(torch.fft, name)(_place)
+    for name in _METHODS:
+        wrap_tensor_method(name)(_place)
+    for name, around in {"to": _to, "cuda": _cuda, "pin_memory": _pin, "is_pinned": _is_pinned}.items():
+        wrap_tensor_method(name)(around)
+
+    def in_default_device(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (function in constructors or getattr(function, "__wrapped__", None) in constructors) and kwargs.get("device") is None:
+            kwargs["device"] = translate(mode.device)
+        return function(*args, **kwargs)
+
+    _device.DeviceContext.__torch_function__ = in_default_device  # type: ignore[method-assign, assignment]

@@ -1,0 +1,192 @@
+"""Stands in for the C++ under `torch.cuda` and `torch.accelerator`, so that torch's own Python code runs."""
+
+from __future__ import annotations
+
+import types
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dpdoctor.backends.simulated.allocator import Gauge, Options
+from dpdoctor.backends.simulated.kernels import cublas, recurrent
+from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.values.randomness import Generator
+from dpdoctor.hooks.imports import when_imported
+from dpdoctor.hooks.patch import wrap
+
+_CUDNN_VERSION = 91900
+
+
+def _start() -> None:
+    machine.start()
+    generators = tuple(Generator(torch.device("cuda", index)) for index in range(len(machine.allocators)))
+    torch.cuda.default_generators = generators  # type: ignore[assignment]
+
+
+def _set_device(index: int) -> None:
+    if index >= 0:
+        machine.thread.device = machine.checked(index)
+
+
+def _exchange_device(index: int) -> int:
+    previous = machine.thread.device if index >= 0 else -1
+    _set_device(index)
+    return previous
+
+
+def card_uuid(index: int) -> uuid.UUID:
+    return uuid.UUID(int=machine.cards()[index] + 1)
+
+
+def _properties(index: int) -> types.SimpleNamespace:
+    model = machine.model
+    return types.SimpleNamespace(
+        name=model.name, major=model.capability[0], minor=model.capability[1], uuid=card_uuid(index),
+        total_memory=machine.total_memory(index), multi_processor_count=model.multiprocessors,
+        max_threads_per_multi_processor=model.threads_per_multiprocessor, warp_size=32, is_integrated=0,
+        is_multi_gpu_board=0, regs_per_multiprocessor=65536, L2_cache_size=50 << 20, gcnArchName=model.name,
+        shared_memory_per_block=48 << 10, shared_memory_per_multiprocessor=96 << 10, pci_bus_id=index,
+        pci_device_id=0, pci_domain_id=0,
+    )  # fmt: skip
+
+
+def _memory_info(index: int) -> tuple[int, int]:
+    index = machine.checked(index)
+    return max(0, machine.capacity(index) - machine.allocators[index].reserved.current), machine.total_memory(index)
+
+
+def _gauges(index: int) -> tuple[Gauge, Gauge, Gauge]:
+    machine.collect()
+    memory = machine.allocators[machine.checked(index)]
+    return memory.allocated, memory.reserved, memory.blocks
+
+
+def _statistics(index: int) -> dict[str, Any]:
+    def pools(gauge: Gauge) -> dict[str, dict[str, int]]:
+        figures = {"current": gauge.current, "peak": gauge.peak, "allocated": gauge.added, "freed": gauge.added - gauge.current}
+        return {"all": figures, "large_pool": figures, "small_pool": dict.fromkeys(figures, 0)}
+
+    allocated, reserved, blocks = map(pools, _gauges(index))
+    memory, nothing = machine.allocators[index], pools(Gauge())
+    return {
+        **dict.fromkeys(["allocated_bytes", "active_bytes", "requested_bytes"], allocated),
+        **dict.fromkeys(["allocation", "active"], blocks),
+        **dict.fromkeys(["segment", "inactive_split", "inactive_split_bytes"], nothing),
+        **dict.fromkeys(["oversize_allocations", "oversize_segments"], nothing["all"]),
+        "reserved_bytes": reserved,
+        "num_alloc_retries": memory.retries,
+        "num_ooms": memory.failures,
+        "max_split_size": memory.options.max_split_bytes or -1,
+    }
+
+
+def _reset_peaks(index: int) -> None:
+    for gauge in _gauges(index):
+        gauge.peak = gauge.current
+
+
+def _empty_cache() -> None:
+    machine.collect()
+    for memory in machine.allocators:
+        memory.empty_cache()
+
+
+def _limit_to_fraction(fraction: float, index: int) -> None:
+    if not machine.settings.unlimited:
+        machine.allocators[index].limit = min(machine.capacity(index), int(fraction * machine.total_memory(index)))
+
+
+def _configure_allocators(text: str) -> None:
+    machine.checked(None)
+    for memory in machine.allocators:
+        memory.options = Options.parse(text)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+_NATIVE: dict[str, Callable[..., Any]] = {
+    "_cuda_init": _start,
+    "_cuda_getDeviceCount": lambda: len(machine.cards(start_driver=True)),
+    "_cuda_getDevice _accelerator_getDeviceIndex": lambda: machine.checked(None),
+    "_cuda_setDevice _accelerator_setDeviceIndex": _set_device,
+    "_cuda_exchangeDevice _cuda_maybeExchangeDevice _accelerator_exchangeDevice _accelerator_maybeExchangeDevice": _exchange_device,
+    "_cuda_synchronize": lambda: machine.clock.synchronise(machine.thread.device),
+    "_accelerator_synchronizeDevice": lambda index: machine.clock.synchronise(machine.checked(index)),
+    "_accelerator_isAllocatorInitialized": lambda: machine.started,
+    "_accelerator_getMemoryInfo": _memory_info,
+    "_accelerator_getDefaultGenerator": lambda index: torch.cuda.default_generators[machine.checked(index)],
+    "_cuda_memoryStats _accelerator_getDeviceStats": _statistics,
+    "_cuda_resetPeakMemoryStats _accelerator_resetPeakStats": _reset_peaks,
+    "_cuda_emptyCache _accelerator_emptyCache": _empty_cache,
+    "_cuda_setMemoryFraction": _limit_to_fraction,
+    "_cuda_getMemoryFraction": lambda index: (machine.allocators[index].limit or 0) / machine.total_memory(index),
+    "_cuda_cudaCachingAllocator_set_allocator_settings _accelerator_setAllocatorSettings": _configure_allocators,
+    "_cuda_clearCublasWorkspaces": cublas.clear_workspaces,
+    "_cuda_getAllocatorBackend": lambda: "native",
+    "_cuda_memorySnapshot": lambda *_: {"segments": [], "device_traces": [[] for _ in machine.allocators]},
+    "_cuda_canDeviceAccessPeer": lambda first, second: first != second,
+    "_cuda_hasPrimaryContext": lambda index: machine.started,
+    "_cuda_isCurrentStreamCapturing": lambda: False,
+    "_cuda_getArchFlags": lambda: "sm_{}{}".format(*machine.model.capability),
+    "_cuda_get_cudnn_benchmark_limit": lambda: 10,
+    "_cuda_get_sync_debug_mode": lambda: 0,
+    "_cuda_resetAccumulatedMemoryStats _accelerator_resetAccumulatedStats _cuda_ipc_collect _cuda_sleep "
+    "_cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_attach_out_of_memory_observer "
+    "_cuda_set_cudnn_benchmark_limit _cuda_set_sync_debug_mode _host_emptyCache _accelerator_emptyHostCache": _nothing,
+}  # fmt: skip
+
+
+def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo, which every optimizer imports, refuses one function under two of torch's names."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+class _GeneratorType(type):
+    def __call__(cls, device: Any = "cpu") -> Any:
+        device = torch.device(device)
+        return Generator(device) if device.type == "cuda" else torch._C.Generator(device)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+def install() -> None:
+    for names, function in _NATIVE.items():
+        for name in names.split():
+            setattr(torch._C, name, _distinct(function))
+    cuda: Any = torch.cuda
+    cuda._cudart = types.SimpleNamespace(
+        cudaMemGetInfo=_memory_info, cudaProfilerStart=_nothing, cudaProfilerStop=_nothing,
+        cudaError=types.SimpleNamespace(success=None),
+    )  # fmt: skip
+    cuda._exchange_device, cuda._maybe_exchange_device = _distinct(_exchange_device), _distinct(_exchange_device)
+    cuda._get_device_properties = _properties
+    cuda._is_in_bad_fork = lambda: machine.in_bad_fork
+    cuda._device_count_nvml = lambda: len(machine.cards())
+    cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
+    # Checks of the build's kernels against the card, queued when torch was imported.
+    cuda._queued_calls.clear()
+    for name in ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"):
+        wrap(cuda, name)(lambda *_, **__: 0)
+    cuda.nvtx._nvtx = types.SimpleNamespace(
+        **dict.fromkeys(["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"], _nothing)
+    )
+    torch.Generator = _GeneratorType("Generator", (), {"__module__": "torch"})  # type: ignore[assignment, misc]
+
+    wrap(torch.backends.cuda, "is_built")(lambda _: True)
+    cudnn = torch.backends.cudnn.m  # type: ignore[attr-defined]
+    for name, answer in {"is_available": True, "_init": True, "version": _CUDNN_VERSION}.items():
+        wrap(cudnn, name)(lambda _, answer=answer: answer)
+    wrap(torch, "_use_cudnn_rnn_flatten_weight")(lambda _: True)
+    wrap(torch, "_cudnn_rnn_flatten_weight")(lambda _, *args: recurrent.flatten_weights(*args))
+    when_imported("torch.backends.cudnn.rnn", lambda module: wrap(module, "get_cudnn_mode")(lambda _, mode: mode))
+
+    @wrap(torch.autograd.graph, "_engine_run_backward", torch.autograd)
+    def on_this_thread(original: Any, *args: Any, **kwargs: Any) -> Any:
+        # The engine believes that the back end has one device, and would have no thread for the others.
+        with torch.autograd.set_multithreading_enabled(False):
+            return original(*args, **kwargs)

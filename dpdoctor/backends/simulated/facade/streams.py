@@ -1,0 +1,110 @@
+"""Streams and events. A stream only chooses a pool of memory; an event reads the estimated clock."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch.cuda._utils import _get_device_index
+
+from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.tensors import virtual_device
+
+_PRIVATE_USE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_stream_numbers = itertools.count(1)
+
+
+def _index(device: Any) -> int:
+    return machine.checked(None if device is None else _get_device_index(device, optional=True))
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.device: torch.device | None = None
+        self._seconds = 0.0
+
+    def record(self, stream: Stream | None = None) -> None:
+        index = _index(None) if stream is None else stream.device_index
+        self.device, self._seconds = virtual_device(index), machine.clock.reached(index)
+
+    def wait(self, stream: Stream | None = None) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        machine.clock.host = max(machine.clock.host, self._seconds)
+
+    def elapsed_time(self, end_event: Event) -> float:
+        # Never zero: scripts divide by it.
+        return max((end_event._seconds - self._seconds) * 1000, 1e-3)
+
+
+class Stream(torch._C.Stream):
+    priority = 0
+
+    def __new__(cls, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **given: Any) -> Stream:
+        index = given["device_index"] if "device_index" in given else _index(device)
+        number = next(_stream_numbers) if stream_id is None else stream_id
+        stream = super().__new__(cls, stream_id=number, device_index=index, device_type=_PRIVATE_USE)  # type: ignore[call-arg]
+        stream._entered = []
+        return stream
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._entered: list[tuple[int, int]]
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    def __enter__(self) -> Stream:
+        self._entered.append((machine.thread.device, machine.thread.streams.get(self.device_index, 0)))
+        set_stream(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        machine.thread.device, machine.thread.streams[self.device_index] = self._entered.pop()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        machine.clock.synchronise(self.device_index)
+
+    def record_event(self, event: Any = None) -> Any:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def wait_stream(self, stream: Any) -> None:
+        pass
+
+    def is_capturing(self) -> bool:
+        return False
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    if stream is not None:
+        machine.thread.device = stream.device_index
+        machine.thread.streams[stream.device_index] = stream.stream_id
+
+
+def current_stream(device: Any = None) -> Stream:
+    index = _index(device)
+    return Stream(index, stream_id=machine.thread.streams.get(index, 0))
+
+
+def install() -> None:
+    native: Any = torch._C
+    for module in (torch, torch.cuda, torch.cuda.streams):
+        module.Stream, module.Event = Stream, Event  # type: ignore[attr-defined]
+    native._accelerator_getStream, native._accelerator_setStream = current_stream, lambda stream: set_stream(stream)
+    native._cuda_getCurrentRawStream = lambda index: current_stream(index).stream_id
+    native._cuda_getCurrentStream = lambda index: (current_stream(index).stream_id, index, _PRIVATE_USE)
+    native._cuda_getDefaultStream = lambda index: (0, index, _PRIVATE_USE)
+    native._cuda_setStream = lambda **stream: set_stream(Stream(**stream))

@@ -1,0 +1,97 @@
+"""Matrix products: their arithmetic, and the workspaces that cuBLAS keeps for good."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import threading
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from dpdoctor.backends.simulated.kernels.signature import Signature
+from dpdoctor.backends.simulated.machine import Storage, in_backward, machine
+from dpdoctor.backends.tensors import size_of
+from dpdoctor.units import KIB, MIB
+
+# For each op, the slots of its two factors.
+_FACTORS = {
+    "mm": (0, 1), "bmm": (0, 1), "mv": (0, 1), "dot": (0, 1), "_int_mm": (0, 1), "_scaled_mm": (0, 1),
+    "addmm": (1, 2), "addmm_": (1, 2), "_addmm_activation": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2),
+    "addmv": (1, 2),
+}  # fmt: skip
+# As measured on torch 2.11. Later releases may let cuBLASLt share the other workspace.
+_LT_WORKSPACE_BYTES = MIB
+
+_workspaces: dict[tuple[str, int, int, int], Storage] = {}
+_spare_handles: dict[int, list[int]] = defaultdict(list)
+_handles_made: dict[int, int] = defaultdict(int)
+_thread = threading.local()
+
+
+class _Handles(dict[int, int]):
+    """A thread's handle on each device. They go back to the pool when the thread ends."""
+
+    spares = _spare_handles
+
+    def __missing__(self, device: int) -> int:
+        if not self.spares[device]:
+            _handles_made[device] += 1
+            self.spares[device].append(_handles_made[device])
+        self[device] = self.spares[device].pop()
+        return self[device]
+
+    def __del__(self) -> None:
+        for device, handle in self.items():
+            self.spares[device].append(handle)
+
+
+# Real backward passes run on one lasting thread for each device.
+_backward_handles = _Handles()
+
+
+def _workspace_bytes() -> int:
+    pairs = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    return sum(int(size) * KIB * int(count) for size, count in pairs) if pairs else machine.model.cublas_workspace_bytes
+
+
+def take_handle(device: int, lt: bool = False) -> None:
+    if not hasattr(_thread, "handles"):
+        _thread.handles = _Handles()
+    handle = (_backward_handles if in_backward() else _thread.handles)[device]
+    sizes = {"cublas": _workspace_bytes} | ({"lt": lambda: _LT_WORKSPACE_BYTES} if lt else {})
+    for library, size in sizes.items():
+        key = library, device, handle, machine.thread.streams.get(device, 0)
+        if key not in _workspaces:
+            _workspaces[key] = machine.allocate(device, size(), role="workspace")
+
+
+def clear_workspaces() -> None:
+    machine.dying.extend(_workspaces.values())
+    _workspaces.clear()
+
+
+def multiply(signature: Signature, values: list[Any], device: int) -> int:
+    """Takes the memory that the product needs, and returns its FLOPs. Other ops give 0."""
+    slots = _FACTORS.get(signature.name)
+    if slots is None:
+        return 0
+    left, right = values[slots[0]], values[slots[1]]
+    if left.dtype != right.dtype and signature.name != "_scaled_mm":
+        raise RuntimeError(f"expected mat1 and mat2 to have the same dtype, but got: {left.dtype} != {right.dtype}")
+    if left.numel() == 0 or right.numel() == 0:
+        return 0
+    with machine.scratch(device, *(size_of(factor) for factor in (left, right) if _needs_copy(factor))):
+        has_bias = "addmm" in signature.name and values[0].dim() == 1 and min(right.shape) > 1
+        take_handle(device, lt=has_bias)
+    return 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
+
+
+def _needs_copy(factor: torch.Tensor) -> bool:
+    """cuBLAS reads rows or columns at any spacing, but their elements must be adjacent."""
+    if factor.dim() < 2 or math.prod(factor.shape[-2:]) == 1:
+        return False
+    (rows, columns), (row_step, column_step) = factor.shape[-2:], factor.stride()[-2:]
+    return not ((column_step == 1 and row_step >= columns) or (row_step == 1 and column_step >= rows) or factor.is_contiguous())

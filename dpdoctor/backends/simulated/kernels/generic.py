@@ -1,0 +1,118 @@
+"""The kernel for every op that has no special one: check devices, allocate results, charge, note values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from dpdoctor.backends.simulated.kernels import cublas, temporaries
+from dpdoctor.backends.simulated.kernels.devices import device_of
+from dpdoctor.backends.simulated.kernels.op_values import compute_now, define_results
+from dpdoctor.backends.simulated.kernels.registry import DEVICE_KEY, find_op, library, register
+from dpdoctor.backends.simulated.kernels.shapes import Layout, NoShapeRule, layout_of, result_layouts
+from dpdoctor.backends.simulated.kernels.signature import Signature, map_tensors, signature_of, tensors_among
+from dpdoctor.backends.simulated.kernels.storage import reshape_in_place
+from dpdoctor.backends.simulated.kernels.work import launch, precision_of
+from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.tensors import is_virtual, new_tensor
+from dpdoctor.backends.simulated.values import lazy
+
+# CUDA has a kernel of its own for each of these, where other back ends get a slower recipe that holds more.
+_FUSED_ON_CUDA = (
+    "native_layer_norm", "native_group_norm", "silu_backward", "mish_backward", "addr",
+    "all.dims", "any.dims",
+)  # fmt: skip
+# These read only what their indices pick.
+_SPARSE_READERS = {"index_select", "index", "gather", "embedding", "nll_loss_forward", "nll_loss2d_forward"}
+
+
+def run_op(op: Any, *args: Any, **kwargs: Any) -> Any:
+    signature = signature_of(op)
+    values = signature.bind(args, kwargs)
+    device = device_of(signature, values)
+    if signature.data_dependent:
+        return _run_on_cpu(signature, values, device)
+    try:
+        returned = _allocate_results(signature, values, device)
+    except NoShapeRule:
+        return _run_on_cpu(signature, values, device)
+
+    new = [tensor for slot, value in zip(signature.returns, returned, strict=True) if slot is None for tensor in tensors_among(value)]
+    tensors = [t for slot in signature.tensor_slots for t in tensors_among(values[slot])]
+    flops = cublas.multiply(signature, values, device)
+    temporaries.take(signature, values, device)
+    touched = [*(tensors[1:] if signature.name in _SPARSE_READERS else tensors), *new]
+    launch(device, touched, flops, precision_of(tensors[0].dtype, "matmul") if flops else "float32")
+    define_results(signature, values, new, device, flops)
+    return _as_returned(returned)
+
+
+def _as_returned(returned: list[Any]) -> Any:
+    return returned[0] if len(returned) == 1 else tuple(returned) if returned else None
+
+
+def _allocate_results(signature: Signature, values: list[Any], device: int) -> list[Any]:
+    if None not in signature.returns and _outs_are_sized(signature, values):
+        return [values[slot] for slot in signature.returns if slot is not None]
+    return _place(signature, values, result_layouts(signature, values), device)
+
+
+def _outs_are_sized(signature: Signature, values: list[Any]) -> bool:
+    """Unstructured ops hand their `out=` forms an empty tensor or a scalar, to be resized."""
+    outs = [tensor for slot in signature.outs for tensor in tensors_among(values[slot])]
+    return all(out.numel() > 0 and (out.dim() > 0 or signature.structured) for out in outs)
+
+
+def _place(signature: Signature, values: list[Any], layouts: Any, device: int) -> list[Any]:
+    def allocate(layout: Any) -> Any:
+        if isinstance(layout, Layout):
+            return new_tensor(device, layout.shape, layout.dtype, layout.strides)
+        return [allocate(item) for item in layout] if isinstance(layout, list | tuple) else layout
+
+    returned = []
+    each = [layouts] if len(signature.returns) == 1 else layouts or []
+    for slot, layout in zip(signature.returns, each, strict=True):
+        if slot is not None and isinstance(layout, Layout) and values[slot].shape != layout.shape:
+            reshape_in_place(values[slot], layout.shape, layout.strides)
+        returned.append(allocate(layout) if slot is None else values[slot])
+    return returned
+
+
+def _run_on_cpu(signature: Signature, values: list[Any], device: int) -> Any:
+    """For ops whose results' shapes only the values can tell."""
+    try:
+        result, written, exact = compute_now(signature, values, device)
+    except NotImplementedError:
+        machine.refuse(f"the op {signature.op}", "it has neither a shape rule nor a CPU kernel")
+    machine.clock.synchronise(device)
+    if not exact and signature.data_dependent:
+        machine.guess("branch" if isinstance(result, bool) else "shape", signature.name)
+    returned = _place(signature, values, map_tensors(result, _cuda_layout(signature)), device)
+    new = [value for slot, value in zip(signature.returns, returned, strict=True) if slot is None]
+    each = [result] if len(signature.returns) == 1 else result or []
+    computed = [value for slot, value in zip(signature.returns, each, strict=True) if slot is None]
+    targets = [*tensors_among(new), *(t for slot in signature.written for t in tensors_among(values[slot]))]
+    for target, found in zip(targets, tensors_among([computed, written]), strict=True):
+        if is_virtual(target):
+            lazy.upload(target, found, exact)
+    launch(device, targets)
+    return _as_returned(returned)
+
+
+def _cuda_layout(signature: Signature) -> Any:
+    if signature.name == "nonzero":
+        return lambda found: Layout(tuple(found.shape), (1, max(len(found), 1)), found.dtype)
+    return lambda found: layout_of(found.contiguous())
+
+
+def install() -> None:
+    library("_").fallback(run_op, DEVICE_KEY)
+    listed = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeExplicitAutograd")
+    foreach = [name[6:] for name in listed if name.startswith("aten::_foreach_") and not name.endswith("out")]
+    for name in (*_FUSED_ON_CUDA, *foreach):
+        with contextlib.suppress(RuntimeError):
+            if not name.startswith("_foreach_copy"):
+                register(name, functools.partial(run_op, find_op(name)), DEVICE_KEY)

@@ -1,0 +1,233 @@
+"""The virtual machine: its devices, their memory, and what happened to it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+import torch
+
+from dpdoctor.backends.base import Allocation, MemoryEvent, Release
+from dpdoctor.backends.simulated import allocator
+from dpdoctor.backends.simulated.clock import Clock
+from dpdoctor.backends.simulated.visibility import visible_cards
+from dpdoctor.hardware.costs import LINKS, CostModel
+from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.hooks import frames
+from dpdoctor.record.exchange import Settings
+from dpdoctor.record.trace import Guess, OutOfMemory, ScriptError, Shape, Site
+from dpdoctor.units import GIB, MIB
+
+if TYPE_CHECKING:
+    from dpdoctor.backends.simulated.values.contents import Piece
+
+# A made-up address is a storage's number, shifted by this much, plus an offset.
+OFFSET_BITS = 40
+_MOST_NUMBERS = 1 << 22
+_MOST_GUESSES = 100
+
+
+class NotSimulated(NotImplementedError):
+    """The script did something valid that virtual GPUs cannot do."""
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    number: int
+    device: int
+    size: int
+    block: allocator.Block | None
+    pieces: tuple[Piece, ...] = ()
+    # Keeps alive the weak reference whose callback frees this.
+    watcher: Any = None
+
+    @property
+    def address(self) -> int:
+        return self.number << OFFSET_BITS
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.device = 0
+        self.streams: dict[int, int] = {}
+
+
+class Machine:
+    """There is one, `machine`, because torch's kernel table is one for the whole process."""
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.model = MODELS[settings.gpu_model]
+        self.costs = CostModel(self.model, LINKS[settings.link])
+        self.clock = Clock()
+        self.thread = _ThreadState()
+        self.allocators: list[allocator.Allocator] = []
+        self.storages: dict[int, Storage] = {}
+        self.dying: deque[Storage] = deque()
+        self.guesses: dict[tuple[str, str, Site | None], Guess] = {}
+        self.benchmark_peaks: Counter[int] = Counter()
+        self.out_of_memory: OutOfMemory | None = None
+        self.obstacle: ScriptError | None = None
+        self.started = self.in_bad_fork = False
+        self.last_moment = 0
+        self._cards: list[int] | None = None
+        self._events: list[MemoryEvent] = []
+        self._last_number = 0
+        self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self.in_bad_fork = self.started
+
+    # Devices
+
+    def cards(self, start_driver: bool = False) -> list[int]:
+        """As on CUDA, the variable is read for the last time when the driver starts."""
+        if self._cards is not None:
+            return self._cards
+        cards = visible_cards(self.settings, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        if start_driver:
+            self._cards = cards
+        return cards
+
+    def start(self) -> None:
+        if self.started:
+            return
+        cards = self.cards(start_driver=True)
+        if not cards:
+            raise RuntimeError("No CUDA GPUs are available")
+        options = allocator.Options.from_environment()
+        self.allocators = [allocator.Allocator(self._limit(index), options) for index in range(len(cards))]
+        self.started = True
+
+    def capacity(self, device: int) -> int:
+        """What the allocator may take."""
+        limits = self.settings.limits
+        if limits:
+            return limits[min(device, len(limits) - 1)]
+        return self.model.memory_bytes - self.model.context_bytes
+
+    def total_memory(self, device: int) -> int:
+        return self.capacity(device) + self.model.context_bytes
+
+    def _limit(self, device: int) -> int | None:
+        return None if self.settings.unlimited else self.capacity(device)
+
+    def checked(self, device: int | None) -> int:
+        """The device meant by an index that may be missing or negative."""
+        if not self.started or self.in_bad_fork:
+            torch.cuda._lazy_init()
+        if device is None or device < 0:
+            return self.thread.device
+        if device >= len(self.allocators):
+            raise torch.AcceleratorError("CUDA error: invalid device ordinal")
+        return device
+
+    # Memory
+
+    def moment(self) -> int:
+        with self._lock:
+            self.collect()
+            self.last_moment += 1
+            return self.last_moment
+
+    def allocate(self, device: int, size: int, shape: Shape | None = None, role: str | None = None) -> Storage:
+        with self._lock:
+            moment = self.moment()
+            number = self._unused_number()
+            storage = Storage(number, device, size, None)
+            if size:
+                try:
+                    block = self.allocators[device].allocate(size, self.thread.streams.get(device, 0))
+                except allocator.Full as full:
+                    self.out_of_memory = OutOfMemory(device, full.size, frames.user_site())
+                    raise torch.OutOfMemoryError(self._out_of_memory_message(device, full.size)) from None
+                storage.block, site = block, frames.user_site()
+                self._events.append(Allocation(moment, device, storage.address, block.size, size, site, shape, role))
+            self.storages[number] = storage
+            return storage
+
+    def _unused_number(self) -> int:
+        while True:
+            self._last_number = self._last_number % _MOST_NUMBERS + 1
+            if self._last_number not in self.storages:
+                return self._last_number
+
+    def collect(self) -> None:
+        """Storages die in weak references' callbacks, at any time; they are freed here, at safe ones."""
+        with self._lock:
+            while self.dying:
+                storage = self.dying.popleft()
+                del self.storages[storage.number]
+                storage.watcher, storage.pieces = None, ()
+                if storage.block is not None:
+                    self.allocators[storage.device].free(storage.block)
+                    self.last_moment += 1
+                    self._events.append(Release(self.last_moment, storage.device, storage.address))
+
+    @contextlib.contextmanager
+    def scratch(self, device: int, *sizes: int) -> Iterator[None]:
+        """Memory that a kernel holds only while it runs."""
+        held = []
+        try:
+            for size in sizes:
+                if size:
+                    held.append(self.allocate(device, size, role="workspace"))
+            yield
+        finally:
+            self.dying.extend(reversed(held))
+
+    def use_briefly(self, device: int, *sizes: int) -> None:
+        if any(sizes):
+            with self.scratch(device, *sizes):
+                pass
+
+    def take_events(self) -> list[MemoryEvent]:
+        with self._lock:
+            self.collect()
+            events, self._events = self._events, []
+            return events
+
+    def _out_of_memory_message(self, device: int, size: int) -> str:
+        memory = self.allocators[device]
+        free = self.capacity(device) - memory.reserved.current
+        return (
+            f"CUDA out of memory. Tried to allocate {_as_torch_prints(size)}. GPU {device} has a total capacity "
+            f"of {_as_torch_prints(self.total_memory(device))} of which {_as_torch_prints(free)} is free. Of the "
+            f"allocated memory {_as_torch_prints(memory.allocated.current)} is allocated by PyTorch, and "
+            f"{_as_torch_prints(memory.reserved.current - memory.allocated.current)} is reserved by PyTorch but "
+            "unallocated."
+        )
+
+    # What the report must own up to
+
+    def guess(self, kind: Literal["shape", "branch", "number", "compile", "kernel"], detail: str) -> None:
+        site = frames.user_site()
+        if (kind, detail, site) in self.guesses:
+            self.guesses[kind, detail, site].count += 1
+        elif len(self.guesses) < _MOST_GUESSES:
+            self.guesses[kind, detail, site] = Guess(kind, detail, site)
+
+    def refuse(self, what: str, reason: str) -> NoReturn:
+        message = f"dpdoctor cannot simulate {what}: {reason}."
+        file, line = frames.user_site() or (None, None)
+        self.obstacle = ScriptError(NotSimulated.__name__, message, file, line)
+        raise NotSimulated(message)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _as_torch_prints(size: int) -> str:
+    return f"{size / GIB:.2f} GiB" if size > GIB else f"{size / MIB:.2f} MiB"
+
+
+machine = Machine()

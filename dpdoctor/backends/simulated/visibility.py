@@ -1,0 +1,28 @@
+"""Which virtual cards a process sees, given CUDA_VISIBLE_DEVICES."""
+
+from __future__ import annotations
+
+from dpdoctor.record.exchange import Settings
+
+_MOST_CARDS = 64
+
+
+def visible_cards(settings: Settings, variable: str | None) -> list[int]:
+    """The value that dpdoctor was started with describes the real machine, so only a change counts.
+
+    A script that names cards was written for a machine that has them, so they are taken to exist.
+    """
+    if variable is None or variable == settings.visible_at_launch:
+        return list(range(settings.gpus))
+    cards: list[int] = []
+    for position, entry in enumerate(part.strip() for part in variable.split(",")):
+        if entry.startswith(("GPU-", "MIG-")):
+            card = position
+        elif entry.isascii() and entry.isdigit() and int(entry) < _MOST_CARDS:
+            card = int(entry)
+        else:
+            break
+        if card in cards:
+            return []
+        cards.append(card)
+    return cards[: settings.gpus] if settings.gpus_are_fixed else cards

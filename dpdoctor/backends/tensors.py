@@ -1,0 +1,56 @@
+"""Facts about tensors that the probe and the back ends both need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from dpdoctor.hooks.patch import Function, wrap
+from dpdoctor.record.trace import Shape
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def shape_of(tensor: torch.Tensor) -> Shape:
+    return Shape(tuple(tensor.shape), dtype_name(tensor.dtype))
+
+
+def size_of(tensor: torch.Tensor) -> int:
+    if tensor.is_sparse:
+        return size_of(tensor._values()) + size_of(tensor._indices())
+    return tensor.numel() * tensor.element_size()
+
+
+def gpu_of(tensor: torch.Tensor) -> int | None:
+    return tensor.get_device() if tensor.is_cuda else None
+
+
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors inside nested tuples, lists and dicts, each with the subscripts that lead to it."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, f"{path}[{index}]")
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, f"{path}[{key!r}]")
+
+
+def wrap_tensor_method(name: str) -> Callable[[Function], Function]:
+    """As `wrap(torch.Tensor, name)`, keeping torch's own lists of methods in step."""
+
+    def install(around: Function) -> Function:
+        original = getattr(torch.Tensor, name)
+        wrap(torch.Tensor, name)(around)
+        # A lazy module's parameters refuse every method that is not on this list.
+        allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
+        if original in allowed:
+            allowed.append(getattr(torch.Tensor, name))
+        return around
+
+    return install

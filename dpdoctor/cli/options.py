@@ -1,0 +1,60 @@
+"""The options of every command that runs a script."""
+
+from __future__ import annotations
+
+import re
+from enum import Enum
+from typing import Annotated, Literal
+
+import typer
+
+from dpdoctor.errors import BadInput
+from dpdoctor.units import parse_size
+
+
+class BackendChoice(str, Enum):
+    auto = "auto"
+    cuda = "cuda"
+    simulated = "simulated"
+
+
+class ValuesChoice(str, Enum):
+    plausible = "plausible"
+    real = "real"
+
+
+Backend = Annotated[BackendChoice, typer.Option(help="auto measures if the GPUs are here and idle, and else simulates.")]
+Gpus = Annotated[int | None, typer.Option(metavar="N", help="GPUs that the script sees. Default: all real ones, or 4 simulated.")]
+GpuModel = Annotated[str | None, typer.Option(metavar="NAME", help="h200, a100-40, t4, 4090, ... Default: the real card, else h100.")]
+GpuMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE[,SIZE...]", help="What the allocator may take on all GPUs, or on each: 11GiB.")
+]
+Link = Annotated[str | None, typer.Option(metavar="NAME", help="pcie3, pcie4, pcie5 or nvlink. Default: the model's PCIe.")]
+Steps = Annotated[
+    str | None,
+    typer.Option(metavar="N|all", help="Stop after N training steps. Default: 5, and on until each optimizer has stepped twice."),
+]
+Values = Annotated[ValuesChoice, typer.Option(help="When simulating: real computes every value on the CPU, slowly.")]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", min=0, help="End the script after this long, and report.")]
+Json = Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the run as JSON; - is standard output.")]
+AllowWrites = Annotated[bool, typer.Option("--allow-writes", help="Turn the write guard off.")]
+Model = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="In place of a script: a function, class or module to train.")]
+Input = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="[NAME=]SHAPE[:DTYPE[:HIGH]]", help="For --model: one input's whole batch. Repeat for more."),
+]
+Loss = Annotated[str | None, typer.Option(metavar="NAME", help="For --model: cross-entropy (the default), mse or mean.")]
+Optimizer = Annotated[str | None, typer.Option(metavar="NAME", help="For --model: sgd, momentum, adam (the default) or adamw.")]
+
+
+def parse_steps(text: str | None) -> int | Literal["all"] | None:
+    if text is None or text == "all":
+        return None if text is None else "all"
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise BadInput(f"--steps {text!r} is not a number of steps.", "Give 1 or more, or `all`.")
+    return int(text)
+
+
+def parse_sizes(text: str | None) -> tuple[int, ...]:
+    # A comma inside a number, as in 11,000MiB, is not one between sizes.
+    return () if text is None else tuple(map(parse_size, re.sub(r"(?<=\d),(?=\d{3}\D)", "", text).split(",")))

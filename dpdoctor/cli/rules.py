@@ -1,0 +1,15 @@
+"""dpdoctor rules"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from dpdoctor.cli.output import show
+
+
+def command(name: Annotated[str | None, typer.Argument(help="A rule to explain.")] = None) -> None:
+    """List the rules, or explain one."""
+    from dpdoctor.reports import rule_docs
+
+    show(rule_docs.listing() if name is None else rule_docs.explanation(name), sys.stdout)

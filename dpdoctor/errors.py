@@ -1,0 +1,27 @@
+"""Exit codes, and the errors that carry them to the command line."""
+
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    DONE = 0
+    GATE_FAILED = 1
+    BAD_INPUT = 2
+    SCRIPT_FAILED = 3
+    NOT_MEASURED = 4
+    INTERRUPTED = 130
+
+
+class DpdoctorError(Exception):
+    """A failure that is shown as a cause and a way out, never as a traceback."""
+
+    exit_code = ExitCode.NOT_MEASURED
+
+    def __init__(self, cause: str, way_out: str = "") -> None:
+        super().__init__(f"{cause} {way_out}".strip())
+        self.cause = cause
+        self.way_out = way_out
+
+
+class BadInput(DpdoctorError):
+    exit_code = ExitCode.BAD_INPUT

@@ -1,0 +1,1 @@
+"""What is known about GPUs and the links between them. Standard library only."""

@@ -1,0 +1,74 @@
+"""The cost model: how long transfers, kernels and Python take. Every result is an estimate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dpdoctor.errors import BadInput
+from dpdoctor.hardware.gpus import GpuModel
+
+Precision = Literal["float32", "tf32", "half"]
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    # One way, as copies achieve it: about four fifths of the rated speed.
+    bytes_per_second: float
+    latency_seconds: float
+
+
+LINKS = {
+    link.name: link
+    for link in [
+        Link("pcie3", 12e9, 12e-6),
+        Link("pcie4", 24e9, 10e-6),
+        Link("pcie5", 48e9, 10e-6),
+        Link("nvlink", 240e9, 5e-6),
+    ]
+}
+
+# Host time. Python's work is serial across replica threads, because they share the GIL.
+FORWARD_OP_SECONDS = 12e-6
+BACKWARD_OP_SECONDS = 9e-6
+REPLICATED_TENSOR_SECONDS = 14e-6
+REPLICA_THREAD_SECONDS = 150e-6
+
+_KERNEL_FLOOR_SECONDS = 2.5e-6
+_PAGEABLE_BYTES_PER_SECOND = 11e9
+# The share of the rated speed that real layers reach.
+_ARITHMETIC_EFFICIENCY: dict[Precision, float] = {"float32": 0.7, "tf32": 0.35, "half": 0.5}
+_BANDWIDTH_EFFICIENCY = 0.7
+
+
+def find_link(name: str) -> Link:
+    try:
+        return LINKS[name.lower()]
+    except KeyError:
+        raise BadInput(f"Unknown link {name!r}.", f"The links are {', '.join(LINKS)}.") from None
+
+
+@dataclass(frozen=True)
+class CostModel:
+    gpu: GpuModel
+    link: Link
+
+    def kernel_seconds(self, flops: float, traffic_bytes: float, precision: Precision) -> float:
+        """A kernel waits for its arithmetic or for its memory, whichever is slower."""
+        gpu = self.gpu
+        tflops = {"float32": gpu.float32_tflops, "tf32": gpu.tf32_tflops, "half": gpu.half_tflops}[precision]
+        if tflops == gpu.float32_tflops:
+            precision = "float32"
+        arithmetic = flops / (tflops * 1e12 * _ARITHMETIC_EFFICIENCY[precision])
+        memory = traffic_bytes / (gpu.bandwidth_gbs * 1e9 * _BANDWIDTH_EFFICIENCY)
+        return _KERNEL_FLOOR_SECONDS + max(arithmetic, memory)
+
+    def peer_seconds(self, size: float) -> float:
+        return self.link.latency_seconds + size / self.link.bytes_per_second
+
+    def host_copy_seconds(self, size: float, pinned: bool) -> float:
+        """The host is reached over PCIe even where the GPUs have NVLink."""
+        pcie = LINKS[self.gpu.link] if self.link.name == "nvlink" else self.link
+        speed = pcie.bytes_per_second if pinned else min(pcie.bytes_per_second, _PAGEABLE_BYTES_PER_SECOND)
+        return pcie.latency_seconds + size / speed

@@ -1,0 +1,90 @@
+"""Tells the user's code from libraries' and from ours, in stacks and tracebacks."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from types import FrameType, TracebackType
+
+from dpdoctor.record.trace import Site
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
+
+_user_paths: list[str] = []
+_library_paths = [os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep]
+_start_folder = os.getcwd()
+
+
+def count_as_users(paths: Iterable[str]) -> None:
+    _user_paths.extend(paths)
+    user_file.cache_clear()
+
+
+def count_as_library(folder: str) -> None:
+    """For a library that may be installed from a source tree."""
+    _library_paths.append(folder + os.sep)
+    user_file.cache_clear()
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+@functools.cache
+def user_file(filename: str) -> str | None:
+    """The absolute path of `filename` if it is the user's code."""
+    if filename.startswith("<") or filename in ("", "??") or is_ours(filename):
+        return None
+    path = os.path.normpath(os.path.join(_start_folder, filename))
+    if any(path == root or path.startswith(root + os.sep) for root in _user_paths):
+        return path
+    if path.startswith(tuple(_library_paths)) or not _INSTALLED.isdisjoint(path.split(os.sep)):
+        return None
+    return path
+
+
+def user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and user_file(frame.f_code.co_filename) is None:
+        frame = frame.f_back
+    return frame
+
+
+def user_site() -> Site | None:
+    """The innermost line of the user's on this thread's stack."""
+    frame = user_frame()
+    return None if frame is None else first_user_site([(frame.f_code.co_filename, frame.f_lineno)])
+
+
+def first_user_site(lines: Iterable[tuple[str, int]]) -> Site | None:
+    for filename, line in lines:
+        path = user_file(filename)
+        if path is not None:
+            return Site(path, line or 0)
+    return None
+
+
+def stack_signature() -> int:
+    """The same number whenever the program comes back to this very point by the same calls."""
+    places = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        # Lines, not instructions: the interpreter rewrites hot code, which moves the latter.
+        places.append((id(frame.f_code), frame.f_lineno))
+        frame = frame.f_back
+    return hash(tuple(places))
+
+
+def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while traceback is not None:
+        if not is_ours(traceback.tb_frame.f_code.co_filename):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback

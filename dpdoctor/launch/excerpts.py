@@ -1,0 +1,58 @@
+"""Copies the statements that a run points at, so that its report can be read on another machine."""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+import tokenize
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from dpdoctor.record.run import Excerpt
+from dpdoctor.record.trace import Site
+
+_MOST_LINES = 15
+_LONGEST_LINE = 400
+
+
+def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excerpt]:
+    """`texts` holds the files that are not on disk."""
+    lines_by_file: dict[str, set[int]] = defaultdict(set)
+    for file, line in sites:
+        lines_by_file[file].add(line)
+    excerpts = []
+    for file, wanted in sorted(lines_by_file.items()):
+        text = texts.get(file) or _read(file)
+        lines, statements = text.split("\n"), _simple_statements(text)
+        for line in sorted(wanted):
+            if 1 <= line <= len(lines) and text:
+                first, last = statements.get(line, (line, line))
+                statement = "\n".join(part[:_LONGEST_LINE] for part in lines[first - 1 : last])
+                excerpts.append(Excerpt(file, line, first, textwrap.dedent(statement)))
+    return excerpts
+
+
+def _read(file: str) -> str:
+    try:
+        with tokenize.open(file) as source:
+            return source.read()
+    except (OSError, SyntaxError, UnicodeError):
+        return ""
+
+
+def _simple_statements(text: str) -> dict[int, tuple[int, int]]:
+    """From each line to the first and last of the statement that it is part of."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    extents = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.stmt) and not hasattr(node, "body"):
+            first, last = node.lineno, node.end_lineno or node.lineno
+            if last - first < _MOST_LINES:
+                extents.update(dict.fromkeys(range(first, last + 1), (first, last)))
+    return extents

@@ -1,0 +1,218 @@
+"""Runs a target under the probe until it ends or has been seen enough."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from dpdoctor.errors import BadInput, DpdoctorError
+from dpdoctor.launch.family import Family
+from dpdoctor.launch.nvml import Nvml, Sampler
+from dpdoctor.launch.synthetic import SCRIPT_NAME
+from dpdoctor.launch.target import Target
+from dpdoctor.record.cards import CardUsage
+from dpdoctor.record.exchange import FOLDER_VARIABLE, Exchange, Settings, Status
+from dpdoctor.record.trace import Trace
+from dpdoctor.record.writes import DivertedWrite, read_diverted, read_temporary
+
+Ending = Literal["exited", "stopped", "interrupted", "timed-out"]
+Output = Literal["inherit", "stderr", "discard"]
+
+_POLL_SECONDS = 0.03
+# For the other ranks to reach the step at which one has stopped, and for an interrupted script to unwind.
+_STRAGGLER_SECONDS = 20.0
+_UNWINDING_SECONDS = 5.0
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    target: Target
+    settings: Settings
+    environment: dict[str, str] = field(default_factory=dict)
+    output: Output = "inherit"
+    timeout: float | None = None
+
+
+@dataclass
+class Outcome:
+    ending: Ending
+    root_pid: int
+    exit_status: int
+    traces: list[Trace]
+    diverted_writes: list[DivertedWrite]
+    usage: dict[str, CardUsage]
+    # Where a generated script was, now that it is gone.
+    generated_path: str | None
+
+
+def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], None]) -> Outcome:
+    with _run_folder() as exchange, _Interrupts() as interrupts:
+        command, generated_path = job.target.command, None
+        try:
+            exchange.create(job.settings)
+            if job.target.generated is not None:
+                generated_path = os.path.join(exchange.folder, SCRIPT_NAME)
+                Path(generated_path).write_text(job.target.generated, encoding="utf-8")
+                command = [*command, generated_path]
+        except OSError as error:
+            raise _no_scratch(error) from None
+        with Sampler(nvml) if nvml else contextlib.nullcontext() as sampler:
+            process = _start(command, job, exchange)
+            family = Family(process.pid, exchange.folder)
+            try:
+                ending = _Watch(process, family, exchange, sampler, on_step).until_over(job.timeout, interrupts)
+            finally:
+                family.end()
+        return Outcome(
+            ending, process.pid, process.wait(), exchange.traces(), read_diverted(exchange.scratch),
+            sampler.usage if sampler else {}, generated_path,
+        )  # fmt: skip
+
+
+def _no_scratch(error: OSError) -> DpdoctorError:
+    return DpdoctorError(f"Cannot make a scratch folder: {error}.", "Set TMPDIR to a folder with free space.")
+
+
+@contextlib.contextmanager
+def _run_folder() -> Iterator[Exchange]:
+    try:
+        exchange = Exchange(os.path.realpath(tempfile.mkdtemp(prefix="dpdoctor-")))
+    except OSError as error:
+        raise _no_scratch(error) from None
+    try:
+        yield exchange
+    finally:
+        # A stopped script never reaches the code that would remove its temporary files.
+        for path in [*read_temporary(exchange.scratch), exchange.folder]:
+            _remove(path)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.remove(path)
+            return
+        for parent, folders, _ in os.walk(path):
+            for folder in (os.path.join(parent, name) for name in folders):
+                if not os.path.islink(folder):
+                    os.chmod(folder, 0o700)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _start(command: list[str], job: Job, exchange: Exchange) -> subprocess.Popen[bytes]:
+    boot = str(Path(__file__).with_name("boot"))
+    search_path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, **job.environment, "PYTHONPATH": search_path, FOLDER_VARIABLE: exchange.folder}
+    quiet = subprocess.DEVNULL if job.output == "discard" else None
+    try:
+        return subprocess.Popen(
+            command,
+            env=environment,
+            stdin=quiet,
+            stdout=2 if job.output == "stderr" else quiet,
+            stderr=quiet,
+            preexec_fn=_die_with_us(),
+        )
+    except OSError as error:
+        raise BadInput(f"Cannot start {command[0]}: {error.strerror}.") from None
+
+
+def _die_with_us() -> Callable[[], None] | None:
+    """Should dpdoctor be killed outright, the script must not train on unwatched."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+class _Interrupts:
+    """Counts Ctrl-C and SIGTERM instead of raising, so that cleaning up cannot itself be cut short."""
+
+    def __enter__(self) -> _Interrupts:
+        self.count = 0
+        self.from_terminal = False
+        self._previous = {}
+        if threading.current_thread() is threading.main_thread():
+            for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+                number = getattr(signal, name, None)
+                if number is not None and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
+                    self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def _note(self, number: int, frame: object) -> None:
+        self.count += 1
+        self.from_terminal = number == signal.SIGINT and _in_foreground()
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+
+@dataclass
+class _Watch:
+    process: subprocess.Popen[bytes]
+    family: Family
+    exchange: Exchange
+    sampler: Sampler | None
+    on_step: Callable[[int], None]
+
+    def until_over(self, timeout: float | None, interrupts: _Interrupts) -> Ending:
+        started, first_stop, steps, polls = time.monotonic(), None, 0, 0
+        while not self._exits_within(_POLL_SECONDS) and not interrupts.count:
+            if polls % 16 == 0:
+                pids = self.family.update()
+                if self.sampler:
+                    self.sampler.our_pids = pids
+            polls += 1
+            statuses, now = self.exchange.statuses(), time.monotonic()
+            if (latest := max((status.steps for status in statuses), default=0)) > steps:
+                self.on_step(steps := latest)
+            if any(status.state == "stopped" for status in statuses):
+                first_stop = first_stop or now
+                if not any(map(self._is_training, statuses)) or now - first_stop > _STRAGGLER_SECONDS:
+                    return "stopped"
+            if timeout is not None and now - started > timeout:
+                self._interrupt(interrupts)
+                return "timed-out"
+        if not interrupts.count:
+            return "exited"
+        self._interrupt(interrupts)
+        return "interrupted"
+
+    def _is_training(self, status: Status) -> bool:
+        is_rank = status.steps > 0 or status.is_rank
+        return status.state == "running" and is_rank and self.family.is_alive(status.pid)
+
+    def _interrupt(self, interrupts: _Interrupts) -> None:
+        # Ctrl-C has reached the script too, and a second signal would cut its unwinding short.
+        if not interrupts.from_terminal and not self._exits_within(0.3):
+            for pid in {self.process.pid, *(s.pid for s in self.exchange.statuses() if self._is_training(s))}:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGINT)
+        deadline, seen = time.monotonic() + _UNWINDING_SECONDS, interrupts.count
+        while time.monotonic() < deadline and interrupts.count == seen and not self._exits_within(_POLL_SECONDS):
+            pass
+
+    def _exits_within(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        return self.process.returncode is not None
+
+
+def _in_foreground() -> bool:
+    with contextlib.suppress(OSError, AttributeError):
+        return os.tcgetpgrp(2) == os.getpgrp()
+    return False

@@ -1,0 +1,149 @@
+"""Writes a training script around a model that has none, so that it is profiled like any other."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dpdoctor.errors import BadInput
+from dpdoctor.launch.target import Target
+
+SCRIPT_NAME = "synthetic_steps.py"
+
+_DTYPES = {
+    **{name: name for name in "float32 float16 bfloat16 float64 int64 int32 uint8 bool".split()},
+    **{"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"},
+    **{"double": "float64", "long": "int64", "int": "int64"},
+}
+_INPUT = re.compile(r"(?:(?P<name>[A-Za-z_]\w*)=)?(?P<shape>\d+(?:[x×,]\d+)*)(?::(?P<dtype>\w+))?(?::(?P<high>\d+))?", re.ASCII | re.I)
+
+OPTIMIZERS = {
+    "sgd": "SGD(model.parameters(), lr=1e-3)",
+    "momentum": "SGD(model.parameters(), lr=1e-3, momentum=0.9)",
+    "adam": "Adam(model.parameters())",
+    "adamw": "AdamW(model.parameters())",
+}
+LOSSES = {
+    "mse": ["targets = torch.zeros(output.shape, dtype=output.dtype)", "loss = F.mse_loss(output, targets.cuda())"],
+    "cross-entropy": [
+        "# Images have their classes on the second axis; all else has them last.",
+        "output = output if output.dim() > 3 else output.flatten(0, -2)",
+        "targets = torch.randint(output.shape[1], (len(output), *output.shape[2:]))",
+        "loss = F.cross_entropy(output, targets.cuda())",
+    ],
+    "mean": ["loss = output.float().mean()"],
+}
+
+_SCRIPT = '''\
+import importlib
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+sys.path[0] = {folder!r}
+built = importlib.import_module({module!r})
+for part in {attribute!r}.split("."):
+    if not hasattr(built, part):
+        sys.exit({missing!r})
+    built = getattr(built, part)
+net = built if isinstance(built, nn.Module) else built()
+if not isinstance(net, nn.Module):
+    sys.exit({not_a_module!r} + type(net).__name__)
+
+
+def first_tensor(value):
+    if isinstance(value, torch.Tensor):
+        return value if value.requires_grad else None
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return next((tensor for tensor in map(first_tensor, items) if tensor is not None), None)
+
+
+model = (net if isinstance(net, nn.DataParallel) else nn.DataParallel(net)).cuda().train()
+optimizer = torch.optim.{optimizer}
+for step in range({steps}):
+{inputs}
+    optimizer.zero_grad()
+    output = model({arguments})
+    output = first_tensor(output)
+    if output is None:
+        sys.exit("The model returned no tensor that has a gradient, so there is nothing to train.")
+{loss}
+    loss.backward()
+    optimizer.step()
+'''
+
+
+@dataclass(frozen=True)
+class _Input:
+    keyword: str | None
+    expression: str
+
+
+def synthetic_target(model: str, inputs: Sequence[str], loss: str, optimizer: str, steps: int) -> Target:
+    if not inputs:
+        raise BadInput("--model needs --input.", "Give the whole batch's shape, such as --input 32x3x224x224.")
+    for option, choice, choices in (("--loss", loss, LOSSES), ("--optimizer", optimizer, OPTIMIZERS)):
+        if choice not in choices:
+            raise BadInput(f"Unknown {option} {choice!r}.", f"The choices are {', '.join(choices)}.")
+    source, _, attribute = model.rpartition(":")
+    if not source or not all(part.isidentifier() for part in attribute.split(".")):
+        raise BadInput(f"--model {model} names no function or class.", "Write it as net.py:build or package.module:Net.")
+    folder, module, user_paths = _locate(source)
+    parsed = sorted((_parse_input(text) for text in inputs), key=lambda found: found.keyword is not None)
+    names = [f"input_{number}" for number in range(1, len(parsed) + 1)]
+    text = _SCRIPT.format(
+        folder=folder,
+        module=module,
+        attribute=attribute,
+        missing=f"{source} has no {attribute}.",
+        not_a_module=f"{model} should give an nn.Module, and gave: ",
+        optimizer=OPTIMIZERS[optimizer],
+        steps=steps,
+        inputs="\n".join(f"    {name} = {found.expression}" for name, found in zip(names, parsed, strict=True)),
+        arguments=", ".join(
+            f"{found.keyword}={name}" if found.keyword else name for name, found in zip(names, parsed, strict=True)
+        ),
+        loss="\n".join(f"    {line}" for line in LOSSES[loss]),
+    )
+    argv = ["--model", model, *(word for text in inputs for word in ("--input", text))]
+    return Target(argv, [sys.executable], user_paths, generated=text)
+
+
+def _locate(source: str) -> tuple[str, str, list[str]]:
+    """The folder to import from, the module's name, and the user's files."""
+    if source.endswith(".py") or os.sep in source:
+        if not os.path.isfile(source):
+            raise BadInput(f"There is no file {source}.", f"The folder is {os.getcwd()}.")
+        path = os.path.abspath(source)
+        return os.path.dirname(path), os.path.basename(path).removesuffix(".py"), [path]
+    top = source.partition(".")[0]
+    if not top or not (os.path.exists(top) or os.path.exists(f"{top}.py") or importlib.util.find_spec(top)):
+        raise BadInput(f"There is no module {source}.", "Name a file, as in net.py:build, or an installed module.")
+    return os.getcwd(), source, []
+
+
+def _parse_input(text: str) -> _Input:
+    match = _INPUT.fullmatch(text.strip())
+    shape = tuple(map(int, re.findall(r"\d+", match["shape"]))) if match else ()
+    if match is None or 0 in shape:
+        raise BadInput(
+            f"--input {text!r} is not a shape.",
+            "Write it as 32x3x224x224, 32x128:int64:50000 (values below 50000) or mask=32x128:bool.",
+        )
+    dtype = _DTYPES.get((match["dtype"] or "float32").lower())
+    if dtype is None:
+        raise BadInput(f"Unknown dtype {match['dtype']!r} in --input {text}.", f"Use {', '.join(list(_DTYPES)[:8])}.")
+    if "float" in dtype:
+        expression = f"torch.randn({shape}, dtype=torch.{dtype})"
+    elif dtype == "bool":
+        expression = f"torch.ones({shape}, dtype=torch.bool)"
+    else:
+        # 0 and 1 are valid rows of any embedding, and valid masks.
+        expression = f"torch.randint({max(int(match['high'] or 2), 1)}, {shape}, dtype=torch.{dtype})"
+    return _Input(match["name"], expression)

@@ -1,0 +1,83 @@
+"""What to run: a script, a module or any command."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dpdoctor.errors import BadInput
+
+
+@dataclass(frozen=True)
+class Target:
+    # As the user wrote it.
+    argv: list[str]
+    command: list[str]
+    # Code that is the user's although it may be installed like a library.
+    user_paths: list[str] = field(default_factory=list)
+    # For a script that dpdoctor wrote: its text. The command gets its path as a last argument.
+    generated: str | None = None
+
+    @property
+    def uses_our_python(self) -> bool:
+        return self.command[0] == sys.executable
+
+
+def parse_target(words: Sequence[str]) -> Target:
+    """`train.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`."""
+    first, *rest = words or [""]
+    if first == "-m" and rest:
+        return Target(list(words), [sys.executable, *words], _module_paths(rest[0]))
+    if first == "--" and rest:
+        return parse_target(rest) if rest[0].endswith(".py") else _command(rest)
+    if first in ("", "-m", "--"):
+        raise BadInput(
+            "There is nothing to run.",
+            "Name a script (train.py), a module (-m package.train), a command (-- torchrun train.py) "
+            "or a model (--model net.py:build --input 32x3x224x224).",
+        )
+    _check_script(first)
+    return Target(list(words), [sys.executable, *words], [os.path.abspath(first)])
+
+
+def _check_script(path: str) -> None:
+    if not os.path.exists(path):
+        is_command = shutil.which(path) is not None
+        way_out = f"To run a command, put -- before it: -- {path} ..." if is_command else f"The folder is {os.getcwd()}."
+        raise BadInput(f"There is no script {path}.", way_out)
+    if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
+        raise BadInput(f"{path} is a folder with no __main__.py.", "Name the script inside it.")
+    if not os.access(path, os.R_OK):
+        raise BadInput(f"{path} cannot be read.", "Check its permissions.")
+    if path.endswith(".ipynb"):
+        raise BadInput(f"{path} is a notebook.", f"Export it first: jupyter nbconvert --to script {path}")
+    if path.endswith(".sh"):
+        raise BadInput(f"{path} is a shell script.", f"Run it as a command: -- bash {path}")
+
+
+def _module_paths(module: str) -> list[str]:
+    """Finds the top-level package without running any of it."""
+    top = module.partition(".")[0]
+    spec = None
+    if top:
+        spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)
+    if spec is None:
+        hint = f"Leave out -m to run the file {module}." if os.path.isfile(module) else "Run from its parent folder."
+        raise BadInput(f"There is no module {module}.", hint)
+    if top in ("torch", "accelerate") or top in sys.stdlib_module_names:
+        # A launcher: the user's script is among its arguments.
+        return []
+    return list(spec.submodule_search_locations or filter(None, [spec.origin]))
+
+
+def _command(words: Sequence[str]) -> Target:
+    # Beside our own interpreter too, since an environment need not be activated to be used.
+    program = shutil.which(words[0]) or shutil.which(words[0], path=os.path.dirname(sys.executable))
+    if program is None:
+        raise BadInput(f"There is no command {words[0]}.", "Check its spelling and your PATH.")
+    return Target(list(words), [program, *words[1:]])

@@ -1,0 +1,155 @@
+"""Books memory events against the phases they fell in, and keeps the books a bounded size."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from dpdoctor.backends.base import Allocation, MemoryEvent, Recognition, Release
+from dpdoctor.record.trace import Block, Call, Site, Span, Trace
+
+# Recognitions that add a fact to a block without saying what it is.
+UPLOADED = "uploaded"
+SAVED_BY_LOSS = "saved-by-loss"
+
+_FIRST_TRAINING_WINDOWS = 7
+_FIRST_OTHER_WINDOWS = 3
+
+_Likeness = tuple[int, str, int]
+
+
+@dataclass(eq=False)
+class _Window:
+    """The stretch between two drains of the back end: usually one step."""
+
+    spans: list[Span]
+    calls: list[Call]
+    is_early: bool
+    released: list[Block] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._tick = 0
+        self._alive: dict[tuple[int, int], Block] = {}
+        self._windows: list[_Window] = []
+        self._windows_seen: Counter[bool] = Counter()
+        self._held: Counter[int] = Counter()
+        self._peak: Counter[int] = Counter()
+        self._peak_place: dict[int, tuple[int, _Window]] = {}
+        self._sites: dict[_Likeness, list[Site | None]] = {}
+
+    def book(
+        self,
+        spans: Sequence[tuple[int, Span]],
+        calls: list[Call],
+        events: Iterable[MemoryEvent],
+    ) -> None:
+        """`spans` come with the moments at which they began."""
+        trains = any(span.phase == "backward" for _, span in spans)
+        self._windows_seen[trains] += 1
+        is_early = self._windows_seen[trains] <= (_FIRST_TRAINING_WINDOWS if trains else _FIRST_OTHER_WINDOWS)
+        window = _Window([span for _, span in spans], calls, is_early)
+        self._windows.append(window)
+
+        born: list[Block] = []
+        last_at: dict[tuple[int, int], Block] = {}
+        upcoming = list(reversed(spans))
+        span = self._begin(upcoming.pop()[1], None)
+        for event in sorted(events, key=lambda event: event.moment):
+            while upcoming and upcoming[-1][0] <= event.moment:
+                span = self._begin(upcoming.pop()[1], span)
+            place = event.device, event.address
+            if isinstance(event, Allocation):
+                born.append(self._allocate(event, span, window))
+            elif isinstance(event, Release):
+                if place in self._alive:
+                    last_at[place] = self._release(place, window)
+            elif block := self._alive.get(place) or last_at.get(place):
+                # A real allocator's clock and ours may differ by microseconds, hence `last_at`.
+                _recognise(block, event)
+        while upcoming:
+            span = self._begin(upcoming.pop()[1], span)
+        span.end = self._next_tick()
+
+        self._give_sites(born, window)
+        self._forget_dull_windows()
+
+    def describe(self, trace: Trace) -> None:
+        trace.spans = [span for window in self._windows for span in window.spans]
+        trace.calls = [call for window in self._windows for call in window.calls]
+        blocks = [block for window in self._windows for block in window.released]
+        trace.blocks = sorted([*blocks, *self._alive.values()], key=lambda block: block.born)
+        for gpu in trace.gpus:
+            if gpu.index in self._peak_place:
+                gpu.peak_tick = self._peak_place[gpu.index][0]
+
+    def _next_tick(self) -> int:
+        self._tick += 1
+        return self._tick
+
+    def _begin(self, span: Span, previous: Span | None) -> Span:
+        span.start = self._next_tick()
+        if previous is not None:
+            previous.end = span.start
+        return span
+
+    def _allocate(self, event: Allocation, span: Span, window: _Window) -> Block:
+        device = event.device
+        block = Block(
+            device, event.size, event.requested, self._next_tick(), None, span.phase, span.step,
+            span.call, event.site, event.shape, event.role,
+        )  # fmt: skip
+        self._alive[device, event.address] = block
+        self._held[device] += event.size
+        if self._held[device] > self._peak[device]:
+            self._peak[device] = self._held[device]
+            self._peak_place[device] = block.born, window
+        return block
+
+    def _release(self, place: tuple[int, int], window: _Window) -> Block:
+        block = self._alive.pop(place)
+        block.died = self._next_tick()
+        self._held[block.device] -= block.size
+        window.released.append(block)
+        return block
+
+    def _give_sites(self, born: list[Block], window: _Window) -> None:
+        """Timed steps take no stacks, so their blocks borrow the lines of their twins a step earlier."""
+        spans = iter(window.spans)
+        span = next(spans)
+        sites: dict[_Likeness, list[Site | None]] = defaultdict(list)
+        met: Counter[tuple[int, _Likeness]] = Counter()
+        for block in born:
+            while block.born > span.end:
+                span = next(spans)
+            likeness = block.device, block.phase, block.requested
+            if block.site is None and (twins := self._sites.get(likeness)) and span.timed:
+                block.site = twins[met[block.step, likeness] % len(twins)]
+                met[block.step, likeness] += 1
+            block.site = block.site or span.site
+            sites[likeness].append(block.site)
+        self._sites = sites
+
+    def _forget_dull_windows(self) -> None:
+        peaks = [window for _, window in self._peak_place.values()]
+        kept: list[_Window] = []
+        for window in self._windows:
+            if window.is_early or window in peaks or window in self._windows[-2:]:
+                kept.append(window)
+            else:
+                # A block that was alive in a window that stays must stay too.
+                end = kept[-1].spans[-1].end
+                kept[-1].released += [block for block in window.released if block.born <= end]
+        self._windows = kept
+
+
+def _recognise(block: Block, event: Recognition) -> None:
+    if event.role == UPLOADED:
+        block.uploaded = True
+    elif event.role == SAVED_BY_LOSS:
+        block.saved_by_loss = True
+    elif event.role != "input" or (block.role is None and block.phase not in ("gather", "forward")):
+        # One model's output does not stop being that when it becomes the next one's input.
+        block.role = event.role

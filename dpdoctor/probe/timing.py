@@ -1,0 +1,24 @@
+"""Turns the clock readings at phase boundaries into each span's times."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from dpdoctor.backends.base import Reading
+from dpdoctor.record.trace import Span
+
+
+def time_spans(spans: Sequence[Span], readings: Sequence[Reading]) -> None:
+    """A phase is over when the host and every GPU have passed its end, so phases add up to the step."""
+    for span, (before, after) in zip(spans, itertools.pairwise(readings), strict=True):
+        span.seconds = max(0.0, _latest(after) - _latest(before))
+        span.device_seconds = {
+            device: max(0.0, reached - before.devices[device])
+            for device, reached in after.devices.items()
+            if device in before.devices
+        }
+
+
+def _latest(reading: Reading) -> float:
+    return max([reading.host, *reading.devices.values()])

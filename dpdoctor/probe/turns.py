@@ -1,0 +1,65 @@
+"""Finds the turns of the training loop, and decides when enough have been seen."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+# An inner loop on one batch is part of its turn, but not for ever: it may be the only loop.
+_MOST_REPEATS_ON_ONE_BATCH = 32
+# How long to wait for an optimizer that has gradients to use, and for one that has none yet.
+_LONGEST_ACCUMULATION = 1024
+_LONGEST_IDLENESS = 25
+
+
+class Turns:
+    """A turn ends when the program comes back to a point it has passed, having trained in between.
+
+    Points are loader fetches, forward passes and optimizer calls, each known by its whole call stack.
+    So a GAN's several passes make one turn, and a validation loop, which never trains, makes none.
+    """
+
+    def __init__(self) -> None:
+        self.trained = False
+        self._passed: set[int] = set()
+        self._passed_before_training: set[int] = set()
+        self._loop_over_loader: Callable[[], object] = lambda: None
+        self._repeats = 0
+
+    def note_training(self) -> None:
+        self.trained = True
+        self._passed_before_training |= self._passed
+
+    def begins_anew(self, point: int, looped_loader: object = None) -> bool:
+        """`looped_loader` is the iterator, if this point is a `for` statement's fetch from a loader."""
+        again = point in self._passed_before_training
+        if again and looped_loader is None and self._loop_over_loader() is not None:
+            self._repeats += 1
+            again = self._repeats > _MOST_REPEATS_ON_ONE_BATCH * len(self._passed)
+        if again:
+            self.trained = False
+            self._passed.clear()
+            self._passed_before_training.clear()
+        if looped_loader is not None and (again or not self.trained):
+            self._loop_over_loader, self._repeats = weakref.ref(looped_loader), 0
+        self._passed.add(point)
+        return again
+
+    def loader_ran_out(self, loader: object) -> None:
+        if self._loop_over_loader() is loader:
+            self._loop_over_loader = lambda: None
+
+
+class OptimizerProgress(NamedTuple):
+    steps: int
+    has_gradients: bool
+
+
+def worth_another_step(steps: int, optimizers: Iterable[OptimizerProgress]) -> bool:
+    """An optimizer's state appears at its first step, and meets the activations only in the next."""
+    return any(
+        optimizer.steps < 2
+        and steps < (_LONGEST_ACCUMULATION if optimizer.has_gradients else _LONGEST_IDLENESS)
+        for optimizer in optimizers
+    )

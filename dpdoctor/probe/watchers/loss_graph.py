@@ -1,0 +1,74 @@
+"""Reads the part of an autograd graph that lies between a loss and the wrappers' gathered outputs."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+# A longer graph is a model, not a loss.
+_MOST_NODES = 2000
+_RESHAPES = ("TBackward", "Transpose", "ToCopy", "View", "Permute", "Expand", "Reshape", "UnsafeView")
+
+
+class LossGraph:
+    def __init__(self, roots: Iterable[Any], gathers: Iterable[Any]) -> None:
+        stops = set(gathers)
+        self.outputs: list[Any] = []
+        self._consumers: dict[Any, list[Any]] = defaultdict(list)
+        pending = [root for root in roots if root is not None]
+        seen = set(pending)
+        while pending and len(seen) < _MOST_NODES:
+            node = pending.pop()
+            if node in stops:
+                self.outputs.append(node)
+                continue
+            for source in _sources(node):
+                self._consumers[source].append(node)
+                if source not in seen:
+                    seen.add(source)
+                    pending.append(source)
+
+    def ops_above(self, output: Any) -> list[str]:
+        names = (type(node).__name__.partition("Backward")[0] for node in self._above(output))
+        return list(dict.fromkeys(names))
+
+    def has_weights_above(self, output: Any) -> bool:
+        """A layer outside the wrapper. A learned scale or a weight penalty is not one."""
+        return any(_is_weight(source) for node in self._above(output) for source in _sources(node))
+
+    def saved_tensors(self) -> Iterator[torch.Tensor]:
+        for node in {node for output in self.outputs for node in self._above(output)}:
+            for name in _saved_slots(type(node)):
+                # `data` does not unpack, which under checkpointing would run the forward pass again.
+                saved = getattr(getattr(node, name, None), "data", None)
+                if isinstance(saved, torch.Tensor):
+                    yield saved
+
+    def _above(self, output: Any) -> list[Any]:
+        found, seen = [output], {output}
+        for node in found:
+            for consumer in self._consumers[node]:
+                if consumer not in seen:
+                    seen.add(consumer)
+                    found.append(consumer)
+        return found[1:]
+
+
+def _sources(node: Any) -> list[Any]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def _is_weight(node: Any) -> bool:
+    while type(node).__name__.startswith(_RESHAPES) and len(_sources(node)) == 1:
+        (node,) = _sources(node)
+    leaf = getattr(node, "variable", None)
+    return isinstance(leaf, torch.nn.Parameter) and leaf.dim() >= 2
+
+
+@functools.cache
+def _saved_slots(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_") and name != "_raw_saved_tensors"]

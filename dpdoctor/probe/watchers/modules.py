@@ -1,0 +1,106 @@
+"""Modules: where they were built, what they own, and calls to them outside any wrapper."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+from torch.utils.hooks import RemovableHandle
+
+from dpdoctor.hooks import frames
+from dpdoctor.probe.session import Activity, Session
+from dpdoctor.record.trace import Site
+
+Observer = Callable[[nn.Module, Any, Any], None]
+
+
+class Modules:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        # By id: a module may define its own equality, or have no hash.
+        self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._sites: dict[int, Site | None] = {}
+        self._open_call: tuple[int, Activity] | None = None
+        self._hooks: list[RemovableHandle] = []
+        module_hooks.register_module_parameter_registration_hook(session.shielded(self._parameter_made))
+        session.before_drain.append(self.recognise_state)
+        self._add_hooks()
+
+    def site_of(self, module: nn.Module) -> Site | None:
+        return self._sites.get(id(module)) if id(module) in self._known else None
+
+    def meet(self, root: nn.Module) -> None:
+        """Copied and unpickled modules were never seen being built."""
+        for module in root.modules():
+            if id(module) not in self._known:
+                self._known[id(module)] = module
+                self._sites[id(module)] = None
+
+    def recognise_state(self) -> None:
+        known = list(self._known.values())
+        self._sites = {id(module): self._sites.get(id(module)) for module in known}
+        self._session.recognise((b for module in known for b in module._buffers.values()), "buffer")
+        self._session.recognise(self._parameters(), "parameter")
+        self.recognise_gradients()
+
+    def recognise_gradients(self) -> None:
+        self._session.recognise((p.grad for p in self._parameters() if p.is_leaf), "gradient")
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        for module in list(self._known.values()):
+            yield from (parameter for parameter in module._parameters.values() if parameter is not None)
+
+    @contextlib.contextmanager
+    def replicas_running(self, observer: Observer | None) -> Iterator[None]:
+        """Inside replicas, modules take torch's fast path unless there is an observer."""
+        self._remove_hooks()
+        if observer is not None:
+            self._hooks = [module_hooks.register_module_forward_hook(observer)]
+        try:
+            yield
+        finally:
+            self._remove_hooks()
+            self._add_hooks()
+
+    def _add_hooks(self) -> None:
+        self._hooks = [
+            module_hooks.register_module_forward_pre_hook(self._before_call),
+            module_hooks.register_module_forward_hook(self._after_call, always_call=True),
+        ]
+
+    def _remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _parameter_made(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if id(module) not in self._known:
+            self._known[id(module)] = module
+            self._sites[id(module)] = frames.user_site()
+
+    def _before_call(self, module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling() and self._open_call is None:
+            self._session.shielded(self._begin_call)(module)
+
+    def _after_call(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and self._open_call and self._open_call[0] == id(module):
+            activity, self._open_call = self._open_call[1], None
+            self._session.afterwards("loss")
+            self._session.leave(activity)
+
+    def _begin_call(self, module: nn.Module) -> None:
+        session = self._session
+        if session.within("data", "apply", "backward", "loss-backward") or isinstance(module, nn.DataParallel):
+            return
+        # Losses and transforms are modules too, but have no parameters.
+        if threading.get_ident() != session.driver_thread or next(module.parameters(), None) is None:
+            return
+        session.reach_point()
+        if not session.timed:
+            self.meet(module)
+        self._open_call = id(module), session.enter("forward")

@@ -1,0 +1,93 @@
+"""Optimizers: their steps, and the state that they keep."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from dpdoctor.backends.tensors import size_of, tensors_in
+from dpdoctor.hooks import frames
+from dpdoctor.hooks.patch import wrap
+from dpdoctor.probe.session import Session
+from dpdoctor.probe.turns import OptimizerProgress
+from dpdoctor.record import trace
+
+_MOST_RECORDS = 100
+
+
+class _Optimizers:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._records: weakref.WeakKeyDictionary[Optimizer, trace.Optimizer] = weakref.WeakKeyDictionary()
+
+    def record_of(self, optimizer: Optimizer) -> trace.Optimizer:
+        if optimizer not in self._records:
+            record = self._records[optimizer] = trace.Optimizer(type(optimizer).__name__, frames.user_site())
+            if len(self._session.trace.optimizers) < _MOST_RECORDS:
+                self._session.trace.optimizers.append(record)
+        return self._records[optimizer]
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        record = self.record_of(optimizer)
+        record.steps += 1
+        record.step_site = record.step_site or frames.user_site()
+
+    def progress(self) -> Iterator[OptimizerProgress]:
+        for optimizer, record in list(self._records.items()):
+            parameters = [parameter for parameter in _parameters(optimizer) if parameter.is_cuda]
+            if parameters:
+                in_use = record.steps > 0 or any(parameter.grad is not None for parameter in parameters)
+                yield OptimizerProgress(record.steps, in_use)
+
+    def recognise_state(self) -> None:
+        for optimizer, record in list(self._records.items()):
+            parameters = [p for p in _parameters(optimizer) if not torch.nn.parameter.is_lazy(p)]
+            state = [t for entry in getattr(optimizer, "state", {}).values() for _, t in tensors_in(entry)]
+            self._session.recognise(state, "optimizer-state")
+            self._session.recognise(parameters, "parameter")
+            record.parameter_sizes = [size_of(parameter) for parameter in parameters if parameter.requires_grad]
+            record.state_bytes = sum(size_of(tensor) for tensor in state if tensor.is_cuda)
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def watch(session: Session) -> None:
+    optimizers = _Optimizers(session)
+    session.optimizers = optimizers.progress
+    session.before_drain.append(optimizers.recognise_state)
+
+    @wrap(Optimizer, "__init__")
+    def build(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        session.shielded(optimizers.record_of)(optimizer)
+
+    @wrap(Optimizer, "zero_grad")
+    def zero_grad(original: Any, *args: Any, **kwargs: Any) -> None:
+        session.shielded(session.reach_point)()
+        original(*args, **kwargs)
+
+    # Torch passes every optimizer class's `step` through this. Its step hooks miss a step that raises.
+    @wrap(Optimizer, "profile_hook_step")
+    def watch_steps(original: Any, step: Any) -> Any:
+        hooked = original(step)
+
+        @functools.wraps(hooked)
+        def take_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if not session.active or torch.compiler.is_compiling():
+                return hooked(optimizer, *args, **kwargs)
+            session.shielded(session.reach_point)()
+            session.turns.note_training()
+            with session.phase("optimizer"):
+                result = hooked(optimizer, *args, **kwargs)
+                session.shielded(optimizers.stepped)(optimizer)
+                session.afterwards("other")
+                return result
+
+        return take_step

@@ -1,0 +1,48 @@
+"""DistributedDataParallel and the processes that run it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.multiprocessing import ProcessContext
+from torch.nn.parallel import DistributedDataParallel
+
+from dpdoctor.backends.tensors import gpu_of
+from dpdoctor.hooks.patch import wrap
+from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.wrappers import Wrappers
+
+
+def watch(session: Session, wrappers: Wrappers) -> None:
+    saved_before_waiting = False
+
+    @session.shielded
+    def built(wrapper: DistributedDataParallel) -> None:
+        devices = {gpu_of(parameter) for parameter in wrapper.module.parameters()}
+        wrappers.add(wrapper.module, "DistributedDataParallel", sorted(d for d in devices if d is not None))
+        session.trace.rank = torch.distributed.get_rank()
+
+    @wrap(DistributedDataParallel, "__init__")
+    def build(original: Any, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        with session.phase("buckets"):
+            original(wrapper, *args, **kwargs)
+        built(wrapper)
+        # If another rank crashes in its first step, this one is killed with no chance to save.
+        session.shielded(session.save_now)()
+
+    # The buckets are rebuilt here, once, in the second forward pass.
+    @wrap(DistributedDataParallel, "_pre_forward")
+    def prepare(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        with session.phase("buckets"):
+            return original(*args, **kwargs)
+
+    @wrap(ProcessContext, "join")
+    def wait_for_ranks(original: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal saved_before_waiting
+        if not saved_before_waiting:
+            saved_before_waiting = True
+            session.shielded(session.save_now)()
+        return original(*args, **kwargs)

@@ -1,0 +1,38 @@
+"""Tensors that reach a GPU from the host or from a file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.parameter import UninitializedTensorMixin
+
+from dpdoctor.backends.tensors import wrap_tensor_method
+from dpdoctor.hooks.patch import wrap
+from dpdoctor.probe.ledger import UPLOADED
+from dpdoctor.probe.session import Session
+
+
+def watch(session: Session) -> None:
+    recognise = session.shielded(session.recognise)
+
+    def move(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        moved = original(tensor, *args, **kwargs)
+        if moved is not tensor and not torch.compiler.is_compiling() and _left_the_host(tensor, moved):
+            recognise([moved], UPLOADED)
+        return moved
+
+    wrap_tensor_method("to")(move)
+    wrap_tensor_method("cuda")(move)
+
+    @wrap(torch.serialization, "load", torch)
+    def load(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not session.active or session.within("data", "apply"):
+            return original(*args, **kwargs)
+        with session.phase("checkpoint"):
+            return original(*args, **kwargs)
+
+
+def _left_the_host(tensor: torch.Tensor, moved: object) -> bool:
+    # Subclasses may run code of their own for every attribute.
+    return type(moved) is torch.Tensor and not isinstance(tensor, UninitializedTensorMixin) and tensor.is_cpu

@@ -1,0 +1,58 @@
+"""Keeps one record for each wrapped module, without putting anything on the module or its wrapper."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch import nn
+
+from dpdoctor.hooks import frames
+from dpdoctor.hooks.patch import wrap
+from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.layers import list_layers
+from dpdoctor.probe.watchers.modules import Modules
+from dpdoctor.record.trace import Wrapper
+
+Kind = Literal["DataParallel", "data_parallel", "DistributedDataParallel"]
+
+
+class Wrappers:
+    def __init__(self, session: Session, modules: Modules) -> None:
+        self._session, self._modules = session, modules
+        self._by_module: dict[int, tuple[weakref.ref[nn.Module], Wrapper]] = {}
+        built = session.shielded(self._built)
+
+        @wrap(nn.DataParallel, "__init__")
+        def note_wrapper(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+            original(wrapper, *args, **kwargs)
+            built(wrapper)
+
+    def _built(self, wrapper: nn.DataParallel[nn.Module]) -> None:
+        if wrapper.device_ids:
+            record = self.add(wrapper.module, "DataParallel", wrapper.device_ids)
+            record.output_device, record.dim = wrapper.output_device, wrapper.dim
+
+    def add(self, module: nn.Module, kind: Kind, devices: Sequence[int]) -> Wrapper:
+        self._modules.meet(module)
+        layers = list_layers(module, self._modules)
+        site, module_type = frames.user_site(), type(module).__name__
+        # A script that wraps the same module anew in every step still has one wrapper.
+        known = self._find(module)
+        if known is not None and (known.site, known.devices) == (site, list(devices)):
+            return known
+        records = self._session.trace.wrappers
+        children = [name for name, _ in module.named_children()]
+        record = Wrapper(len(records), kind, site, module_type, list(devices), children=children, layers=layers)
+        records.append(record)
+        self._by_module[id(module)] = weakref.ref(module), record
+        return record
+
+    def around(self, module: nn.Module, devices: Sequence[int]) -> Wrapper:
+        """The record for a module that is being replicated, by a wrapper or by the functional form."""
+        return self._find(module) or self.add(module, "data_parallel", devices)
+
+    def _find(self, module: nn.Module) -> Wrapper | None:
+        reference, record = self._by_module.get(id(module), (None, None))
+        return record if reference is not None and reference() is module else None

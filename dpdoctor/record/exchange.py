@@ -1,0 +1,86 @@
+"""The folder through which the launcher and the script's processes talk."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from dpdoctor.record import codec
+from dpdoctor.record.files import to_json, write_whole
+from dpdoctor.record.run import Backend
+from dpdoctor.record.trace import Trace
+
+T = TypeVar("T")
+
+# Names the folder, and marks every process that belongs to the run.
+FOLDER_VARIABLE = "DPDOCTOR_RUN"
+
+
+@dataclass
+class Settings:
+    """What the probe is asked to do."""
+
+    backend: Backend
+    gpu_model: str
+    link: str
+    # None lets the script finish.
+    steps: int | None
+    wait_for_optimizers: bool = False
+    write_guard: bool = True
+    # One limit for every GPU, or one for each.
+    limits: list[int] = field(default_factory=list)
+    # Files under these count as the user's even inside site-packages.
+    user_paths: list[str] = field(default_factory=list)
+    # The rest is for simulated GPUs only.
+    gpus: int = 0
+    gpus_are_fixed: bool = False
+    visible_at_launch: str | None = None
+    unlimited: bool = False
+    real_values: bool = False
+
+
+@dataclass
+class Status:
+    pid: int
+    steps: int
+    is_rank: bool
+    state: Literal["running", "finished", "stopped"]
+
+
+class Exchange:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.probe_files = os.path.join(folder, "probe")
+        self.scratch = os.path.join(folder, "writes")
+
+    def create(self, settings: Settings) -> None:
+        os.mkdir(self.probe_files)
+        os.mkdir(self.scratch)
+        self._write("settings.json", settings)
+
+    def settings(self) -> Settings:
+        return self._read(Settings, "settings.json")
+
+    def write_status(self, status: Status) -> None:
+        self._write(f"{status.pid}.status", status)
+
+    def write_trace(self, trace: Trace) -> None:
+        self._write(f"{trace.pid}.trace", trace)
+
+    def statuses(self) -> list[Status]:
+        return [self._read(Status, name) for name in self._names(".status")]
+
+    def traces(self) -> list[Trace]:
+        return [self._read(Trace, name) for name in self._names(".trace")]
+
+    def _names(self, ending: str) -> list[str]:
+        return sorted(name for name in os.listdir(self.probe_files) if name.endswith(ending))
+
+    def _write(self, name: str, record: object) -> None:
+        write_whole(os.path.join(self.probe_files, name), to_json(record))
+
+    def _read(self, kind: type[T], name: str) -> T:
+        with open(os.path.join(self.probe_files, name), encoding="utf-8") as file:
+            return codec.decode(kind, json.load(file))

@@ -1,0 +1,58 @@
+"""Reads and writes run files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import Any
+
+from dpdoctor.errors import BadInput
+from dpdoctor.record import codec
+from dpdoctor.record.run import FORMAT, Run
+
+
+def to_json(record: Any) -> str:
+    return json.dumps(codec.encode(record), separators=(",", ":"), allow_nan=False) + "\n"
+
+
+def write_whole(path: str | os.PathLike[str], text: str) -> None:
+    """Replace `path` in one move, so that a reader or a crash never meets half a file."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "w", encoding="utf-8") as pipe_or_device:
+            pipe_or_device.write(text)
+        return
+    target = os.path.realpath(path)
+    draft = f"{target}.{os.getpid()}.part"
+    try:
+        with open(draft, "w", encoding="utf-8") as file:
+            file.write(text)
+        if os.path.exists(target):
+            os.chmod(draft, os.stat(target).st_mode)
+        os.replace(draft, target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+        raise
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    way_out = "Make one with `dpdoctor profile --json FILE`."
+    try:
+        with open(path, "rb") as file:
+            data = json.loads(file.read())
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise BadInput(f"{path} is not a run file: it is not JSON, or it was cut short.", way_out) from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1 or "backend" not in data:
+        raise BadInput(f"{path} is JSON, but not a run file.", way_out)
+    if version > FORMAT:
+        raise BadInput(
+            f"{path} has format {version}, and this dpdoctor reads up to {FORMAT}.", "Upgrade dpdoctor."
+        )
+    try:
+        return codec.decode(Run, data)
+    except codec.Malformed as error:
+        raise BadInput(f"{path} is damaged: {error}.", way_out) from None

@@ -1,0 +1,158 @@
+"""A whole run: what was seen, and what dpdoctor made of it. `docs/run-format.md` describes the keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dpdoctor.record.trace import ScriptError, Shape, Site, Trace
+from dpdoctor.record.writes import DivertedWrite
+
+FORMAT = 1
+
+Backend = Literal["cuda", "simulated"]
+Basis = Literal["measured", "predicted", "estimated"]
+Kind = Literal["memory", "speed", "correctness"]
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass
+class Script:
+    argv: list[str]
+    error: ScriptError | None = None
+    ending: Literal["finished", "stopped", "failed", "interrupted", "timed-out", "obstructed"] = "finished"
+
+
+@dataclass
+class Setup:
+    dpdoctor: str
+    # The model and link behind every estimate; on real GPUs, the nearest in the table.
+    gpu_model: str
+    link: str
+    # Why this back end ran, where the user left the choice open.
+    reason: str | None = None
+    write_guard: bool = True
+    real_values: bool = False
+
+
+@dataclass
+class Holding:
+    """Blocks of one kind, from one line, that are alive at a GPU's peak."""
+
+    category: str
+    bytes: int
+    file: str | None = None
+    line: int | None = None
+    blocks: int = 0
+    # Of the largest block, where it is known.
+    shape: Shape | None = None
+
+
+@dataclass
+class Device:
+    index: int
+    host: str
+    name: str
+    total_bytes: int
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    uuid: str | None = None
+    # Whether the job was given this GPU, used or not.
+    in_job: bool = False
+    limit_bytes: int | None = None
+    nvml_peak_bytes: int | None = None
+    context_bytes: int | None = None
+    other_programs_bytes: int | None = None
+    benchmark_peak_bytes: int | None = None
+    # After an out-of-memory error: the peak of the same run with no limit.
+    needed_bytes: int | None = None
+    peak_step: int | None = None
+    peak_phase: str | None = None
+    at_peak: list[Holding] = field(default_factory=list)
+    # For each process that saw this GPU, by its place in `Run.processes`: the number it had there.
+    seen_as: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class DevicePhase:
+    # A place in `Run.devices`.
+    device: int
+    seconds: float | None
+    bytes: int | None
+
+
+@dataclass
+class Phase:
+    """One phase's share of a steady step."""
+
+    name: str
+    seconds: float
+    bytes: int | None
+    devices: list[DevicePhase] = field(default_factory=list)
+
+
+@dataclass
+class Finding:
+    rule: str
+    kind: Kind
+    severity: Severity
+    basis: Basis
+    file: str | None
+    line: int | None
+    message: str
+    fix: str
+    saves_bytes: int | None = None
+    saves_seconds: float | None = None
+
+
+@dataclass
+class Outlook:
+    """What remains once every finding's first cure is made."""
+
+    peak_allocated_bytes: int
+    imbalance: float | None
+
+
+@dataclass
+class Excerpt:
+    """The statement that a line belongs to."""
+
+    file: str
+    line: int
+    first_line: int
+    text: str
+
+
+@dataclass
+class Run:
+    format: int
+    backend: Backend
+    script: Script
+    setup: Setup
+    steps: int = 0
+    imbalance: float | None = None
+    devices: list[Device] = field(default_factory=list)
+    phases: list[Phase] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    outlook: Outlook | None = None
+    notes: list[str] = field(default_factory=list)
+    diverted_writes: list[DivertedWrite] = field(default_factory=list)
+    excerpts: list[Excerpt] = field(default_factory=list)
+    processes: list[Trace] = field(default_factory=list)
+
+    @property
+    def memory_basis(self) -> Basis:
+        return "measured" if self.backend == "cuda" else "predicted"
+
+    @property
+    def shares_one_card(self) -> bool:
+        """Several devices are one physical card, so their times say nothing about several GPUs."""
+        cards = [(device.host, device.uuid) for device in self.devices if device.uuid]
+        return len(set(cards)) < len(cards)
+
+    @property
+    def highest_peak(self) -> int:
+        return max((device.peak_allocated_bytes for device in self.devices), default=0)
+
+    def excerpt(self, site: Site | None) -> Excerpt | None:
+        return next((found for found in self.excerpts if (found.file, found.line) == site), None)

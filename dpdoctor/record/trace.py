@@ -1,0 +1,212 @@
+"""What one process of the script did, as the probe saw it.
+
+Devices are numbered as that process saw them. A tick orders the events of one process; it is not a time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple
+
+from dpdoctor.record.codec import COLUMNS
+
+
+class Site(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+
+class Shape(NamedTuple):
+    sizes: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(slots=True)
+class Block:
+    """One allocation, from birth to release."""
+
+    device: int
+    size: int
+    requested: int
+    born: int
+    died: int | None
+    phase: str
+    step: int
+    # The wrapper call that was under way, or whose output the phase was working on.
+    call: int | None = None
+    site: Site | None = None
+    shape: Shape | None = None
+    # What the block was seen to be, such as "parameter". Without one, its phase says what it is.
+    role: str | None = None
+    # It was filled by a copy from the host.
+    uploaded: bool = False
+    # The loss's graph keeps it for the backward pass.
+    saved_by_loss: bool = False
+
+
+@dataclass
+class Span:
+    """A stretch of one phase. Spans follow each other without gaps or overlap."""
+
+    phase: str
+    # Steps count from 1; 0 is the set-up.
+    step: int
+    start: int = 0
+    end: int = 0
+    site: Site | None = None
+    call: int | None = None
+    # Nothing costly was recorded, so the times are the script's own.
+    timed: bool = False
+    seconds: float = 0.0
+    device_seconds: dict[int, float] = field(default_factory=dict)
+    # Bytes that crossed a link, under the GPU at the far end from the wrapper's home.
+    moved_bytes: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class Layer:
+    """A module with parameters of its own, and its work in one forward pass of the whole batch."""
+
+    path: str
+    type: str
+    site: Site | None
+    parameters: int
+    parameter_bytes: int
+    frozen_bytes: int = 0
+    calls: int = 0
+    flops: int = 0
+    precision: Literal["float32", "tf32", "half"] = "float32"
+    # Its place in the order in which layers first ran.
+    order: int | None = None
+
+
+@dataclass
+class Wrapper:
+    id: int
+    kind: Literal["DataParallel", "data_parallel", "DistributedDataParallel"]
+    site: Site | None
+    module_type: str
+    devices: list[int]
+    output_device: int | None = None
+    dim: int = 0
+    calls: int = 0
+    # Of the wrapped module's top level, where it has any: these are what a user can wrap instead.
+    children: list[str] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+
+
+@dataclass
+class Transfer:
+    """A tensor that was split among the replicas or joined from them."""
+
+    # Where it sat among the arguments or outputs, such as `0` or `batch['image']`.
+    path: str
+    shape: Shape
+    bytes: int
+    # None is the host.
+    device: int | None
+    dim: int
+    chunks: dict[int, int]
+    requires_grad: bool = False
+    # The rest is for outputs. `loss_ops` are the autograd nodes between this tensor and the loss.
+    got_gradient: bool = False
+    loss_ops: list[str] = field(default_factory=list)
+    feeds_parameters: bool = False
+
+
+@dataclass
+class Call:
+    """One forward pass of a wrapper."""
+
+    id: int
+    step: int
+    site: Site | None
+    with_gradients: bool
+    wrapper: int | None = None
+    devices: list[int] = field(default_factory=list)
+    inputs: list[Transfer] = field(default_factory=list)
+    outputs: list[Transfer] = field(default_factory=list)
+
+
+@dataclass
+class Optimizer:
+    type: str
+    site: Site | None
+    step_site: Site | None = None
+    steps: int = 0
+    # In bytes, one for each parameter.
+    parameter_sizes: list[int] = field(default_factory=list)
+    state_bytes: int = 0
+
+
+@dataclass
+class Gpu:
+    """A device that the process saw, and its allocator's counters."""
+
+    index: int
+    uuid: str | None
+    name: str
+    total_bytes: int
+    capability: tuple[int, ...]
+    peak_allocated_bytes: int = 0
+    peak_reserved_bytes: int = 0
+    reserved_bytes: int = 0
+    # The first moment at which the blocks add up to the most.
+    peak_tick: int | None = None
+    # What the allocator was allowed, where that is known.
+    limit_bytes: int | None = None
+    # The peak with cudnn.benchmark's trial workspaces, which shrink when memory is short.
+    benchmark_peak_bytes: int | None = None
+
+
+@dataclass
+class ScriptError:
+    type: str
+    message: str
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass
+class OutOfMemory:
+    device: int
+    requested_bytes: int
+    site: Site | None
+
+
+@dataclass
+class Guess:
+    """A place where the simulation went on without knowing."""
+
+    kind: Literal["shape", "branch", "number", "compile", "kernel"]
+    detail: str
+    site: Site | None
+    count: int = 1
+
+
+@dataclass
+class Trace:
+    host: str
+    pid: int
+    python: str
+    torch: str | None = None
+    rank: int | None = None
+    # "running" means that the process died between two saves.
+    ending: Literal["running", "finished", "stopped"] = "running"
+    saved_at: float = 0.0
+    steps: int = 0
+    error: ScriptError | None = None
+    out_of_memory: OutOfMemory | None = None
+    # Why dpdoctor itself could not go on, such as an op that cannot be simulated.
+    obstacle: ScriptError | None = None
+    notes: list[str] = field(default_factory=list)
+    guesses: list[Guess] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+    wrappers: list[Wrapper] = field(default_factory=list)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    # A long run keeps its first steps, its last, and those in which a GPU peaked.
+    calls: list[Call] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    blocks: Annotated[list[Block], COLUMNS] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Renders a run for people. Nothing here imports torch or pandas."""

@@ -1,0 +1,176 @@
+"""The terminal report's bars and tables."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from dpdoctor.record.run import Device, Holding, Phase, Run
+from dpdoctor.reports import wording
+from dpdoctor.reports.text import inert
+from dpdoctor.units import MIB, format_seconds, format_shape, format_size
+
+_MOST_HOLDINGS = 7
+_MOST_INPUTS = 4
+
+
+class Group(NamedTuple):
+    name: str
+    glyph: str
+    colour: str
+    categories: tuple[str, ...]
+
+
+GROUPS = (
+    Group("weights", "█", "blue", ("parameter", "buffer", "replica")),
+    Group("gradients", "▓", "magenta", ("gradient", "replica-gradient", "reduce-temporary", "ddp-bucket")),
+    Group("optimizer", "▚", "red", ("optimizer-state", "optimizer-temporary")),
+    Group("inputs", "▞", "green", ("input",)),
+    Group("activations", "▒", "cyan", ("activation", "backward-temporary")),
+    Group("outputs, loss", "░", "yellow", ("gathered-output", "loss")),
+    Group("other", "·", "white", ()),
+)
+
+
+def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> list[RenderableType]:
+    table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
+    for column, header in enumerate(headers):
+        table.add_column(header, justify="right" if column in numeric else "left", overflow="fold", no_wrap=column in numeric)
+    for row in rows:
+        table.add_row(*map(inert, row))
+    return [inert(title, "bold"), Padding(table, (0, 0, 0, 2), expand=False)]
+
+
+def _by_group(device: Device) -> Counter[Group]:
+    sizes: Counter[Group] = Counter()
+    for row in device.at_peak:
+        sizes[next((group for group in GROUPS if row.category in group.categories), GROUPS[-1])] += row.bytes
+    return sizes
+
+
+def bars(run: Run, width: int) -> list[RenderableType]:
+    labels = [inert(wording.gpu_label(run, device)) for device in run.devices]
+    label_width, figure_width = max(map(len, labels)), len(format_size(run.highest_peak))
+    cells = max(10, width - label_width - figure_width - 4)
+    lines: list[RenderableType] = []
+    shown: set[Group] = set()
+    for label, device in zip(labels, run.devices, strict=True):
+        sizes, bar, total = _by_group(device), Text(), 0
+        for group in GROUPS:
+            total += sizes[group]
+            # Rounding the running total keeps the whole bar's length right.
+            if (length := round(total / run.highest_peak * cells) - len(bar)) > 0:
+                bar.append(group.glyph * length, group.colour)
+                shown.add(group)
+        label.align("left", label_width)
+        bar.align("left", cells)
+        lines.append(Text("  ").join([label, bar, Text(format_size(device.peak_allocated_bytes).rjust(figure_width))]))
+    keys = [Text(group.glyph, group.colour) + Text(f"\xa0{group.name}", "dim") for group in GROUPS if group in shown]
+    return [*lines, Padding(Text("  ").join(keys), (0, 0, 0, label_width + 2), expand=False)]
+
+
+def _short(file: str | None, line: int | None, width: int) -> str:
+    text = wording.place(file, line)
+    return text if len(text) <= width else f"…{text[1 - width :]}"
+
+
+def holdings(run: Run, width: int) -> list[RenderableType]:
+    top = wording.highest(run)
+    others = [device for device in run.devices if device is not top and device.peak_allocated_bytes]
+
+    def elsewhere(row: Holding) -> list[str]:
+        same = [r.bytes for d in others for r in d.at_peak if (r.category, r.file, r.line) == (row.category, row.file, row.line)]
+        return [format_size(sum(same) / len(others)) if same else "-"] if others else []
+
+    shown = [row for row in top.at_peak[:_MOST_HOLDINGS] if row.bytes >= top.peak_allocated_bytes / 100]
+    with_shapes = any(row.shape for row in shown)
+    rows = [
+        [row.category, format_size(row.bytes), *elsewhere(row), _short(row.file, row.line, width - 56), *[_shape(row)] * with_shapes]
+        for row in shown
+    ]
+    if rest := top.peak_allocated_bytes - sum(row.bytes for row in shown):
+        rows.append(["all else", format_size(rest)])
+    when = f", in {top.peak_phase} of step {top.peak_step}" if top.peak_step else ""
+    headers = ["", wording.gpu_label(run, top), *["others"] * bool(others), "line", *["largest"] * with_shapes]
+    return _table(f"What {wording.gpu_label(run, top)} holds at its peak{when}", headers, rows, range(1, 2 + bool(others)))
+
+
+def _shape(row: Holding) -> str:
+    return "" if row.shape is None else "×".join(map(str, row.shape.sizes))
+
+
+def totals(run: Run) -> list[RenderableType]:
+    """Figures that add up to what nvidia-smi shows."""
+    measured = run.backend == "cuda"
+
+    def mib(size: int | None) -> str:
+        return "?" if size is None else f"{size / MIB:,.0f}"
+
+    rows: list[list[str]] = []
+    alike: list[list[Device]] = []
+    for device in (device for device in run.devices if device.peak_reserved_bytes or device.nvml_peak_bytes):
+        outside = [device.context_bytes, *[device.other_programs_bytes] * measured]
+        total = None if None in outside else device.peak_reserved_bytes + sum(filter(None, outside))
+        figures = [device.peak_allocated_bytes, device.peak_reserved_bytes, *outside, total]
+        row = [mib(figure) for figure in [*figures, *[device.nvml_peak_bytes] * measured]]
+        if rows and rows[-1] == row and (alike[-1][-1].host, alike[-1][-1].index + 1) == (device.host, device.index):
+            alike[-1].append(device)
+        else:
+            rows.append(row)
+            alike.append([device])
+    labels = [wording.gpu_label(run, same[0]) + (f"-{same[-1].index}" if len(same) > 1 else "") for same in alike]
+    headers = ["allocated", "reserved", *(["+ context", "+ others", "= total", "nvidia-smi"] if measured else ["+ context (est.)", "= total"])]
+    if all(device.context_bytes is None for device in run.devices):
+        headers, rows = headers[:2], [row[:2] for row in rows]
+    labelled = ([label, *row] for label, row in zip(labels, rows, strict=True))
+    needed = wording.card_needed(run)
+    table = _table("Peaks, in MiB", ["", *headers], labelled, range(1, 7))
+    return [*table, *([Padding(inert(needed), (0, 0, 0, 2), expand=False)] if needed else [])]
+
+
+def chunks(run: Run) -> list[RenderableType]:
+    """Each different way in which a call split its inputs."""
+    rows: dict[tuple[str, ...], None] = {}
+    for call in (call for trace in run.processes for call in trace.calls if len(call.devices) > 1):
+        for tensor in call.inputs[:_MOST_INPUTS]:
+            origin = "host" if tensor.device is None else f"GPU {tensor.device}"
+            split = " + ".join(map(str, tensor.chunks.values())) + (f" on dim {tensor.dim}" if tensor.dim else "")
+            name = tensor.path.replace("kwargs['", "", 1).replace("']", "", 1) if tensor.path.startswith("kw") else tensor.path
+            rows[_short(*call.site or (None, None), 24), name, format_shape(tensor.shape.sizes), origin, split] = None
+    if not rows:
+        return []
+    shown: list[Sequence[str]] = list(rows)[:6]
+    shown += [[f"and {len(rows) - 6} more"]] if len(rows) > 6 else []
+    return _table("How the inputs were split", ["call", "input", "shape", "from", "chunks"], shown, range(0))
+
+
+def phases(run: Run) -> list[RenderableType]:
+    step = sum(phase.seconds for phase in run.phases)
+    if not step:
+        return []
+    if run.backend == "simulated":
+        basis = f"ESTIMATED, over {run.setup.link}"
+    else:
+        basis = "measured on one shared card: not multi-GPU times" if run.shares_one_card else "measured"
+    rows = [
+        [phase.name, format_seconds(phase.seconds), f"{phase.seconds / step:.0%}", _bytes(run, phase)]
+        for phase in run.phases
+        if phase.bytes is not None or phase.seconds >= step / 200
+    ]
+    return _table(f"A step takes {format_seconds(step)} ({basis})", [""] * 4, rows, range(1, 3))
+
+
+def _bytes(run: Run, phase: Phase) -> str:
+    shares = [share for share in phase.devices if share.bytes]
+    if not shares:
+        return ""
+    low, high = (format_size(pick(share.bytes or 0 for share in shares)) for pick in (min, max))
+    verb = {"apply": "kept on", "gather": "from", "reduce": "from"}.get(phase.name, "to")
+    gpus = wording.gpu_label(run, run.devices[shares[0].device]) if len(shares) == 1 else f"each of {len(shares)} GPUs"
+    return f"{high if low == high else f'{low} to {high}'} {verb} {gpus}"

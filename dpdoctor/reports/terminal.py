@@ -1,0 +1,123 @@
+"""The report on a terminal. The verdict comes first, and colour only repeats what the text says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from dpdoctor.record.run import Finding, Run
+from dpdoctor.record.trace import Site
+from dpdoctor.reports import tables, wording
+from dpdoctor.reports.text import inert
+from dpdoctor.units import counted, format_seconds, format_size
+
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_MOST_WRITES_SHOWN = 5
+_WRITE_VERBS = {"write": "write", "remove": "remove", "rename": "rename", "mkdir": "create", "change": "change"}
+
+Section = list[RenderableType]
+
+
+def render(run: Run, width: int) -> Iterator[RenderableType]:
+    for section in filter(None, _sections(run, width)):
+        yield Text()
+        yield from section
+
+
+def _sections(run: Run, width: int) -> Iterator[Section]:
+    if not run.highest_peak:
+        yield _ending(run) or [inert(wording.nothing_measured(run), "bold")]
+        yield _writes(run)
+        return
+    yield _heading(run, width)
+    yield _ending(run)
+    yield [inert(wording.verdict(run), "bold")]
+    yield tables.bars(run, width)
+    yield tables.holdings(run, width)
+    yield tables.totals(run)
+    yield tables.chunks(run)
+    yield tables.phases(run)
+    for finding in run.findings:
+        yield _finding(run, finding, width)
+    if text := wording.outlook(run):
+        yield [inert(text)]
+    elif not run.findings and not run.script.error:
+        yield [Text("No findings.", "bold green")]
+    yield _writes(run)
+    yield [_indented(inert(text, "dim"), 0) for text in wording.caveats(run)]
+
+
+def _indented(text: RenderableType, indent: int = 2) -> RenderableType:
+    return Padding(text, (0, 0, 0, indent), expand=False)
+
+
+def _heading(run: Run, width: int) -> Section:
+    lines = [Text()]
+    for part in map(inert, wording.heading(run)):
+        if len(lines[-1]) and len(lines[-1]) + len(part) + 3 > width:
+            lines.append(Text())
+        lines[-1].append(" · " if len(lines[-1]) else "").append(part)
+    lines[0].stylize("bold reverse", 0, len(lines[0].plain.partition(" ")[0]))
+    return list(lines)
+
+
+def _source(run: Run, file: str | None, line: int | None) -> Section:
+    excerpt = run.excerpt(Site(file, line)) if file and line else None
+    if excerpt is None:
+        return []
+    numbered = list(enumerate(excerpt.text.split("\n"), excerpt.first_line))[:6]
+    digits = len(str(numbered[-1][0]))
+    return [_indented(Text(f"{number:>{digits}} │ ", "dim") + inert(text)) for number, text in numbered]
+
+
+def _ending(run: Run) -> Section:
+    ending, error = run.script.ending, run.script.error
+    if ending in ("interrupted", "timed-out"):
+        what = "Interrupted" if ending == "interrupted" else "The time limit ran out"
+        seen = "This is what was seen until then." if run.highest_peak else "No GPU had been used yet."
+        return [Text(f"{what}. {seen}", "bold red")]
+    if ending == "obstructed" and (obstacle := wording.obstacle(run)):
+        where = f" (at {wording.place(obstacle.file, obstacle.line)})" if obstacle.file else ""
+        advice = " The script is not at fault; measure it on real GPUs with --backend cuda." if obstacle.file else ""
+        return [inert(f"{obstacle.message}{where}{advice}", "bold red"), *_source(run, obstacle.file, obstacle.line)]
+    if error is None:
+        return []
+    rank = wording.failed_rank(run)
+    who = "The script" if rank is None or rank.rank is None else f"Rank {rank.rank}"
+    where = f" at {wording.place(error.file, error.line)}" if error.file else ""
+    return [
+        inert(f"{who} failed{where}" + ("." if run.highest_peak else ", before it used a GPU."), "bold red"),
+        *_source(run, error.file, error.line),
+        _indented(inert(wording.out_of_memory(run) or wording.summary_of((rank and rank.error) or error))),
+        *(_indented(inert(note)) for note in run.notes if not run.highest_peak),
+    ]
+
+
+def _finding(run: Run, finding: Finding, width: int) -> Section:
+    title = inert(f"{finding.severity}[{finding.rule}]", _SEVERITY_STYLES[finding.severity])
+    title += inert(f"  {wording.place(finding.file, finding.line)}")
+    gain = ""
+    if finding.kind == "memory" and finding.saves_bytes:
+        gain = f"frees {format_size(finding.saves_bytes)}"
+    elif finding.saves_seconds:
+        gain = f"saves about {format_seconds(finding.saves_seconds)} a step"
+    title.append(" " * max(2, width - title.cell_len - len(gain)) + gain if gain else "", "bold")
+    code = [_indented(inert(line, "dim" if line.startswith("#") else "green"), 4) for line in finding.fix.split("\n")]
+    fix = [_indented(Text("Fix:", "bold")), *code] if finding.fix else []
+    return [title, *_source(run, finding.file, finding.line), _indented(inert(finding.message)), *fix]
+
+
+def _writes(run: Run) -> Section:
+    writes = sorted(run.diverted_writes, key=lambda write: (not write.existed, write.action == "mkdir"))
+    if not writes:
+        return []
+    lines: Section = [Text(f"The write guard held back {counted(len(writes), 'change')}; your files are as they were.")]
+    for write in writes[:_MOST_WRITES_SHOWN]:
+        verb = "overwrite" if write.existed and write.action == "write" else _WRITE_VERBS.get(write.action, "change")
+        lines.append(_indented(inert(f"{verb} {write.path}")))
+    if len(writes) > _MOST_WRITES_SHOWN:
+        lines.append(_indented(Text(f"and {len(writes) - _MOST_WRITES_SHOWN} more, listed in the JSON", "dim")))
+    return lines

@@ -1,0 +1,23 @@
+"""Keeps the user's text inert on a terminal, and the report legible where only ASCII can be printed."""
+
+from __future__ import annotations
+
+import re
+
+from rich.text import Text
+
+_CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_ASCII = str.maketrans({"×": "x", "·": ".", "│": "|", "…": "~", "█": "#", "▓": "%", "▒": "=", "░": "-", "▚": "o", "▞": "i"})
+
+
+def inert(text: str, style: str = "") -> Text:
+    """One line, with no markup read and no control character left."""
+    return Text(_CONTROLS.sub(lambda found: repr(found[0])[1:-1], text), style)
+
+
+def as_encodable(text: str, encoding: str) -> str:
+    try:
+        text.encode(encoding)
+    except UnicodeEncodeError:
+        return text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
+    return text

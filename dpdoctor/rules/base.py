@@ -1,0 +1,55 @@
+"""What a rule is, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from dpdoctor.analysis.timeline import Change, Timeline
+from dpdoctor.analysis.usage import Usage
+from dpdoctor.record.run import Basis, Kind, Run, Severity
+from dpdoctor.record.trace import Site
+from dpdoctor.units import MIB
+
+
+@dataclass(frozen=True)
+class Evidence:
+    run: Run
+    timeline: Timeline
+    usages: list[Usage]
+
+    def gpu(self, usage: Usage, device: int) -> str:
+        """As the report names it."""
+        return f"GPU {self.run.devices[self.timeline.place_of(usage.process, device)].index}"
+
+    def memory_severity(self, saving: int) -> Severity | None:
+        highest = self.run.highest_peak
+        if saving >= max(0.1 * highest, 32 * MIB):
+            return "warning"
+        return "note" if saving >= max(0.05 * highest, 16 * MIB) else None
+
+
+def time_severity(saving: float, step: float) -> Severity | None:
+    return "warning" if saving >= 0.1 * step else "note" if saving >= 0.05 * step else None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    severity: Severity
+    site: Site | None
+    message: str
+    fix: str
+    # What the first cure does to the timeline. Its saving is worked out from this.
+    cure: Change | None = None
+    saves_seconds: float | None = None
+    # If it is not the run's own: "estimated" for whatever rests on the cost model.
+    basis: Basis | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    kind: Kind
+    check: Callable[[Evidence], Iterable[Diagnosis]]
+    # The cure rebuilds the job, so it is replayed after the cures that only adjust it.
+    restructures: bool = False

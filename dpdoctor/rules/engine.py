@@ -1,0 +1,75 @@
+"""Runs every rule on a run, ranks the findings, and works out what remains once all are cured."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import pkgutil
+
+from dpdoctor import rules
+from dpdoctor.analysis.devices import imbalance
+from dpdoctor.analysis.timeline import Change, Timeline
+from dpdoctor.analysis.usage import usages
+from dpdoctor.errors import BadInput
+from dpdoctor.record.run import Finding, Outlook, Run
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+
+_SEVERITIES = ("error", "warning", "note")
+
+
+def all_rules() -> list[Rule]:
+    modules = (importlib.import_module(f"{rules.__name__}.{found.name}") for found in pkgutil.iter_modules(rules.__path__))
+    return [module.RULE for module in modules if hasattr(module, "RULE")]
+
+
+def find_rule(name: str) -> Rule:
+    known = {rule.name: rule for rule in all_rules()}
+    if name not in known:
+        nearest = difflib.get_close_matches(name, known, 1, 0.4)
+        raise BadInput(f"Unknown rule {name!r}.", f"Did you mean {nearest[0]}?" if nearest else "`dpdoctor rules` lists them.")
+    return known[name]
+
+
+def diagnose(run: Run) -> None:
+    """Fills in the run's findings and outlook."""
+    evidence = Evidence(run, Timeline(run), list(usages(run)))
+    cures: list[tuple[bool, Change]] = []
+    for rule in all_rules():
+        try:
+            found = [(diagnosis, _finding(rule, diagnosis, evidence)) for diagnosis in rule.check(evidence)]
+        except Exception as error:
+            # The figures and the other rules still stand.
+            run.notes.append(f"The rule {rule.name} failed, which is a bug in dpdoctor: {error!r}")
+            continue
+        run.findings += [finding for _, finding in found]
+        cures += [
+            (rule.restructures, diagnosis.cure)
+            for diagnosis, _ in found
+            if diagnosis.cure and diagnosis.severity != "note" and rule.kind == "memory"
+        ]
+    step = sum(phase.seconds for phase in run.phases) or 1.0
+
+    def rank(finding: Finding) -> tuple[int, float]:
+        gain = max((finding.saves_bytes or 0) / max(run.highest_peak, 1), (finding.saves_seconds or 0) / step)
+        return _SEVERITIES.index(finding.severity), -gain
+
+    run.findings.sort(key=rank)
+    if cures:
+        peaks = evidence.timeline.peaks(*(cure for _, cure in sorted(cures, key=lambda pair: pair[0])))
+        run.outlook = Outlook(max(peaks), imbalance(peaks, [device.in_job for device in run.devices]))
+
+
+def _finding(rule: Rule, diagnosis: Diagnosis, evidence: Evidence) -> Finding:
+    file, line = diagnosis.site or (None, None)
+    return Finding(
+        rule.name,
+        rule.kind,
+        diagnosis.severity,
+        diagnosis.basis or evidence.run.memory_basis,
+        file,
+        line,
+        diagnosis.message,
+        diagnosis.fix,
+        saves_bytes=max(0, evidence.timeline.saving(diagnosis.cure)) if diagnosis.cure else None,
+        saves_seconds=diagnosis.saves_seconds,
+    )

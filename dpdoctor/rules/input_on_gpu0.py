@@ -1,0 +1,108 @@
+"""The whole batch is copied to one GPU before it is split.
+
+## What it finds
+An input is moved from the host to a GPU, and then handed to the wrapper, which splits it.
+
+## Why it matters
+That GPU's chunk is a view of the whole batch, so all of it stays there through the step, and the other
+chunks cross a link twice. It matters with video, volumes and large images.
+
+## Example
+```python
+frames = frames.cuda()
+scores = model(frames)
+```
+
+## Cure
+Give the wrapper the host tensor. It copies each chunk straight to its GPU.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from dpdoctor.analysis import cures, names
+from dpdoctor.analysis.usage import Usage, shares
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Site
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.units import format_shape, format_size
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    blocks = evidence.timeline.blocks
+    for usage in evidence.usages:
+        inputs = [
+            (tensor, Site(str(blocks.at[label, "file"]), int(str(blocks.at[label, "line"]))))
+            for tensor, label in cures.uploaded_inputs(blocks, usage, usage.typical)
+        ]
+        inputs = [(tensor, site) for tensor, site in inputs if not _read_by_loss(evidence.run, usage, tensor.path)]
+        if not inputs:
+            continue
+        cure = cures.inputs_from_host(usage, {site for _, site in inputs})
+        severity = evidence.memory_severity(evidence.timeline.saving(cure))
+        if severity is None:
+            continue
+        tensor, site = max(inputs, key=lambda found: found[0].bytes)
+        home = tensor.device or 0
+        message = (
+            f"The whole batch ({format_shape(tensor.shape.sizes)}, {format_size(tensor.bytes)}) is copied to "
+            f"{evidence.gpu(usage, home)} and split from there. That GPU works on "
+            f"{format_size(tensor.bytes * shares(tensor).get(home, 0))} of it and holds all of it. "
+            "Given a host tensor, the wrapper copies each chunk straight to its GPU."
+        )
+        sites = sorted({site for _, site in inputs})
+        yield Diagnosis(severity, site, message, "\n".join(_fix(evidence.run, usage, site) for site in sites), cure)
+
+
+def _argument(run: Run, usage: Usage, path: str) -> ast.expr | None:
+    call = names.wrapper_call(run, usage)
+    if call is None:
+        return None
+    given = {f"args[{place}]": argument for place, argument in enumerate(call.args)}
+    given |= {f"kwargs[{keyword.arg!r}]": keyword.value for keyword in call.keywords}
+    return given.get(path)
+
+
+def _read_by_loss(run: Run, usage: Usage, path: str) -> bool:
+    """An autoencoder's loss needs the batch on that GPU anyway, even when its graph does not keep it."""
+    argument = _argument(run, usage, path)
+    if not isinstance(argument, ast.Name):
+        return False
+    call = usage.typical
+    sites = {block.site for block in usage.trace.blocks if block.call == call.id and block.phase == "loss"}
+    for site in sites:
+        nodes = list(ast.walk(names.statement_at(run, site) or ast.Pass()))
+        sizes = {id(node.value) for node in nodes if isinstance(node, ast.Attribute) and node.attr in ("size", "shape")}
+        reads = sum(isinstance(node, ast.Name) and node.id == argument.id and id(node) not in sizes for node in nodes)
+        if reads > (site == call.site):
+            return True
+    return False
+
+
+def _fix(run: Run, usage: Usage, site: Site) -> str:
+    statement, call = names.statement_at(run, site), names.wrapper_call(run, usage)
+    moves = [found.func.value for found in names.calls_in(statement) if names.is_move(found)]  # type: ignore[attr-defined]
+    if statement is None or not moves:
+        return f"# line {site.line}: leave the batch on the host, and pass it to {names.wrapper_name(run, usage)} as it is"
+    only = None
+    if len(moves) > 1 and call is not None:
+        # Labels moved on the same line are still needed on the GPU.
+        only = _moved_for(call, statement, moves)
+    cured = names.without_moves(statement, only)
+    if isinstance(cured, ast.Assign) and names.assigned(cured) == ast.unparse(cured.value):
+        return f"# line {site.line}: delete `{ast.unparse(statement)}`"
+    return f"# line {site.line}\n{ast.unparse(cured)}"
+
+
+def _moved_for(call: ast.Call, statement: ast.stmt, moves: list[ast.expr]) -> set[str]:
+    passed = {ast.unparse(names.without_moves(part)) for part in (*call.args, *(k.value for k in call.keywords))}
+    if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Tuple):
+        if isinstance(statement.value, ast.Tuple):
+            pairs = zip(target.elts, statement.value.elts, strict=False)
+            passed |= {ast.unparse(names.without_moves(value)) for name, value in pairs if ast.unparse(name) in passed}
+    return {ast.unparse(move) for move in moves} & passed
+
+
+RULE = Rule("input-on-gpu0", "memory", check)

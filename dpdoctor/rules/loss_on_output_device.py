@@ -1,0 +1,68 @@
+"""The loss is computed on one GPU, from the outputs of all.
+
+## What it finds
+A wrapper's outputs are gathered on one GPU and go straight into a loss there. That GPU holds the whole
+batch's outputs, the targets, the loss's temporaries and their gradients.
+
+## Why it matters
+With a large vocabulary or dense predictions these are several times the size of everything else, and none
+of it is split. `output_device` only moves the pile to another GPU.
+
+## Example
+```python
+logits = model(tokens)
+loss = F.cross_entropy(logits.flatten(0, 1), targets.cuda().flatten())
+```
+
+## Cure
+Compute the loss inside the wrapper, and return only the loss. Returning the outputs as well gathers them again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dpdoctor.analysis import cures
+from dpdoctor.analysis.loss_code import loss_inside_code
+from dpdoctor.analysis.usage import Usage
+from dpdoctor.record.trace import Site
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.units import format_shape, format_size
+
+# A loss with these in it compares samples with each other, so a chunk's loss is not a part of the whole.
+_ACROSS_SAMPLES = {"Mm", "Addmm", "Cdist", "EuclideanDist", "Pdist", "Sort", "NativeBatchNorm", "CudnnBatchNorm"}
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    for usage in evidence.usages:
+        outputs = cures.loss_outputs(usage.typical)
+        if not outputs or any(_ACROSS_SAMPLES.intersection(output.loss_ops) for output in outputs):
+            continue
+        cure = cures.loss_inside(usage)
+        severity = evidence.memory_severity(evidence.timeline.saving(cure))
+        if severity is None:
+            continue
+        blocks = evidence.timeline.blocks
+        loss = blocks[cures.loss_rows(blocks, usage, usage.typical)[1]]
+        forward = loss[(loss["phase"] == "loss") & (loss["line"] > 0)].sort_values("size", ascending=False)
+        sites = [Site(file, line) for file, line in zip(forward["file"], forward["line"], strict=True)]
+        largest = max(outputs, key=lambda output: output.bytes)
+        where = evidence.gpu(usage, largest.device or 0)
+        message = (
+            f"Every GPU's output ({format_shape(largest.shape.sizes)}, {format_size(sum(o.bytes for o in outputs))}) is "
+            f"gathered on {where}, and the loss and its gradient make {format_size(loss['size'].sum())} more there. "
+            f"Computed inside the wrapper, each GPU holds only its share. {_about_output_device(evidence, usage)}"
+        )
+        is_sum = largest.loss_ops[-1] == "Sum"
+        fix = loss_inside_code(evidence.run, usage, list(set(sites)), is_sum)
+        yield Diagnosis(severity, sites[0] if sites else usage.typical.site, message, fix, cure)
+
+
+def _about_output_device(evidence: Evidence, usage: Usage) -> str:
+    now = cures.loss_outputs(usage.typical)[0].device
+    other = next(device for device in reversed(usage.typical.devices) if device != now)
+    peak = max(evidence.timeline.peaks(cures.loss_on(usage, other)))
+    return f"Setting output_device={other} would only move the pile: the highest peak would be {format_size(peak)}."
+
+
+RULE = Rule("loss-on-output-device", "memory", check)

@@ -1,0 +1,156 @@
+"""Turns the user's options and the machine's GPUs into the settings of a run."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dpdoctor.errors import BadInput, DpdoctorError
+from dpdoctor.hardware.costs import find_link
+from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS, GpuModel, find_model, nearest_model
+from dpdoctor.launch.target import Target
+from dpdoctor.launch.torch_build import TorchBuild
+from dpdoctor.record.cards import Card
+from dpdoctor.record.exchange import Settings
+from dpdoctor.units import GIB, MIB, counted, format_size
+
+DEFAULT_STEPS = 5
+DEFAULT_SIMULATED_GPUS = 4
+MOST_GPUS = 64
+
+_OLDEST_TO_SIMULATE = (2, 10)
+_OLDEST_TO_MEASURE = (2, 4)
+# More than a desktop's windows take. It marks a card as busy where NVML lists no processes.
+_BUSY_BYTES = 3 * GIB // 2
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: Literal["auto", "cuda", "simulated"] = "auto"
+    gpus: int | None = None
+    gpu_model: str | None = None
+    gpu_memory: tuple[int, ...] = ()
+    link: str | None = None
+    steps: int | Literal["all"] | None = None
+    allow_writes: bool = False
+    real_values: bool = False
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    environment: dict[str, str] = field(default_factory=dict)
+    reason: str | None = None
+
+
+def make_plan(options: Options, target: Target, cards: list[Card] | None, build: TorchBuild | None) -> Plan:
+    """`cards` is None if NVML is missing, and `build` if the script's torch cannot be known beforehand."""
+    if options.gpus is not None and not 1 <= options.gpus <= MOST_GPUS:
+        raise BadInput(f"--gpus {options.gpus} is out of range.", f"Give 1 to {MOST_GPUS}.")
+    asked_model = find_model(options.gpu_model) if options.gpu_model else None
+    link = find_link(options.link) if options.link else None
+    gpus = options.gpus or (len(options.gpu_memory) if len(options.gpu_memory) > 1 else None)
+    if len(options.gpu_memory) not in (0, 1, gpus):
+        raise BadInput(
+            f"--gpu-memory has {len(options.gpu_memory)} sizes for {counted(gpus or 0, 'GPU')}.",
+            "Give one size for all, or one for each.",
+        )
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = visible_cards(cards or [], variable)
+    real_model = nearest_model(visible[0].name, visible[0].capability, visible[0].total_bytes or 0) if visible else None
+    model = asked_model or real_model or MODELS[DEFAULT_MODEL]
+
+    reason = None
+    if options.backend == "auto":
+        reason = _why_not_measure(options, gpus, visible, build, asked_model, real_model)
+    settings = Settings(
+        backend="simulated" if options.backend == "simulated" or reason else "cuda",
+        gpu_model=model.key,
+        link=link.name if link else model.link,
+        steps=None if options.steps == "all" else options.steps or DEFAULT_STEPS,
+        wait_for_optimizers=options.steps is None,
+        write_guard=not options.allow_writes,
+        limits=list(options.gpu_memory),
+        user_paths=target.user_paths,
+    )
+    if settings.backend == "cuda":
+        _check_measurable(options, gpus, None if cards is None else visible, build, asked_model, real_model)
+        return Plan(settings, _show_only(gpus, variable, None if cards is None else len(visible)))
+
+    if build is not None and build.release < _OLDEST_TO_SIMULATE:
+        raise DpdoctorError(
+            f"torch {build.version} is too old to simulate GPUs" + (f", and {reason}." if reason else "."),
+            "Install torch 2.10 or later, or measure on real GPUs with --backend cuda.",
+        )
+    settings.gpus = gpus or (len(visible) if len(visible) > 1 else DEFAULT_SIMULATED_GPUS)
+    settings.gpus_are_fixed, settings.visible_at_launch = gpus is not None, variable
+    settings.real_values = options.real_values
+    if visible and not asked_model and not settings.limits:
+        settings.limits = _room_on(visible, settings.gpus, model)
+    return Plan(settings, reason=reason)
+
+
+def visible_cards(cards: list[Card], variable: str | None) -> list[Card]:
+    if variable is None:
+        return cards
+    visible = []
+    for entry in (part.strip() for part in variable.split(",")):
+        if entry.isascii() and entry.isdigit():
+            matches = cards[int(entry) : int(entry) + 1]
+        else:
+            matches = [card for card in cards if entry.startswith("GPU-") and card.uuid.startswith(entry)]
+        if not matches:
+            break
+        visible.append(matches[0])
+    return visible
+
+
+def _why_not_measure(
+    options: Options, gpus: int | None, visible: list[Card], build: TorchBuild | None, asked: GpuModel | None, real: GpuModel | None
+) -> str | None:
+    if not visible:
+        return "this machine shows no NVIDIA GPU"
+    if len(visible) < (gpus or 2):
+        return f"this machine shows only {counted(len(visible), 'GPU')}"
+    if build is not None and not build.has_cuda:
+        return "this torch is a CPU build"
+    if asked is not None and asked != real:
+        return f"this machine's GPUs are {visible[0].name}, not {asked.key}"
+    if options.real_values:
+        return "--values real asks for a simulation"
+    for index, card in enumerate(visible[:gpus]):
+        if card.jobs or (card.used_bytes or 0) > _BUSY_BYTES:
+            return f"another job holds {format_size(card.used_bytes or 0)} of GPU {index}"
+    return None
+
+
+def _check_measurable(
+    options: Options, gpus: int | None, visible: list[Card] | None, build: TorchBuild | None, asked: GpuModel | None, real: GpuModel | None
+) -> None:
+    instead = "Or predict with --backend simulated."
+    if build is not None and not build.has_cuda:
+        raise DpdoctorError(f"torch {build.version} is a CPU build, so it cannot use real GPUs.", f"Install a CUDA build. {instead}")
+    if build is not None and build.release < _OLDEST_TO_MEASURE:
+        raise DpdoctorError(f"torch {build.version} is too old to measure.", "Install torch 2.4 or later.")
+    if visible is not None and gpus is not None and 0 < len(visible) < gpus:
+        raise BadInput(f"This machine shows {counted(len(visible), 'GPU')}, not {gpus}.", f"Ask for fewer. {instead}")
+    if asked is not None and real is not None and asked != real:
+        raise BadInput(f"This machine's GPUs are not {asked.key}.", f"Leave out --gpu-model. {instead}")
+    if options.real_values:
+        raise BadInput("--values real is for simulated GPUs.", "Real ones always have real values.")
+
+
+def _show_only(gpus: int | None, variable: str | None, count: int | None) -> dict[str, str]:
+    if gpus is None or gpus == count:
+        return {}
+    entries = map(str, range(gpus)) if variable is None else variable.split(",")[:gpus]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(entries)}
+
+
+def _room_on(cards: list[Card], gpus: int, model: GpuModel) -> list[int]:
+    """What the real cards have free. Any further simulated ones are like the first when it is idle."""
+    spare = cards[0].total_bytes or model.memory_bytes
+    free = [spare if card.free_bytes is None else card.free_bytes for card in cards] + [spare] * gpus
+    return [max(size - model.context_bytes, 2 * MIB) for size in free[:gpus]]

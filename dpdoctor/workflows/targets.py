@@ -1,0 +1,36 @@
+"""Chooses between the forms of a target."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from dpdoctor.errors import BadInput
+from dpdoctor.launch.synthetic import synthetic_target
+from dpdoctor.launch.target import Target, parse_target
+from dpdoctor.record.run import Run
+from dpdoctor.workflows.plan import DEFAULT_STEPS, Options
+
+
+def choose_target(
+    words: Sequence[str], options: Options, model: str | None, inputs: Sequence[str], loss: str | None, optimizer: str | None
+) -> Target:
+    if model is None:
+        if inputs or loss or optimizer:
+            raise BadInput("--input, --loss and --optimizer go with --model.", "A script's own options come after its name.")
+        return parse_target(words)
+    if words:
+        raise BadInput(f"Give --model or {words[0]}, not both.", "A script's own --model option comes after its name.")
+    steps = options.steps if isinstance(options.steps, int) else DEFAULT_STEPS
+    return synthetic_target(model, inputs, loss or "cross-entropy", optimizer or "adam", steps)
+
+
+def hint_at_misplaced_options(run: Run, own_options: Collection[str]) -> None:
+    """For a script that exited before it used a GPU, as it does when its parser rejects an argument."""
+    error = run.script.error
+    if error is None or run.highest_peak or (error.file is not None and "arg" not in error.type.lower()):
+        return
+    ours = [name for word in run.script.argv[1:] if (name := word.partition("=")[0]) in own_options]
+    if ours and run.script.argv[0] != "--model":
+        run.notes.append(
+            f"If you meant {ours[0]} for dpdoctor, put it before {run.script.argv[0]}: all that follows goes to the script."
+        )
