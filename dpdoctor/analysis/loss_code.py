@@ -61,12 +61,12 @@ class _Rewrite(ast.NodeTransformer):
         text = ast.unparse(node)
         if text not in self.parameters:
             word = ([word for word in re.findall(r"[A-Za-z_]\w*", text) if word.isidentifier()] or ["data"])[-1]
-            while word in self.parameters.values() or hasattr(builtins, word) and word != text:
+            while word in self.parameters.values() or (hasattr(builtins, word) and word != text):
                 word += "_"
             self.parameters[text] = word
         return ast.Name(self.parameters[text], ast.Load())
 
-    visit_Name = visit_Attribute = visit_Subscript = _visit_reference  # type: ignore[assignment]
+    visit_Name = visit_Attribute = visit_Subscript = _visit_reference
 
     def _is_the_scripts(self, node: ast.expr) -> bool:
         root = re.split(r"\W", ast.unparse(node))[0]
@@ -134,7 +134,11 @@ def _loss_statements(run: Run, usage: Usage, loss_sites: list[Site]) -> tuple[as
         for site in sorted(site for site in loss_sites if site.file == file and site.line > line):
             statement = names.statement_at(run, site)
             repeats = statement is not None and ast.dump(statement) == ast.dump(chain[-1])
-            if isinstance(statement, ast.Assign | ast.AugAssign) and names.names_read(statement) & derived and not repeats:
+            if (
+                isinstance(statement, ast.Assign | ast.AugAssign)
+                and names.names_read(statement) & derived
+                and not repeats
+            ):
                 chain.append(statement)  # type: ignore[arg-type]
                 derived |= names.names_bound(statement)
         needed = _leading_to_backward(run, usage, list(chain))

@@ -82,10 +82,9 @@ def without_moves(node: ast.AST, only: set[str] | None = None) -> ast.AST:
     class Strip(ast.NodeTransformer):
         def visit_Call(self, call: ast.Call) -> ast.AST:
             self.generic_visit(call)
-            if is_move(call) and isinstance(call.func, ast.Attribute):
-                if only is None or ast.unparse(call.func.value) in only:
-                    return call.func.value
-            return call
+            if not (is_move(call) and isinstance(call.func, ast.Attribute)):
+                return call
+            return call.func.value if only is None or ast.unparse(call.func.value) in only else call
 
     stripped: ast.AST = Strip().visit(copy.deepcopy(node))
     return stripped

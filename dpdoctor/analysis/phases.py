@@ -9,7 +9,19 @@ from collections.abc import Sequence
 from dpdoctor.record.run import Device, DevicePhase, Phase, Run
 from dpdoctor.record.trace import Span, Trace
 
-ORDER = ("data", "scatter", "replicate", "apply", "gather", "forward", "loss", "backward", "reduce", "optimizer", "other")
+ORDER = (
+    "data",
+    "scatter",
+    "replicate",
+    "apply",
+    "gather",
+    "forward",
+    "loss",
+    "backward",
+    "reduce",
+    "optimizer",
+    "other",
+)
 _REPORTED_AS = {"loss-backward": "loss", "gather-backward": "backward", "buckets": "forward", "checkpoint": "other"}
 _MOVES = ("scatter", "replicate", "gather", "reduce")
 

@@ -27,11 +27,14 @@ class Timeline:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._places = {
-            (process, index): place for place, device in enumerate(run.devices) for process, index in device.seen_as.items()
+            (process, index): place
+            for place, device in enumerate(run.devices)
+            for process, index in device.seen_as.items()
         }
         rows = [
             (
-                process, block.device, block.size, block.requested, block.born, NEVER if block.died is None else block.died,
+                process, block.device, block.size, block.requested, block.born,
+                NEVER if block.died is None else block.died,
                 category_of(block), block.phase, block.step, -1 if block.call is None else block.call,
                 *(block.site or ("", 0)), block.uploaded, block.saved_by_loss,
             )

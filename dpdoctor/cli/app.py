@@ -28,7 +28,9 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _describe(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Find out which GPU holds what in an unchanged PyTorch script, and what to change.
 

@@ -23,28 +23,51 @@ class ValuesChoice(str, Enum):
     real = "real"
 
 
-Backend = Annotated[BackendChoice, typer.Option(help="auto measures if the GPUs are here and idle, and else simulates.")]
-Gpus = Annotated[int | None, typer.Option(metavar="N", help="GPUs that the script sees. Default: all real ones, or 4 simulated.")]
-GpuModel = Annotated[str | None, typer.Option(metavar="NAME", help="h200, a100-40, t4, 4090, ... Default: the real card, else h100.")]
-GpuMemory = Annotated[
-    str | None, typer.Option(metavar="SIZE[,SIZE...]", help="What the allocator may take on all GPUs, or on each: 11GiB.")
+Backend = Annotated[
+    BackendChoice, typer.Option(help="auto measures if the GPUs are here and idle, and else simulates.")
 ]
-Link = Annotated[str | None, typer.Option(metavar="NAME", help="pcie3, pcie4, pcie5 or nvlink. Default: the model's PCIe.")]
+Gpus = Annotated[
+    int | None, typer.Option(metavar="N", help="GPUs that the script sees. Default: all real ones, or 4 simulated.")
+]
+GpuModel = Annotated[
+    str | None, typer.Option(metavar="NAME", help="h200, a100-40, t4, 4090, ... Default: the real card, else h100.")
+]
+GpuMemory = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE[,SIZE...]", help="What the allocator may take on all GPUs, or on each: 11GiB."),
+]
+Link = Annotated[
+    str | None, typer.Option(metavar="NAME", help="pcie3, pcie4, pcie5 or nvlink. Default: the model's PCIe.")
+]
 Steps = Annotated[
     str | None,
-    typer.Option(metavar="N|all", help="Stop after N training steps. Default: 5, and on until each optimizer has stepped twice."),
+    typer.Option(
+        metavar="N|all", help="Stop after N training steps. Default: 5, and on until each optimizer has stepped twice."
+    ),
 ]
 Values = Annotated[ValuesChoice, typer.Option(help="When simulating: real computes every value on the CPU, slowly.")]
-Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", min=0, help="End the script after this long, and report.")]
-Json = Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write the run as JSON; - is standard output.")]
+Timeout = Annotated[
+    float | None, typer.Option(metavar="SECONDS", min=0, help="End the script after this long, and report.")
+]
+Json = Annotated[
+    str | None, typer.Option("--json", metavar="FILE", help="Write the run as JSON; - is standard output.")
+]
 AllowWrites = Annotated[bool, typer.Option("--allow-writes", help="Turn the write guard off.")]
-Model = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="In place of a script: a function, class or module to train.")]
+Model = Annotated[
+    str | None, typer.Option(metavar="FILE.py:NAME", help="In place of a script: a function, class or module to train.")
+]
 Input = Annotated[
     list[str] | None,
-    typer.Option("--input", metavar="[NAME=]SHAPE[:DTYPE[:HIGH]]", help="For --model: one input's whole batch. Repeat for more."),
+    typer.Option(
+        "--input", metavar="[NAME=]SHAPE[:DTYPE[:HIGH]]", help="For --model: one input's whole batch. Repeat for more."
+    ),
 ]
-Loss = Annotated[str | None, typer.Option(metavar="NAME", help="For --model: cross-entropy (the default), mse or mean.")]
-Optimizer = Annotated[str | None, typer.Option(metavar="NAME", help="For --model: sgd, momentum, adam (the default) or adamw.")]
+Loss = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For --model: cross-entropy (the default), mse or mean.")
+]
+Optimizer = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For --model: sgd, momentum, adam (the default) or adamw.")
+]
 
 
 def parse_steps(text: str | None) -> int | Literal["all"] | None:

@@ -47,7 +47,9 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 def complain(cause: str, way_out: str) -> None:
-    show([Text("dpdoctor: ", "bold red") + inert(cause), *([inert(way_out)] if way_out else [])], sys.stderr, wrap=False)
+    show(
+        [Text("dpdoctor: ", "bold red") + inert(cause), *([inert(way_out)] if way_out else [])], sys.stderr, wrap=False
+    )
 
 
 class ProgressLines:
@@ -73,8 +75,12 @@ def check_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
         raise BadInput(f"Cannot write {path}: it is a folder.", "Name a file inside it.")
     if not os.path.isdir(folder):
         raise BadInput(f"Cannot write {path}: there is no folder {folder}.", "Create it, or choose another place.")
-    if path.endswith(".py") or any(os.path.exists(path) and os.path.exists(i) and os.path.samefile(path, i) for i in inputs):
-        raise BadInput(f"--json {path} would overwrite a script or its input.", "Put a file name after --json, such as run.json.")
+    if path.endswith(".py") or any(
+        os.path.exists(path) and os.path.exists(i) and os.path.samefile(path, i) for i in inputs
+    ):
+        raise BadInput(
+            f"--json {path} would overwrite a script or its input.", "Put a file name after --json, such as run.json."
+        )
     if os.path.exists(path) and not os.access(path, os.W_OK):
         raise BadInput(f"Cannot write {path}: it is read-only.", "Choose another file.")
     if os.path.isfile(path) or not os.path.exists(path):

@@ -10,7 +10,9 @@ from dpdoctor.record.files import load_run
 
 
 def command(
-    files: Annotated[list[str], typer.Argument(metavar="RUN.json...", help="A saved run, or one from each node of a job.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="RUN.json...", help="A saved run, or one from each node of a job.")
+    ],
     json_path: opt.Json = None,
 ) -> None:
     """Show a saved run again, or merge the nodes of one job."""

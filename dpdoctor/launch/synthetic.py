@@ -16,10 +16,18 @@ SCRIPT_NAME = "synthetic_steps.py"
 
 _DTYPES = {
     **{name: name for name in "float32 float16 bfloat16 float64 int64 int32 uint8 bool".split()},
-    **{"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"},
-    **{"double": "float64", "long": "int64", "int": "int64"},
+    "float": "float32",
+    "fp32": "float32",
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "double": "float64",
+    "long": "int64",
+    "int": "int64",
 }
-_INPUT = re.compile(r"(?:(?P<name>[A-Za-z_]\w*)=)?(?P<shape>\d+(?:[x×,]\d+)*)(?::(?P<dtype>\w+))?(?::(?P<high>\d+))?", re.ASCII | re.I)
+_INPUT = re.compile(
+    r"(?:(?P<name>[A-Za-z_]\w*)=)?(?P<shape>\d+(?:[x×,]\d+)*)(?::(?P<dtype>\w+))?(?::(?P<high>\d+))?", re.ASCII | re.I
+)
 
 OPTIMIZERS = {
     "sgd": "SGD(model.parameters(), lr=1e-3)",
@@ -38,7 +46,7 @@ LOSSES = {
     "mean": ["loss = output.float().mean()"],
 }
 
-_SCRIPT = '''\
+_SCRIPT = """\
 import importlib
 import sys
 
@@ -76,7 +84,7 @@ for step in range({steps}):
 {loss}
     loss.backward()
     optimizer.step()
-'''
+"""
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,9 @@ def synthetic_target(model: str, inputs: Sequence[str], loss: str, optimizer: st
             raise BadInput(f"Unknown {option} {choice!r}.", f"The choices are {', '.join(choices)}.")
     source, _, attribute = model.rpartition(":")
     if not source or not all(part.isidentifier() for part in attribute.split(".")):
-        raise BadInput(f"--model {model} names no function or class.", "Write it as net.py:build or package.module:Net.")
+        raise BadInput(
+            f"--model {model} names no function or class.", "Write it as net.py:build or package.module:Net."
+        )
     folder, module, user_paths = _locate(source)
     parsed = sorted((_parse_input(text) for text in inputs), key=lambda found: found.keyword is not None)
     names = [f"input_{number}" for number in range(1, len(parsed) + 1)]

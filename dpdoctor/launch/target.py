@@ -48,7 +48,9 @@ def parse_target(words: Sequence[str]) -> Target:
 def _check_script(path: str) -> None:
     if not os.path.exists(path):
         is_command = shutil.which(path) is not None
-        way_out = f"To run a command, put -- before it: -- {path} ..." if is_command else f"The folder is {os.getcwd()}."
+        way_out = (
+            f"To run a command, put -- before it: -- {path} ..." if is_command else f"The folder is {os.getcwd()}."
+        )
         raise BadInput(f"There is no script {path}.", way_out)
     if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
         raise BadInput(f"{path} is a folder with no __main__.py.", "Name the script inside it.")

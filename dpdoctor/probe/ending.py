@@ -41,9 +41,7 @@ class Ending:
         atexit.register(self._at_exit)
 
         @wrap(sys, "excepthook")
-        def print_the_scripts_own(
-            original: Any, kind: type, error: BaseException, tb: TracebackType | None
-        ) -> None:
+        def print_the_scripts_own(original: Any, kind: type, error: BaseException, tb: TracebackType | None) -> None:
             hide_our_frames(error)
             original(kind, error, frames.without_our_frames(tb))
 

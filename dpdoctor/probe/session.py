@@ -138,7 +138,7 @@ class Session:
         if not self.backend.started:
             return
         for tensor in tensors:
-            if tensor is None or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            if tensor is None or torch.nn.parameter.is_lazy(tensor):
                 continue
             if tensor.is_sparse:
                 self.recognise([tensor._values(), tensor._indices()], role)

@@ -59,7 +59,6 @@ class OptimizerProgress(NamedTuple):
 def worth_another_step(steps: int, optimizers: Iterable[OptimizerProgress]) -> bool:
     """An optimizer's state appears at its first step, and meets the activations only in the next."""
     return any(
-        optimizer.steps < 2
-        and steps < (_LONGEST_ACCUMULATION if optimizer.has_gradients else _LONGEST_IDLENESS)
+        optimizer.steps < 2 and steps < (_LONGEST_ACCUMULATION if optimizer.has_gradients else _LONGEST_IDLENESS)
         for optimizer in optimizers
     )

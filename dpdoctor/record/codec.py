@@ -125,8 +125,7 @@ def _decoder(hint: Any) -> Callable[[Any], Any]:
     if origin is dict:
         read_key, read_item = _integer_key if parts[0] is int else str, _decoder(parts[1])
         return lambda data: {
-            read_key(key): _within(key, read_item, item)
-            for key, item in _expect(data, dict, "an object").items()
+            read_key(key): _within(key, read_item, item) for key, item in _expect(data, dict, "an object").items()
         }
     return functools.partial(_decode_object if dataclasses.is_dataclass(hint) else _decode_row, hint)
 

@@ -49,9 +49,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     if type(version) is not int or version < 1 or "backend" not in data:
         raise BadInput(f"{path} is JSON, but not a run file.", way_out)
     if version > FORMAT:
-        raise BadInput(
-            f"{path} has format {version}, and this dpdoctor reads up to {FORMAT}.", "Upgrade dpdoctor."
-        )
+        raise BadInput(f"{path} has format {version}, and this dpdoctor reads up to {FORMAT}.", "Upgrade dpdoctor.")
     try:
         return codec.decode(Run, data)
     except codec.Malformed as error:

@@ -37,7 +37,8 @@ def explanation(name: str) -> list[RenderableType]:
 def manual_page() -> str:
     parts = [
         "# Rules\n\n<!-- Written by `make docs` from the docstrings in dpdoctor/rules/. -->\n\n"
-        "A rule fires on evidence from the run, never on how the source looks. `dpdoctor rules NAME` prints the same text."
+        "A rule fires on evidence from the run, never on how the source looks. "
+        "`dpdoctor rules NAME` prints the same text."
     ]
     for rule in sorted(all_rules(), key=lambda rule: (rule.kind, rule.name)):
         summary, body = _doc(rule)

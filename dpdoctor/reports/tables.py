@@ -41,7 +41,9 @@ GROUPS = (
 def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> list[RenderableType]:
     table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
     for column, header in enumerate(headers):
-        table.add_column(header, justify="right" if column in numeric else "left", overflow="fold", no_wrap=column in numeric)
+        table.add_column(
+            header, justify="right" if column in numeric else "left", overflow="fold", no_wrap=column in numeric
+        )
     for row in rows:
         table.add_row(*map(inert, row))
     return [inert(title, "bold"), Padding(table, (0, 0, 0, 2), expand=False)]
@@ -75,8 +77,7 @@ def bars(run: Run, width: int) -> list[RenderableType]:
     return [*lines, Padding(Text("  ").join(keys), (0, 0, 0, label_width + 2), expand=False)]
 
 
-def _short(file: str | None, line: int | None, width: int) -> str:
-    text = wording.place(file, line)
+def _short(text: str, width: int) -> str:
     return text if len(text) <= width else f"…{text[1 - width :]}"
 
 
@@ -85,20 +86,33 @@ def holdings(run: Run, width: int) -> list[RenderableType]:
     others = [device for device in run.devices if device is not top and device.peak_allocated_bytes]
 
     def elsewhere(row: Holding) -> list[str]:
-        same = [r.bytes for d in others for r in d.at_peak if (r.category, r.file, r.line) == (row.category, row.file, row.line)]
+        same = [
+            r.bytes
+            for d in others
+            for r in d.at_peak
+            if (r.category, r.file, r.line) == (row.category, row.file, row.line)
+        ]
         return [format_size(sum(same) / len(others)) if same else "-"] if others else []
 
     shown = [row for row in top.at_peak[:_MOST_HOLDINGS] if row.bytes >= top.peak_allocated_bytes / 100]
     with_shapes = any(row.shape for row in shown)
     rows = [
-        [row.category, format_size(row.bytes), *elsewhere(row), _short(row.file, row.line, width - 56), *[_shape(row)] * with_shapes]
+        [
+            row.category,
+            format_size(row.bytes),
+            *elsewhere(row),
+            _short(wording.place(row.file, row.line), width - 56),
+            *[_shape(row)] * with_shapes,
+        ]
         for row in shown
     ]
     if rest := top.peak_allocated_bytes - sum(row.bytes for row in shown):
         rows.append(["all else", format_size(rest)])
     when = f", in {top.peak_phase} of step {top.peak_step}" if top.peak_step else ""
     headers = ["", wording.gpu_label(run, top), *["others"] * bool(others), "line", *["largest"] * with_shapes]
-    return _table(f"What {wording.gpu_label(run, top)} holds at its peak{when}", headers, rows, range(1, 2 + bool(others)))
+    return _table(
+        f"What {wording.gpu_label(run, top)} holds at its peak{when}", headers, rows, range(1, 2 + bool(others))
+    )
 
 
 def _shape(row: Holding) -> str:
@@ -125,7 +139,11 @@ def totals(run: Run) -> list[RenderableType]:
             rows.append(row)
             alike.append([device])
     labels = [wording.gpu_label(run, same[0]) + (f"-{same[-1].index}" if len(same) > 1 else "") for same in alike]
-    headers = ["allocated", "reserved", *(["+ context", "+ others", "= total", "nvidia-smi"] if measured else ["+ context (est.)", "= total"])]
+    headers = [
+        "allocated",
+        "reserved",
+        *(["+ context", "+ others", "= total", "nvidia-smi"] if measured else ["+ context (est.)", "= total"]),
+    ]
     if all(device.context_bytes is None for device in run.devices):
         headers, rows = headers[:2], [row[:2] for row in rows]
     labelled = ([label, *row] for label, row in zip(labels, rows, strict=True))
@@ -141,11 +159,15 @@ def chunks(run: Run) -> list[RenderableType]:
         for tensor in call.inputs[:_MOST_INPUTS]:
             origin = "host" if tensor.device is None else f"GPU {tensor.device}"
             split = " + ".join(map(str, tensor.chunks.values())) + (f" on dim {tensor.dim}" if tensor.dim else "")
-            name = tensor.path.replace("kwargs['", "", 1).replace("']", "", 1) if tensor.path.startswith("kw") else tensor.path
-            rows[_short(*call.site or (None, None), 24), name, format_shape(tensor.shape.sizes), origin, split] = None
+            name = (
+                tensor.path.replace("kwargs['", "", 1).replace("']", "", 1)
+                if tensor.path.startswith("kw")
+                else tensor.path
+            )
+            rows[_short(wording.place_of(call.site), 24), name, format_shape(tensor.shape.sizes), origin, split] = None
     if not rows:
         return []
-    shown: list[Sequence[str]] = list(rows)[:6]
+    shown: list[Sequence[str]] = [*rows][:6]  # type: ignore[assignment]
     shown += [[f"and {len(rows) - 6} more"]] if len(rows) > 6 else []
     return _table("How the inputs were split", ["call", "input", "shape", "from", "chunks"], shown, range(0))
 

@@ -7,7 +7,9 @@ import re
 from rich.text import Text
 
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_ASCII = str.maketrans({"×": "x", "·": ".", "│": "|", "…": "~", "█": "#", "▓": "%", "▒": "=", "░": "-", "▚": "o", "▞": "i"})
+_ASCII = str.maketrans(
+    {"×": "x", "·": ".", "│": "|", "…": "~", "█": "#", "▓": "%", "▒": "=", "░": "-", "▚": "o", "▞": "i"}
+)
 
 
 def inert(text: str, style: str = "") -> Text:

@@ -7,7 +7,7 @@ from collections import Counter
 
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.run import Device, Run
-from dpdoctor.record.trace import Call, ScriptError, Trace
+from dpdoctor.record.trace import Call, ScriptError, Site, Trace
 from dpdoctor.units import GIB, MIB, counted, format_size
 
 _BALANCED = 1.15
@@ -15,6 +15,10 @@ _BALANCED = 1.15
 
 def place(file: str | None, line: int | None) -> str:
     return "" if file is None else f"{file}:{line}"
+
+
+def place_of(site: Site | None) -> str:
+    return "" if site is None else place(*site)
 
 
 def gpu_label(run: Run, device: Device) -> str:
@@ -69,7 +73,8 @@ def outlook(run: Run) -> str | None:
     if run.outlook is None:
         return None
     balance = f", and the imbalance {run.outlook.imbalance:.2f}" if run.outlook.imbalance else ""
-    return f"With the memory warnings cured, the highest peak would be {format_size(run.outlook.peak_allocated_bytes)}{balance}."
+    peak = format_size(run.outlook.peak_allocated_bytes)
+    return f"With the memory warnings cured, the highest peak would be {peak}{balance}."
 
 
 def obstacle(run: Run) -> ScriptError | None:
@@ -88,7 +93,9 @@ def summary_of(error: ScriptError) -> str:
     lines = error.message.strip().splitlines()
     if not any(line.startswith(("Original Traceback", "Traceback")) for line in lines):
         return f"{error.type}: {lines[0]}" if lines else error.type
-    last_frame = max(index for index, line in enumerate(lines) if line.startswith(("  File ", "Original Trace", "Trace")))
+    last_frame = max(
+        index for index, line in enumerate(lines) if line.startswith(("  File ", "Original Trace", "Trace"))
+    )
     inner = next((line for line in lines[last_frame + 1 :] if line and not line.startswith(" ")), error.type)
     where = lines[0].partition(" in ")[2].rstrip(".") if lines[0].startswith("Caught") else ""
     return f"{inner} (in {where})" if where else inner
@@ -104,7 +111,11 @@ def out_of_memory(run: Run) -> str | None:
                 f"{gpu_label(run, device)} ran out of memory asking for {format_size(failure.requested_bytes)} more, "
                 f"with up to {format_size(device.peak_allocated_bytes)}{room} allocated."
             )
-            return f"{text} The whole step needs {format_size(device.needed_bytes)} there." if device.needed_bytes else text
+            return (
+                f"{text} The whole step needs {format_size(device.needed_bytes)} there."
+                if device.needed_bytes
+                else text
+            )
     return None
 
 
@@ -140,7 +151,9 @@ def caveats(run: Run) -> list[str]:
         said += _guesses(run)
         if not run.setup.write_guard and not run.setup.real_values:
             said.append("Writes were allowed: any weights that the script saved are meaningless.")
-    spikes = [device for device in run.devices if (device.benchmark_peak_bytes or 0) > device.peak_allocated_bytes + 32 * MIB]
+    spikes = [
+        device for device in run.devices if (device.benchmark_peak_bytes or 0) > device.peak_allocated_bytes + 32 * MIB
+    ]
     if spikes:
         spike = max(device.benchmark_peak_bytes or 0 for device in spikes)
         about = "" if run.backend == "cuda" else "roughly "
@@ -153,7 +166,7 @@ def caveats(run: Run) -> list[str]:
     waiting = [o for trace in run.processes for o in trace.optimizers if o.steps < 2 and o.parameter_sizes]
     if waiting and run.script.ending == "stopped":
         said.append(
-            f"{waiting[0].type} ({place(*waiting[0].site or (None, None))}) stepped fewer than twice, so its state may "
+            f"{waiting[0].type} ({place_of(waiting[0].site)}) stepped fewer than twice, so its state may "
             "be missing from the peak. Raise --steps."
         )
     if any(trace.ending == "running" for trace in run.processes if trace.steps or trace.rank is not None):

@@ -18,7 +18,9 @@ _SEVERITIES = ("error", "warning", "note")
 
 
 def all_rules() -> list[Rule]:
-    modules = (importlib.import_module(f"{rules.__name__}.{found.name}") for found in pkgutil.iter_modules(rules.__path__))
+    modules = (
+        importlib.import_module(f"{rules.__name__}.{found.name}") for found in pkgutil.iter_modules(rules.__path__)
+    )
     return [module.RULE for module in modules if hasattr(module, "RULE")]
 
 
@@ -26,7 +28,9 @@ def find_rule(name: str) -> Rule:
     known = {rule.name: rule for rule in all_rules()}
     if name not in known:
         nearest = difflib.get_close_matches(name, known, 1, 0.4)
-        raise BadInput(f"Unknown rule {name!r}.", f"Did you mean {nearest[0]}?" if nearest else "`dpdoctor rules` lists them.")
+        raise BadInput(
+            f"Unknown rule {name!r}.", f"Did you mean {nearest[0]}?" if nearest else "`dpdoctor rules` lists them."
+        )
     return known[name]
 
 

@@ -85,7 +85,9 @@ def _fix(run: Run, usage: Usage, site: Site) -> str:
     statement, call = names.statement_at(run, site), names.wrapper_call(run, usage)
     moves = [found.func.value for found in names.calls_in(statement) if names.is_move(found)]  # type: ignore[attr-defined]
     if statement is None or not moves:
-        return f"# line {site.line}: leave the batch on the host, and pass it to {names.wrapper_name(run, usage)} as it is"
+        return (
+            f"# line {site.line}: leave the batch on the host, and pass it to {names.wrapper_name(run, usage)} as it is"
+        )
     only = None
     if len(moves) > 1 and call is not None:
         # Labels moved on the same line are still needed on the GPU.
@@ -98,9 +100,9 @@ def _fix(run: Run, usage: Usage, site: Site) -> str:
 
 def _moved_for(call: ast.Call, statement: ast.stmt, moves: list[ast.expr]) -> set[str]:
     passed = {ast.unparse(names.without_moves(part)) for part in (*call.args, *(k.value for k in call.keywords))}
-    if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Tuple):
-        if isinstance(statement.value, ast.Tuple):
-            pairs = zip(target.elts, statement.value.elts, strict=False)
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            pairs = zip(targets, values, strict=False)
             passed |= {ast.unparse(names.without_moves(value)) for name, value in pairs if ast.unparse(name) in passed}
     return {ast.unparse(move) for move in moves} & passed
 

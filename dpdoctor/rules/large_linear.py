@@ -43,7 +43,9 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         layers = sorted((layer for layer in usage.wrapper.layers if layer.calls), key=lambda layer: layer.order or 0)
 
         def gain(left_out: list[Layer], speed: Speed = speed) -> float:
-            return speed.traffic(left_out) - speed.arithmetic(left_out) + speed.arithmetic(left_out, speed.largest_share)
+            return (
+                speed.traffic(left_out) - speed.arithmetic(left_out) + speed.arithmetic(left_out, speed.largest_share)
+            )
 
         left_out = max(_candidates(layers), key=gain, default=[])
         rest = [layer for layer in layers if layer not in left_out]
@@ -105,8 +107,9 @@ def _message(evidence: Evidence, usage: Usage, speed: Speed, layers: list[Layer]
         f"do{'' if others else 'es'} {sum(x.flops for x in layers) / max(sum(x.flops for x in every), 1):.0%} of the "
         f"arithmetic. Broadcasting and reducing them takes about {format_seconds(speed.traffic(layers))} a step over "
         f"{speed.costs.link.name}; splitting their work saves "
-        f"{format_seconds(speed.arithmetic(layers) - speed.arithmetic(layers, speed.largest_share))}. With them left out "
-        f"of the wrapper, GPU {devices[other].index} falls from {format_size(devices[other].peak_allocated_bytes)} to "
+        f"{format_seconds(speed.arithmetic(layers) - speed.arithmetic(layers, speed.largest_share))}. With them "
+        f"left out of the wrapper, GPU {devices[other].index} falls from "
+        f"{format_size(devices[other].peak_allocated_bytes)} to "
         f"about {format_size(peaks[other])}, so the imbalance rises to about {after or 0:.1f}: allow for that in any "
         "limit on imbalance."
     )
@@ -127,8 +130,8 @@ def _fix(run: Run, usage: Usage, left_out: list[Layer], rest: list[Layer]) -> st
     if len(inside) == 1 and not outside & inside and (child := inside.pop()).isidentifier():
         return f"{start}{model}.{child} = {wrap}({model}.{child})\n{model}.cuda()"
     return (
-        f"{start}# In {usage.wrapper.module_type}, group all but {', '.join(layer.path for layer in left_out)} into one "
-        f"module, `body`.\n{model}.body = {wrap}({model}.body)\n{model}.cuda()"
+        f"{start}# In {usage.wrapper.module_type}, group all but {', '.join(layer.path for layer in left_out)} into "
+        f"one module, `body`.\n{model}.body = {wrap}({model}.body)\n{model}.cuda()"
     )
 
 

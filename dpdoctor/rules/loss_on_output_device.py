@@ -49,9 +49,10 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         largest = max(outputs, key=lambda output: output.bytes)
         where = evidence.gpu(usage, largest.device or 0)
         message = (
-            f"Every GPU's output ({format_shape(largest.shape.sizes)}, {format_size(sum(o.bytes for o in outputs))}) is "
-            f"gathered on {where}, and the loss and its gradient make {format_size(loss['size'].sum())} more there. "
-            f"Computed inside the wrapper, each GPU holds only its share. {_about_output_device(evidence, usage)}"
+            f"Every GPU's output ({format_shape(largest.shape.sizes)}, {format_size(sum(o.bytes for o in outputs))}) "
+            f"is gathered on {where}, and the loss and its gradient make {format_size(loss['size'].sum())} more "
+            f"there. Computed inside the wrapper, each GPU holds only its share. "
+            f"{_about_output_device(evidence, usage)}"
         )
         is_sum = largest.loss_ops[-1] == "Sum"
         fix = loss_inside_code(evidence.run, usage, list(set(sites)), is_sum)

@@ -25,7 +25,7 @@ import ast
 from collections.abc import Iterator
 
 from dpdoctor.analysis import cures, names
-from dpdoctor.analysis.timeline import Blocks
+from dpdoctor.analysis.timeline import Blocks, Change
 from dpdoctor.analysis.usage import Usage, is_trained
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Optimizer
@@ -65,7 +65,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     yield Diagnosis(severity, optimizer.site, message + ".", _fix(evidence.run, usage, optimizer), cure)
 
 
-def _momentum_only(usage: Usage, optimizer: Optimizer) -> cures.Change:
+def _momentum_only(usage: Usage, optimizer: Optimizer) -> Change:
     def change(blocks: Blocks) -> Blocks:
         blocks = blocks[~(usage.rows(blocks) & (blocks["category"] == "optimizer-temporary"))]
         return cures.optimizer_scaled(usage, sum(optimizer.parameter_sizes) / optimizer.state_bytes)(blocks)

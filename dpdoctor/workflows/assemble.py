@@ -27,7 +27,9 @@ _MOST_WRITES_LISTED = 1000
 def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
     settings = plan.settings
     traces = sorted(outcome.traces, key=lambda trace: (trace.rank is None, trace.rank, trace.pid))
-    setup = Setup(dpdoctor.__version__, settings.gpu_model, settings.link, plan.reason, settings.write_guard, settings.real_values)
+    setup = Setup(
+        dpdoctor.__version__, settings.gpu_model, settings.link, plan.reason, settings.write_guard, settings.real_values
+    )
     run = Run(FORMAT, settings.backend, _script(target, outcome, traces), setup)
     run.processes = [trace for trace in traces if trace.gpus or (trace.obstacle and run.script.ending == "obstructed")]
     run.steps = max((trace.steps for trace in run.processes), default=0)

@@ -36,7 +36,9 @@ def merge_nodes(runs: Sequence[Run]) -> Run:
         first = len(merged.processes)
         merged.processes += [dataclasses.replace(trace, host=host) for trace in run.processes]
         merged.devices += [
-            dataclasses.replace(device, host=host, seen_as={first + process: i for process, i in device.seen_as.items()})
+            dataclasses.replace(
+                device, host=host, seen_as={first + process: i for process, i in device.seen_as.items()}
+            )
             for device in run.devices
         ]
         merged.notes += [note for note in run.notes if note not in merged.notes]

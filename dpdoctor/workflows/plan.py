@@ -108,7 +108,12 @@ def visible_cards(cards: list[Card], variable: str | None) -> list[Card]:
 
 
 def _why_not_measure(
-    options: Options, gpus: int | None, visible: list[Card], build: TorchBuild | None, asked: GpuModel | None, real: GpuModel | None
+    options: Options,
+    gpus: int | None,
+    visible: list[Card],
+    build: TorchBuild | None,
+    asked: GpuModel | None,
+    real: GpuModel | None,
 ) -> str | None:
     if not visible:
         return "this machine shows no NVIDIA GPU"
@@ -127,11 +132,18 @@ def _why_not_measure(
 
 
 def _check_measurable(
-    options: Options, gpus: int | None, visible: list[Card] | None, build: TorchBuild | None, asked: GpuModel | None, real: GpuModel | None
+    options: Options,
+    gpus: int | None,
+    visible: list[Card] | None,
+    build: TorchBuild | None,
+    asked: GpuModel | None,
+    real: GpuModel | None,
 ) -> None:
     instead = "Or predict with --backend simulated."
     if build is not None and not build.has_cuda:
-        raise DpdoctorError(f"torch {build.version} is a CPU build, so it cannot use real GPUs.", f"Install a CUDA build. {instead}")
+        raise DpdoctorError(
+            f"torch {build.version} is a CPU build, so it cannot use real GPUs.", f"Install a CUDA build. {instead}"
+        )
     if build is not None and build.release < _OLDEST_TO_MEASURE:
         raise DpdoctorError(f"torch {build.version} is too old to measure.", "Install torch 2.4 or later.")
     if visible is not None and gpus is not None and 0 < len(visible) < gpus:

@@ -12,11 +12,18 @@ from dpdoctor.workflows.plan import DEFAULT_STEPS, Options
 
 
 def choose_target(
-    words: Sequence[str], options: Options, model: str | None, inputs: Sequence[str], loss: str | None, optimizer: str | None
+    words: Sequence[str],
+    options: Options,
+    model: str | None,
+    inputs: Sequence[str],
+    loss: str | None,
+    optimizer: str | None,
 ) -> Target:
     if model is None:
         if inputs or loss or optimizer:
-            raise BadInput("--input, --loss and --optimizer go with --model.", "A script's own options come after its name.")
+            raise BadInput(
+                "--input, --loss and --optimizer go with --model.", "A script's own options come after its name."
+            )
         return parse_target(words)
     if words:
         raise BadInput(f"Give --model or {words[0]}, not both.", "A script's own --model option comes after its name.")
@@ -32,5 +39,6 @@ def hint_at_misplaced_options(run: Run, own_options: Collection[str]) -> None:
     ours = [name for word in run.script.argv[1:] if (name := word.partition("=")[0]) in own_options]
     if ours and run.script.argv[0] != "--model":
         run.notes.append(
-            f"If you meant {ours[0]} for dpdoctor, put it before {run.script.argv[0]}: all that follows goes to the script."
+            f"If you meant {ours[0]} for dpdoctor, put it before {run.script.argv[0]}: "
+            "all that follows goes to the script."
         )

@@ -58,9 +58,7 @@ def test_a_download_makes_new_files_and_replaces_none(sandbox, url):
         """,
         changes_project=True,
     )
-    assert {path.name: path.read_text() for path in (sandbox.project / "data/raw").iterdir()} == {
-        "new": "weights"
-    }
+    assert {path.name: path.read_text() for path in (sandbox.project / "data/raw").iterdir()} == {"new": "weights"}
     assert (sandbox.project / "runs/best.pt").read_text() == "best"
     assert sandbox.temporary() == []
 

@@ -145,9 +145,7 @@ def main() -> None:
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
     torch.backends.cudnn.benchmark = args.benchmark
-    stack = (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    )
+    stack = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     lines = args.cases.read_text().splitlines()[args.shard[0] :: args.shard[1]]
     size = CASES_PER_BATCH if args.kernels else 1
     for start in range(0, len(lines), size):

@@ -129,9 +129,7 @@ def main() -> None:
     for name in list(NETWORKS)[index::count]:
         for batch, half in itertools.product(NETWORKS[name][2], (False, True)):
             timeline = run_step(name, batch, half)
-            layers = measure_batch(
-                [{**json.loads(case), "held": held} for case, held in timeline.held.items()]
-            )
+            layers = measure_batch([{**json.loads(case), "held": held} for case, held in timeline.held.items()])
             step = {"network": name, "batch": batch, "half": half, "floor": timeline.floor, "layers": layers}
             print(json.dumps(step, separators=(",", ":")), flush=True)
 

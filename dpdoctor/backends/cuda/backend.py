@@ -50,7 +50,7 @@ class CudaBackend:
     def _start(self) -> None:
         self.started = True
         self._record()
-        torch._C._cuda_attach_out_of_memory_observer(self._ran_out)
+        torch._C._cuda_attach_out_of_memory_observer(self._ran_out)  # type: ignore[attr-defined]
         for device in range(torch.cuda.device_count()):
             if (limit := self._limit(device)) is not None:
                 total = torch.cuda.get_device_properties(device).total_memory

@@ -18,7 +18,7 @@ from dpdoctor.hooks.patch import wrap
 
 _KEY = "AutocastPrivateUse1"
 _DEVICE = "privateuseone"
-_WITHOUT_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_WITHOUT_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 TO_HALF = """
     _convolution _convolution.deprecated _scaled_dot_product_flash_attention _thnn_fused_gru_cell
@@ -113,7 +113,9 @@ def _register(policy: Policy, names: list[str], namespace: str = "aten") -> None
     for name in names:
         op = find_op(name, namespace)
         # The lists follow the newest torch, and this one's own table says what it leaves alone.
-        if op is not None and (namespace != "aten" or op.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutocastCUDA)):
+        if op is not None and (
+            namespace != "aten" or op.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutocastCUDA)
+        ):
             library(namespace).impl(name, functools.partial(_apply, policy, op), _KEY)
 
 

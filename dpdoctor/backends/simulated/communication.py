@@ -44,12 +44,16 @@ def gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tens
     first = tensors[0]
     for index, tensor in enumerate(tensors):
         if not tensor.is_cuda:
-            raise RuntimeError(f"Expected all input tensors to be CUDA tensors, but tensor at index {index} has device 'cpu'")
+            raise RuntimeError(
+                f"Expected all input tensors to be CUDA tensors, but tensor at index {index} has device 'cpu'"
+            )
         expected = list(first.shape)
         if tensor.dim() == first.dim():
             expected[dim] = tensor.size(dim)
         if list(tensor.shape) != expected:
-            raise RuntimeError(f"Input tensor at index {index} has invalid shape {list(tensor.shape)}, but expected {expected}")
+            raise RuntimeError(
+                f"Input tensor at index {index} has invalid shape {list(tensor.shape)}, but expected {expected}"
+            )
     sizes, shape = [tensor.size(dim) for tensor in tensors], list(first.shape)
     shape[dim] = sum(sizes)
     channels_last = all(

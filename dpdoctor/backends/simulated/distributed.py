@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from dpdoctor.backends.simulated.kernels.copies import copy_values
 from dpdoctor.backends.simulated.machine import in_backward, machine
@@ -33,8 +33,8 @@ def _finished(result: Any) -> Any:
 
 class VirtualGroup(dist.ProcessGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
-        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("values/", store), rank, size, timeout)
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("values/", store), rank, size, timeout)  # type: ignore[attr-defined]
         self._name = self._description = ""
 
     def getBackendName(self) -> str:
@@ -53,7 +53,7 @@ class VirtualGroup(dist.ProcessGroup):
         return self._description
 
     @property
-    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
+    def _device_types(self) -> list[torch.device]:
         return [torch.device("cuda")]
 
     def _exchange(
@@ -99,17 +99,17 @@ class VirtualGroup(dist.ProcessGroup):
         operation = getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM
         return self._exchange(tensors, [], lambda copies, _: self._reduce_on_cpu(copies, operation), passes=2)
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
         is_root = self.rank() == opts.rootRank
-        results, inputs = (tensors, []) if is_root else ([], tensors)
+        results, inputs = tensors * is_root, tensors * (not is_root)
         return self._exchange(results, inputs, lambda a, b: self._reduce_on_cpu([*a, *b], opts.reduceOp))
 
     def broadcast(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
         return self._exchange(tensors, [], lambda copies, _: self._gloo.broadcast(copies[0], opts.rootRank))
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         if self._is_bulk(inputs):
             for output in outputs[0]:
                 if output.shape == inputs[0].shape:
@@ -120,7 +120,7 @@ class VirtualGroup(dist.ProcessGroup):
         parts = [part.view(source.shape) for part in output.detach().view(-1).chunk(self.size())]
         return self.allgather([parts], [source])
 
-    all_gather_single = _allgather_base
+    all_gather_single = _allgather_base  # type: ignore[assignment]
 
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
         def run(results: list[Tensor], given: list[Tensor]) -> Any:
@@ -129,8 +129,12 @@ class VirtualGroup(dist.ProcessGroup):
         return self._exchange(outputs[0] if outputs else [], inputs, run)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
-        given = [lazy.read(tensor)[0].contiguous() if tensor.is_cuda else tensor for tensor in (inputs[0] if inputs else [])]
-        return self._exchange(outputs, [], lambda results, _: self._gloo.scatter(results, [given] if given else [], opts))
+        given = [
+            lazy.read(tensor)[0].contiguous() if tensor.is_cuda else tensor for tensor in (inputs[0] if inputs else [])
+        ]
+        return self._exchange(
+            outputs, [], lambda results, _: self._gloo.scatter(results, [given] if given else [], opts)
+        )
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
         def run(results: list[Tensor], given: list[Tensor]) -> Any:
@@ -143,16 +147,16 @@ class VirtualGroup(dist.ProcessGroup):
     def _reduce_scatter_base(self, output: Tensor, source: Tensor, opts: Any) -> Any:
         return self.reduce_scatter([output], [source.detach().reshape(-1).chunk(self.size())], opts)
 
-    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single = _reduce_scatter_base  # type: ignore[assignment]
 
-    def alltoall_base(self, output: Tensor, source: Tensor, *splits: Any) -> Any:  # type: ignore[override]
+    def alltoall_base(self, output: Tensor, source: Tensor, *splits: Any) -> Any:
         copied = lazy.read(source)[0].contiguous()
         received = torch.empty(output.shape, dtype=output.dtype, device=CPU)
         self._gloo.alltoall_base(received, copied, *splits).wait()
         lazy.upload(output, received, exact=False)
         return _finished([output])
 
-    all_to_all_single = alltoall_base
+    all_to_all_single = alltoall_base  # type: ignore[assignment]
 
     def send(self, tensors: Any, peer: int, tag: int) -> Any:
         return self._gloo.send([tensor.detach().cpu().contiguous() for tensor in tensors], peer, tag)
@@ -164,7 +168,7 @@ class VirtualGroup(dist.ProcessGroup):
             tensor.detach().copy_(values)
         return _finished(tensors)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         self._gloo.barrier().wait()
         return _finished([])
 

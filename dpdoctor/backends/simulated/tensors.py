@@ -44,7 +44,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 @functools.cache
-def virtual_device(index: int | None) -> torch.device:
+def virtual_device(index: int) -> torch.device:
     return torch.device("privateuseone", index)
 
 

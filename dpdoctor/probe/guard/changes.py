@@ -283,7 +283,5 @@ def _ends_in_slash(path: Any) -> bool:
 
 
 def _report(place: Place, action: str) -> None:
-    existed = bool(real.kind(place.path)) and not (
-        place.path in table.downloaded or place.path in table.temporary
-    )
+    existed = bool(real.kind(place.path)) and not (place.path in table.downloaded or place.path in table.temporary)
     table.log(action, place.path, existed)

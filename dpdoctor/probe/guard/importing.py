@@ -30,9 +30,7 @@ def _stat(path: str) -> Any:
     if place.path not in table.entries:
         return status
     # A finder lists a folder again when its time changes, and a diverted write leaves the real time alone.
-    return SimpleNamespace(
-        st_mode=status.st_mode, st_size=status.st_size, st_mtime=status.st_mtime + table.version
-    )
+    return SimpleNamespace(st_mode=status.st_mode, st_size=status.st_size, st_mtime=status.st_mtime + table.version)
 
 
 def _cache_bytecode(loader: SourceFileLoader, path: str, data: bytes, **kwargs: Any) -> None:

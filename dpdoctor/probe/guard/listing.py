@@ -48,8 +48,7 @@ def _prefix(path: Any) -> Any:
 def _changed(folder: Place) -> dict[str, bool]:
     """The names that have an entry, and whether each exists."""
     changed = {
-        name: bool(real.kind(view.child(folder, name).actual))
-        for name in list(table.entries.get(folder.path, ()))
+        name: bool(real.kind(view.child(folder, name).actual)) for name in list(table.entries.get(folder.path, ()))
     }
     if folder.path == os.path.dirname(table.scratch):
         changed[os.path.basename(table.scratch)] = False

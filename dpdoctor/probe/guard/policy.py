@@ -46,9 +46,7 @@ def is_open(place: Place) -> bool:
     if place.actual != place.path:
         return False
     return (
-        is_inside(place.path, _open_folders)
-        or is_inside(place.path, table.temporary)
-        or is_compiler_cache(place.path)
+        is_inside(place.path, _open_folders) or is_inside(place.path, table.temporary) or is_compiler_cache(place.path)
     )
 
 

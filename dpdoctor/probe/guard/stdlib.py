@@ -113,9 +113,7 @@ class _FileIOType(ABCMeta):
 
 
 class FileIO(io.FileIO, metaclass=_FileIOType):
-    def __init__(
-        self, file: Any, mode: str = "r", closefd: bool = True, opener: Function | None = None
-    ) -> None:
+    def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Function | None = None) -> None:
         super().__init__(file, mode, closefd, opener or _opener)
 
 

@@ -79,7 +79,7 @@ def _flops(module: nn.Module, layer: Layer, source: torch.Tensor, result: torch.
         return 2 * layer.parameters * (source.numel() // module.input_size)
     if isinstance(module, nn.MultiheadAttention):
         length = result.shape[1 if module.batch_first and result.dim() == 3 else 0]
-        return result.numel() * (8 * module.embed_dim + 4 * length)
+        return result.numel() * (8 * module.embed_dim + 4 * length)  # type: ignore[no-any-return]
     return result.numel()
 
 

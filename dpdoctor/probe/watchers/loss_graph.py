@@ -42,7 +42,7 @@ class LossGraph:
 
     def saved_tensors(self) -> Iterator[torch.Tensor]:
         for node in {node for output in self.outputs for node in self._above(output)}:
-            for name in _saved_slots(type(node)):
+            for name in _saved_slots(type(node)):  # type: ignore[arg-type]
                 # `data` does not unpack, which under checkpointing would run the forward pass again.
                 saved = getattr(getattr(node, name, None), "data", None)
                 if isinstance(saved, torch.Tensor):

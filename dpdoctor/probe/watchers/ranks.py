@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.multiprocessing import ProcessContext
+from torch.multiprocessing.spawn import ProcessContext
 from torch.nn.parallel import DistributedDataParallel
 
 from dpdoctor.backends.tensors import gpu_of

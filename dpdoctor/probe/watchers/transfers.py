@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from dpdoctor.backends.tensors import wrap_tensor_method
 from dpdoctor.hooks.patch import wrap
@@ -35,4 +34,4 @@ def watch(session: Session) -> None:
 
 def _left_the_host(tensor: torch.Tensor, moved: object) -> bool:
     # Subclasses may run code of their own for every attribute.
-    return type(moved) is torch.Tensor and not isinstance(tensor, UninitializedTensorMixin) and tensor.is_cpu
+    return type(moved) is torch.Tensor and not torch.nn.parameter.is_lazy(tensor) and tensor.is_cpu

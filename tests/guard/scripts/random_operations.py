@@ -19,9 +19,7 @@ def write(path, mode, text):
 
 def scan(path):
     with os.scandir(path) as entries:
-        return sorted(
-            (entry.path, entry.is_symlink(), entry.is_dir(follow_symlinks=False)) for entry in entries
-        )
+        return sorted((entry.path, entry.is_symlink(), entry.is_dir(follow_symlinks=False)) for entry in entries)
 
 
 def describe(path):

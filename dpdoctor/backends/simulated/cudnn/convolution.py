@@ -71,11 +71,7 @@ def benchmark_bytes(conv: Convolution, direction: Direction) -> int:
     if not 1 < problem.groups == problem.inputs:
         candidates.append(ENGINES["converted"](problem))
     is_plain_image = len(problem.kernel) == 2 and min(problem.kernel) > 1 and not problem.channels_last
-    if (
-        is_plain_image
-        and problem.itemsize == 4
-        and problem.groups == max(problem.stride + problem.dilation) == 1
-    ):
+    if is_plain_image and problem.itemsize == 4 and problem.groups == max(problem.stride + problem.dilation) == 1:
         fourier = ENGINES["fourier"](problem)
         candidates.append(fourier if fourier <= _LARGEST_FOURIER_BYTES else ENGINES["fourier tiles"](problem))
         if problem.kernel == (3, 3):

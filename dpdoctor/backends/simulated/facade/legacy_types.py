@@ -51,7 +51,7 @@ def install() -> None:
     make_tensor = torch.Tensor.__new__
 
     def new_on_default_device(cls: type, *args: Any, **kwargs: Any) -> Any:
-        made = make_tensor(cls, *args, **kwargs)
+        made: torch.Tensor = make_tensor(cls, *args, **kwargs)
         is_alias = bool(args) and isinstance(args[0], torch.Tensor)
         return made.cuda() if default_is_cuda and cls is torch.Tensor and not kwargs and not is_alias else made
 
@@ -63,7 +63,7 @@ def install() -> None:
             original(named)
         else:
             torch.set_default_dtype(wanted.dtype)
-            torch.Tensor.__new__ = new_on_default_device  # type: ignore[method-assign, assignment]
+            torch.Tensor.__new__ = new_on_default_device  # type: ignore[method-assign]
         if wanted is not None or default_is_cuda:
             torch.set_default_device("cuda" if wanted else None)
         default_is_cuda = wanted is not None

@@ -96,8 +96,10 @@ def install() -> None:
 
     def in_default_device(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (function in constructors or getattr(function, "__wrapped__", None) in constructors) and kwargs.get("device") is None:
+        if (function in constructors or getattr(function, "__wrapped__", None) in constructors) and kwargs.get(
+            "device"
+        ) is None:
             kwargs["device"] = translate(mode.device)
         return function(*args, **kwargs)
 
-    _device.DeviceContext.__torch_function__ = in_default_device  # type: ignore[method-assign, assignment]
+    _device.DeviceContext.__torch_function__ = in_default_device  # type: ignore[method-assign]

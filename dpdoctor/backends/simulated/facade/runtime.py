@@ -65,7 +65,12 @@ def _gauges(index: int) -> tuple[Gauge, Gauge, Gauge]:
 
 def _statistics(index: int) -> dict[str, Any]:
     def pools(gauge: Gauge) -> dict[str, dict[str, int]]:
-        figures = {"current": gauge.current, "peak": gauge.peak, "allocated": gauge.added, "freed": gauge.added - gauge.current}
+        figures = {
+            "current": gauge.current,
+            "peak": gauge.peak,
+            "allocated": gauge.added,
+            "freed": gauge.added - gauge.current,
+        }
         return {"all": figures, "large_pool": figures, "small_pool": dict.fromkeys(figures, 0)}
 
     allocated, reserved, blocks = map(pools, _gauges(index))
@@ -113,7 +118,8 @@ _NATIVE: dict[str, Callable[..., Any]] = {
     "_cuda_getDeviceCount": lambda: len(machine.cards(start_driver=True)),
     "_cuda_getDevice _accelerator_getDeviceIndex": lambda: machine.checked(None),
     "_cuda_setDevice _accelerator_setDeviceIndex": _set_device,
-    "_cuda_exchangeDevice _cuda_maybeExchangeDevice _accelerator_exchangeDevice _accelerator_maybeExchangeDevice": _exchange_device,
+    "_cuda_exchangeDevice _cuda_maybeExchangeDevice": _exchange_device,
+    "_accelerator_exchangeDevice _accelerator_maybeExchangeDevice": _exchange_device,
     "_cuda_synchronize": lambda: machine.clock.synchronise(machine.thread.device),
     "_accelerator_synchronizeDevice": lambda index: machine.clock.synchronise(machine.checked(index)),
     "_accelerator_isAllocatorInitialized": lambda: machine.started,

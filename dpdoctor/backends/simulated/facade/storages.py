@@ -23,7 +23,7 @@ def install() -> None:
             return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
         return new_tensor(device.index, [args[0] if args else 0], torch.uint8).untyped_storage()
 
-    torch.UntypedStorage.__new__ = new  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.__new__ = new  # type: ignore[method-assign]
 
     @wrap(torch.UntypedStorage, "new")
     def new_empty(original: Any, storage: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.cuda._utils import _get_device_index
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import virtual_device
 
-_PRIVATE_USE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_PRIVATE_USE = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[call-overload]
 _stream_numbers = itertools.count(1)
 
 
@@ -48,7 +48,7 @@ class Stream(torch._C.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **given: Any) -> Stream:
         index = given["device_index"] if "device_index" in given else _index(device)
         number = next(_stream_numbers) if stream_id is None else stream_id
-        stream = super().__new__(cls, stream_id=number, device_index=index, device_type=_PRIVATE_USE)  # type: ignore[call-arg]
+        stream = super().__new__(cls, stream_id=number, device_index=index, device_type=_PRIVATE_USE)
         stream._entered = []
         return stream
 

@@ -104,7 +104,7 @@ def attention(
             length = attn_mask.shape[-1]
             attn_mask = functional.pad(attn_mask, (0, _MASK_ALIGNMENT - length % _MASK_ALIGNMENT))[..., :length]
         attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
-    return _FusedAttention.apply(query, key, value, attn_mask, backend, options)  # type: ignore[no-any-return]
+    return _FusedAttention.apply(query, key, value, attn_mask, backend, options)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _heads_inside(like: Tensor, width: int) -> Tensor:
@@ -132,7 +132,9 @@ def _on_cpu(options: dict[str, Any], seed: int | None, *operands: Tensor | None)
 
 class _FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, backend: Fused, options: Any) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, backend: Fused, options: Any
+    ) -> Tensor:
         device, (batch, heads, length, head) = query.get_device(), query.shape
         result = _shaped_like(query, value.shape[-1], backend)
         kept = []

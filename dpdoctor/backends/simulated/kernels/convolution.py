@@ -49,7 +49,14 @@ def _copy_bytes(tensor: torch.Tensor, layout: torch.memory_format) -> int:
 
 
 def _output_shape(
-    source: Sizes, weight: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool, extra: Sizes, groups: int
+    source: Sizes,
+    weight: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    extra: Sizes,
+    groups: int,
 ) -> tuple[int, ...]:
     reach = [step * (size - 1) + 1 for step, size in zip(dilation, weight[2:], strict=True)]
     axes = list(zip(source[2:], reach, stride, padding, extra, strict=True))

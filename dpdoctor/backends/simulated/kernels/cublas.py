@@ -86,7 +86,7 @@ def multiply(signature: Signature, values: list[Any], device: int) -> int:
     with machine.scratch(device, *(size_of(factor) for factor in (left, right) if _needs_copy(factor))):
         has_bias = "addmm" in signature.name and values[0].dim() == 1 and min(right.shape) > 1
         take_handle(device, lt=has_bias)
-    return 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
+    return 2 * int(left.numel()) * (int(right.shape[-1]) if right.dim() > 1 else 1)
 
 
 def _needs_copy(factor: torch.Tensor) -> bool:
@@ -94,4 +94,6 @@ def _needs_copy(factor: torch.Tensor) -> bool:
     if factor.dim() < 2 or math.prod(factor.shape[-2:]) == 1:
         return False
     (rows, columns), (row_step, column_step) = factor.shape[-2:], factor.stride()[-2:]
-    return not ((column_step == 1 and row_step >= columns) or (row_step == 1 and column_step >= rows) or factor.is_contiguous())
+    return not (
+        (column_step == 1 and row_step >= columns) or (row_step == 1 and column_step >= rows) or factor.is_contiguous()
+    )

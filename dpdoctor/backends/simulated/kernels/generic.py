@@ -40,7 +40,12 @@ def run_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     except NoShapeRule:
         return _run_on_cpu(signature, values, device)
 
-    new = [tensor for slot, value in zip(signature.returns, returned, strict=True) if slot is None for tensor in tensors_among(value)]
+    new = [
+        tensor
+        for slot, value in zip(signature.returns, returned, strict=True)
+        if slot is None
+        for tensor in tensors_among(value)
+    ]
     tensors = [t for slot in signature.tensor_slots for t in tensors_among(values[slot])]
     flops = cublas.multiply(signature, values, device)
     temporaries.take(signature, values, device)

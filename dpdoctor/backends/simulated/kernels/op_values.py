@@ -80,7 +80,9 @@ def _seed(signature: Signature, values: list[Any], device: int) -> int | None:
 def _layer_output(name: str, args: list[Any], result: torch.Tensor, fingerprint: int) -> Source:
     weight_slot, bias_slot = _LAYER_WEIGHTS[name]
     weight, bias = args[weight_slot], None if bias_slot is None else args[bias_slot]
-    return noise.layer_output(result.dtype, fingerprint, weight, bias if isinstance(bias, View) else None, weight.shape[0])
+    return noise.layer_output(
+        result.dtype, fingerprint, weight, bias if isinstance(bias, View) else None, weight.shape[0]
+    )
 
 
 def _call(signature: Signature, args: Any) -> tuple[Any, list[Any]]:

@@ -84,9 +84,9 @@ def _views_of_one_buffer(weights: Sequence[Tensor], dtype: torch.dtype) -> list[
 
 def flatten_weights(weights: Sequence[Tensor], *unused: Any) -> None:
     """What `flatten_parameters()` calls. As in C++, the weights' version counters do not move."""
-    with torch.autograd._unsafe_preserve_version_counter(tuple(w for w in weights if not w.is_inference())):
+    with torch.autograd._unsafe_preserve_version_counter(tuple(w for w in weights if not w.is_inference())):  # type: ignore[attr-defined]
         for weight, view in zip(weights, _views_of_one_buffer(weights, weights[0].dtype), strict=True):
-            weight.set_(view.copy_(weight))
+            weight.set_(view.copy_(weight))  # type: ignore[call-overload]
 
 
 class _Recurrence(torch.autograd.Function):
@@ -171,7 +171,7 @@ def _run(op: str, source: Tensor, batch_sizes: Tensor | None, hidden: Any, weigh
                 )
     if torch.is_autocast_enabled("cuda") and source.dtype != torch.float64:
         # Always float16, even when bfloat16 was asked for.
-        weights = _HalfWeights.apply(*weights)
+        weights = _HalfWeights.apply(*weights)  # type: ignore[no-untyped-call]
         source, *states = (tensor.half() for tensor in (source, *states))
     _, layers, dropout, training, bidirectional = options
     hidden_size, outputs = states[-1].shape[-1], states[0].shape[-1]
@@ -192,7 +192,7 @@ def _run(op: str, source: Tensor, batch_sizes: Tensor | None, hidden: Any, weigh
     )
     layer = _Layer(op, shape, batch_sizes, tuple(options), draw_seed(source.get_device()) if shape.dropout else 0)
     with torch._C._DisableAutocast():
-        return _Recurrence.apply(layer, source, *states, *weights)
+        return _Recurrence.apply(layer, source, *states, *weights)  # type: ignore[no-untyped-call]
 
 
 def _padded(op: str, source: Tensor, hidden: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:

@@ -45,7 +45,9 @@ def _gru_cell_backward(args: dict[str, Any]) -> Any:
 
 
 def _per_channel(count: int) -> Callable[[dict[str, Any]], Any]:
-    return lambda args: tuple(args["input"].new_empty(args["input"].shape[1], dtype=torch.float32) for _ in range(count))
+    return lambda args: tuple(
+        args["input"].new_empty(args["input"].shape[1], dtype=torch.float32) for _ in range(count)
+    )
 
 
 def _ctc_loss(args: dict[str, Any]) -> Any:

@@ -63,8 +63,7 @@ def signature_of(op: Any) -> Signature:
     written = tuple(
         slot
         for slot, argument in enumerate(arguments)
-        if (argument.alias_info and argument.alias_info.is_write)
-        or argument.name in _MUTATES_UNDECLARED.get(name, ())
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _MUTATES_UNDECLARED.get(name, ())
     )
     aliases = {frozenset(a.alias_info.before_set): slot for slot, a in enumerate(arguments) if a.alias_info}
     dependent = torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
@@ -77,7 +76,9 @@ def signature_of(op: Any) -> Signature:
         tensor_slots=tuple(slot for slot, argument in enumerate(arguments) if "Tensor" in str(argument.type)),
         written=written,
         outs=tuple(slot for slot in written if arguments[slot].kwarg_only),
-        returns=tuple(aliases.get(frozenset(r.alias_info.before_set)) if r.alias_info else None for r in schema.returns),
+        returns=tuple(
+            aliases.get(frozenset(r.alias_info.before_set)) if r.alias_info else None for r in schema.returns
+        ),
         structured=name in _structured_ops(),
         pointwise=torch.Tag.pointwise in op.tags or name in _FILLS or name == "where",
         random=torch.Tag.nondeterministic_seeded in op.tags,

@@ -33,7 +33,7 @@ composite("log_softmax.int")(functools.partial(_softmax, aten._log_softmax.defau
 def rms_norm(tensor: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Any:
     if tensor.is_complex() or (weight is not None and weight.dtype != tensor.dtype):
         return aten._fused_rms_norm.default.decompose(tensor, shape, weight, eps)[0]
-    return _RmsNorm.apply(tensor.contiguous(), weight, shape, eps)
+    return _RmsNorm.apply(tensor.contiguous(), weight, shape, eps)  # type: ignore[no-untyped-call]
 
 
 class _RmsNorm(torch.autograd.Function):

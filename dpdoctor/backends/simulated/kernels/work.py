@@ -19,5 +19,5 @@ def precision_of(dtype: torch.dtype, library: str) -> Precision:
     """`library` is "matmul", "conv" or "rnn": each has its own switch for TF32."""
     if dtype.itemsize < 4:
         return "half"
-    setting = torch._C._get_fp32_precision_getter("cuda", library)  # type: ignore[attr-defined]
+    setting = torch._C._get_fp32_precision_getter("cuda", library)
     return "tf32" if dtype == torch.float32 and setting == "tf32" else "float32"

@@ -18,7 +18,13 @@ from dpdoctor.backends.simulated.values.contents import Repeating, Source, View,
 _POOL_SIZE = 1_048_573
 
 _INDEX_OPS = {"argmax", "argmin", "max", "min", "topk", "sort", "multinomial", "kthvalue", "median", "mode"}
-_SUMMARIES = {"mean": torch.mean, "max": torch.max, "amax": torch.max, "min": torch.min, "amin": torch.min}
+_SUMMARIES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "mean": torch.mean,
+    "max": torch.max,
+    "amax": torch.max,
+    "min": torch.min,
+    "amin": torch.min,
+}
 # Their results are their first argument's values, or most of them, in another order.
 _REARRANGEMENTS = (
     "cat", "copy", "index", "gather", "embedding", "flip", "roll", "constant_pad", "masked_fill", "scatter",

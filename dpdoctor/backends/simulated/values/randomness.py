@@ -39,7 +39,7 @@ class Generator(_CpuGenerator):
             return self.manual_seed(int.from_bytes(bytes(state[:7].tolist()), "little"))
         return super().set_state(state)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # type: ignore[override]
+    def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._device,), super().__reduce__()[2]
 
 

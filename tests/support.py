@@ -1,0 +1,72 @@
+"""Runs scripts under dpdoctor, for the tests."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from dpdoctor.launch.target import parse_target
+from dpdoctor.workflows.plan import Options
+from dpdoctor.workflows.profile import profile
+
+ROOT = Path(__file__).resolve().parents[1]
+CASES = ROOT / "tests" / "cases"
+DATA = ROOT / "tests" / "data"
+SAMPLES = ROOT / "sample_models"
+SPLITGPU = ROOT / "tools" / "splitgpu" / "splitgpu"
+MIB = 2**20
+
+IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+
+
+def write_script(folder, source, name="train.py"):
+    """Writes `source` after the usual imports."""
+    path = Path(folder, name)
+    path.write_text(IMPORTS + textwrap.dedent(source), encoding="utf-8")
+    return path
+
+
+def line_of(path, text):
+    """The number of the one line that holds `text`."""
+    (number,) = [n for n, line in enumerate(Path(path).read_text(encoding="utf-8").split("\n"), 1) if text in line]
+    return number
+
+
+def profile_file(path, *args, **options):
+    """Profiles from this process, which saves starting the command line. Simulated H200s unless told otherwise."""
+    options = {"backend": "simulated", "gpu_model": "h200", "gpus": 4, "steps": "all", **options}
+    run = profile(parse_target([str(path), *map(str, args)]), Options(**options), lambda text: None)
+    bugs = [note for note in run.notes if "bug in dpdoctor" in note or "probe failed" in note]
+    assert not bugs, bugs
+    return run
+
+
+def finding(run, rule):
+    """The run's first finding by this rule, or None."""
+    return next((found for found in run.findings if found.rule == rule), None)
+
+
+def peaks(run):
+    return [device.peak_allocated_bytes for device in run.devices]
+
+
+def command_line(*words):
+    return [sys.executable, "-m", "dpdoctor", *map(str, words)]
+
+
+def environment(**extra):
+    inherited = {name: value for name, value in os.environ.items() if name not in ("DPDOCTOR_DEBUG", "COLUMNS")}
+    return {
+        **inherited,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        **extra,
+    }
+
+
+def dpdoctor(*words, cwd=None, env=None, before=(), **options):
+    """Runs the command line as a user would."""
+    command = [*map(str, before), *command_line(*words)]
+    return subprocess.run(
+        command, cwd=cwd, env=environment(**env or {}), capture_output=True, text=True, timeout=600, **options
+    )
