@@ -7,8 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from dpdoctor.analysis.categories import category_of
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Device, Holding
-from dpdoctor.record.trace import Block, Gpu, Site, Trace
+from dpdoctor.record.trace import Block, Gpu, Trace
 
 _Identity = tuple[str, str, int]
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from dpdoctor.analysis import names
 from dpdoctor.analysis.usage import Usage
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
-from dpdoctor.record.trace import Site
 
 _LIBRARIES = {"torch", "nn", "F", "np", "math"}
 _SETTINGS = re.compile(r"[A-Z][A-Z0-9_]*|args|opts?|cfg|config|hparams|device")

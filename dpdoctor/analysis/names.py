@@ -7,8 +7,8 @@ import copy
 import warnings
 
 from dpdoctor.analysis.usage import Usage
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
-from dpdoctor.record.trace import Site
 
 
 def statement_at(run: Run, site: Site | None) -> ast.stmt | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from dpdoctor.record.trace import Shape, Site, Trace
+from dpdoctor.record.basics import Shape, Site
+from dpdoctor.record.trace import Trace
 
 
 class Allocation(NamedTuple):

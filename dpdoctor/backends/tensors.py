@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dpdoctor.hooks.patch import Function, wrap
-from dpdoctor.record.trace import Shape
+from dpdoctor.record.basics import Shape
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterable
 from types import FrameType, TracebackType
 
-from dpdoctor.record.trace import Site
+from dpdoctor.record.basics import Site
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}

@@ -9,8 +9,8 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Excerpt
-from dpdoctor.record.trace import Site
 
 _MOST_LINES = 15
 _LONGEST_LINE = 400

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dpdoctor.backends.base import Allocation, MemoryEvent, Recognition, Release
-from dpdoctor.record.trace import Block, Call, Site, Span, Trace
+from dpdoctor.record.basics import Site
+from dpdoctor.record.trace import Block, Call, Span, Trace
 
 # Recognitions that add a fact to a block without saying what it is.
 UPLOADED = "uploaded"

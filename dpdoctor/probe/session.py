@@ -19,8 +19,9 @@ from dpdoctor.probe.ending import Ending
 from dpdoctor.probe.ledger import Ledger
 from dpdoctor.probe.timing import time_spans
 from dpdoctor.probe.turns import OptimizerProgress, Turns, worth_another_step
+from dpdoctor.record.basics import Site
 from dpdoctor.record.exchange import Settings
-from dpdoctor.record.trace import Call, Site, Span
+from dpdoctor.record.trace import Call, Span
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -29,6 +29,8 @@ class Settings:
     steps: int | None
     wait_for_optimizers: bool = False
     write_guard: bool = True
+    # Every loader ends after this many batches.
+    shorten: int | None = None
     # One limit for every GPU, or one for each.
     limits: list[int] = field(default_factory=list)
     # Files under these count as the user's even inside site-packages.

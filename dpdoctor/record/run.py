@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dpdoctor.record.trace import ScriptError, Shape, Site, Trace
+from dpdoctor.record.basics import Shape, Site
+from dpdoctor.record.trace import ScriptError, Trace
 from dpdoctor.record.writes import DivertedWrite
 
 FORMAT = 1
@@ -33,6 +34,7 @@ class Setup:
     reason: str | None = None
     write_guard: bool = True
     real_values: bool = False
+    shorten: int | None = None
 
 
 @dataclass

@@ -6,21 +6,11 @@ Devices are numbered as that process saw them. A tick orders the events of one p
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
+from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.codec import COLUMNS
-
-
-class Site(NamedTuple):
-    """A line of the user's code."""
-
-    file: str
-    line: int
-
-
-class Shape(NamedTuple):
-    sizes: tuple[int, ...]
-    dtype: str
+from dpdoctor.record.observations import Observations
 
 
 @dataclass(slots=True)
@@ -124,6 +114,7 @@ class Call:
     step: int
     site: Site | None
     with_gradients: bool
+    cudnn_benchmark: bool = False
     wrapper: int | None = None
     devices: list[int] = field(default_factory=list)
     inputs: list[Transfer] = field(default_factory=list)
@@ -139,6 +130,20 @@ class Optimizer:
     # In bytes, one for each parameter.
     parameter_sizes: list[int] = field(default_factory=list)
     state_bytes: int = 0
+
+
+@dataclass
+class Loader:
+    """A DataLoader that the script fetched from, known by the line that fetches."""
+
+    site: Site | None
+    built_at: Site | None
+    workers: int
+    pin_memory: bool
+    # None where the loader cannot tell, as with an iterable data set or a custom batch sampler.
+    batch_size: int | None
+    samples: int | None
+    drop_last: bool
 
 
 @dataclass
@@ -203,9 +208,11 @@ class Trace:
     obstacle: ScriptError | None = None
     notes: list[str] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
+    observations: Observations = field(default_factory=Observations)
     gpus: list[Gpu] = field(default_factory=list)
     wrappers: list[Wrapper] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
+    loaders: list[Loader] = field(default_factory=list)
     # A long run keeps its first steps, its last, and those in which a GPU peaked.
     calls: list[Call] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)

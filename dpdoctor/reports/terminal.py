@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Finding, Run
-from dpdoctor.record.trace import Site
 from dpdoctor.reports import tables, wording
 from dpdoctor.reports.text import inert
 from dpdoctor.units import counted, format_seconds, format_size

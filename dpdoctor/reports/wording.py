@@ -6,8 +6,9 @@ import shlex
 from collections import Counter
 
 from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Device, Run
-from dpdoctor.record.trace import Call, ScriptError, Site, Trace
+from dpdoctor.record.trace import Call, ScriptError, Trace
 from dpdoctor.units import GIB, MIB, counted, format_size
 
 _BALANCED = 1.15

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import Usage
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Basis, Kind, Run, Severity
-from dpdoctor.record.trace import Site
 from dpdoctor.units import MIB
 
 

@@ -24,8 +24,8 @@ from collections.abc import Iterator
 
 from dpdoctor.analysis import cures, names
 from dpdoctor.analysis.usage import Usage, shares
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
-from dpdoctor.record.trace import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import format_shape, format_size
 

@@ -25,7 +25,7 @@ from collections.abc import Iterator
 from dpdoctor.analysis import cures
 from dpdoctor.analysis.loss_code import loss_inside_code
 from dpdoctor.analysis.usage import Usage
-from dpdoctor.record.trace import Site
+from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import format_shape, format_size
 

@@ -17,8 +17,9 @@ from dpdoctor.launch.excerpts import read_excerpts
 from dpdoctor.launch.runner import Outcome
 from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import FORMAT, Run, Script, Setup
-from dpdoctor.record.trace import ScriptError, Site, Trace
+from dpdoctor.record.trace import ScriptError, Trace
 from dpdoctor.workflows.plan import Plan
 
 _MOST_WRITES_LISTED = 1000

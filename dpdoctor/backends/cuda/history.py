@@ -12,7 +12,7 @@ from typing import Any
 
 from dpdoctor.backends.base import Allocation, MemoryEvent, Release
 from dpdoctor.hooks.frames import first_user_site
-from dpdoctor.record.trace import Site
+from dpdoctor.record.basics import Site
 from dpdoctor.units import MIB
 
 Entry = Mapping[str, Any]

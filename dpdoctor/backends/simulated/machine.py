@@ -19,8 +19,9 @@ from dpdoctor.backends.simulated.visibility import visible_cards
 from dpdoctor.hardware.costs import LINKS, CostModel
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.hooks import frames
+from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.exchange import Settings
-from dpdoctor.record.trace import Guess, OutOfMemory, ScriptError, Shape, Site
+from dpdoctor.record.trace import Guess, OutOfMemory, ScriptError
 from dpdoctor.units import GIB, MIB
 
 if TYPE_CHECKING:

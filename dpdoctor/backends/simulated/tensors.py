@@ -15,7 +15,7 @@ import torch
 
 from dpdoctor.backends.simulated.machine import OFFSET_BITS, Storage, machine
 from dpdoctor.backends.tensors import dtype_name
-from dpdoctor.record.trace import Shape
+from dpdoctor.record.basics import Shape
 
 _EXTENSION_DEVICE = 12
 _OFFSET_MASK = (1 << OFFSET_BITS) - 1

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dpdoctor.hooks import frames
 from dpdoctor.probe.session import Activity, Session
-from dpdoctor.record.trace import Site
+from dpdoctor.record.basics import Site
 
 Observer = Callable[[nn.Module, Any, Any], None]
 
