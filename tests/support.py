@@ -1,5 +1,6 @@
 """Runs scripts under dpdoctor, for the tests."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import textwrap
 from pathlib import Path
 
 from dpdoctor.launch.target import parse_target
+from dpdoctor.record.codec import decode
+from dpdoctor.record.run import Run
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import profile
 
@@ -70,3 +73,12 @@ def dpdoctor(*words, cwd=None, env=None, before=(), **options):
     return subprocess.run(
         command, cwd=cwd, env=environment(**env or {}), capture_output=True, text=True, timeout=600, **options
     )
+
+
+def profile_on(backend, script, *args, gpus=4, options=("--steps", "all")):
+    """Profiles through the command line, on simulated H200s or on one real GPU shown as several."""
+    before = [SPLITGPU, gpus] if backend == "cuda" else []
+    simulated = ["--gpus", gpus, "--gpu-model", "h200"] if backend == "simulated" else []
+    done = dpdoctor("profile", "--backend", backend, *simulated, *options, "--json", "-", script, *args, before=before)
+    assert done.stdout, done.stderr
+    return decode(Run, json.loads(done.stdout)), done
