@@ -45,6 +45,13 @@ Steps = Annotated[
         metavar="N|all", help="Stop after N training steps. Default: 5, and on until each optimizer has stepped twice."
     ),
 ]
+Shorten = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", min=1, help="End every DataLoader after N batches, so that the script reaches validation."
+    ),
+]
+Ignore = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Silence a rule. Repeat for more.")]
 Values = Annotated[ValuesChoice, typer.Option(help="When simulating: real computes every value on the CPU, slowly.")]
 Timeout = Annotated[
     float | None, typer.Option(metavar="SECONDS", min=0, help="End the script after this long, and report.")

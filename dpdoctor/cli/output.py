@@ -33,7 +33,7 @@ def show(parts: Iterable[RenderableType], stream: TextIO, wrap: bool = True) -> 
     with console.capture() as captured:
         for part in parts:
             console.print(part, soft_wrap=not wrap)
-    lines = (line.rstrip(" ").replace("\xa0", " ") for line in captured.get().split("\n"))
+    lines = (line.replace("\xa0", " ").rstrip(" ") for line in captured.get().split("\n"))
     _write(stream, as_encodable("\n".join(lines), console.encoding))
 
 
@@ -90,7 +90,7 @@ def check_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
             raise BadInput(f"Cannot write {path}: {error.strerror}.", "Choose another place.") from None
 
 
-def deliver(run: Run, json_path: str | None) -> None:
+def deliver(run: Run, json_path: str | None, with_traceback: bool = False) -> None:
     """The file is written first, so that it is there even if printing fails."""
     failure = None
     if json_path == "-":
@@ -101,6 +101,6 @@ def deliver(run: Run, json_path: str | None) -> None:
         except OSError as error:
             failure = DpdoctorError(f"Cannot write {json_path}: {error.strerror}.", "Any earlier file there is intact.")
     stream = sys.stderr if json_path == "-" else sys.stdout
-    show(terminal.render(run, _console(stream).width), stream)
+    show(terminal.render(run, _console(stream).width, with_traceback), stream)
     if failure:
         raise failure

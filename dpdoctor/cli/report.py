@@ -22,4 +22,4 @@ def command(
         from dpdoctor.workflows.merge import merge_nodes
 
         runs = [merge_nodes(runs)]
-    deliver(runs[0], json_path)
+    deliver(runs[0], json_path, with_traceback=True)

@@ -23,7 +23,7 @@ def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excer
         lines_by_file[file].add(line)
     excerpts = []
     for file, wanted in sorted(lines_by_file.items()):
-        text = texts.get(file) or _read(file)
+        text = texts.get(file) or read_source(file)
         lines, statements = text.split("\n"), _simple_statements(text)
         for line in sorted(wanted):
             if 1 <= line <= len(lines) and text:
@@ -33,7 +33,8 @@ def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excer
     return excerpts
 
 
-def _read(file: str) -> str:
+def read_source(file: str) -> str:
+    """As Python would decode it. Empty if it cannot be read."""
     try:
         with tokenize.open(file) as source:
             return source.read()

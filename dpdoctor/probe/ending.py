@@ -115,6 +115,9 @@ class Ending:
 
     def _describe(self, error: BaseException) -> ScriptError:
         described = describe_error(error)
+        with contextlib.suppress(Exception):
+            hide_our_frames(error)
+            described.traceback = "".join(traceback.format_exception(error))[-_LONGEST_MESSAGE:]
         origin = self.relayed
         if origin and origin.file and origin.type == described.type and _RELAYED.search(described.message):
             described.file, described.line = origin.file, origin.line

@@ -35,6 +35,7 @@ class Setup:
     write_guard: bool = True
     real_values: bool = False
     shorten: int | None = None
+    ignored_rules: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -135,7 +136,10 @@ class Run:
     imbalance: float | None = None
     devices: list[Device] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
+    # The estimated speed-up over one GPU: its low and its high end.
+    speed_up: list[float] | None = None
     findings: list[Finding] = field(default_factory=list)
+    silenced: list[Finding] = field(default_factory=list)
     outlook: Outlook | None = None
     notes: list[str] = field(default_factory=list)
     diverted_writes: list[DivertedWrite] = field(default_factory=list)
@@ -156,5 +160,14 @@ class Run:
     def highest_peak(self) -> int:
         return max((device.peak_allocated_bytes for device in self.devices), default=0)
 
+    @property
+    def ran_out_of_memory(self) -> bool:
+        """Not if the script caught the error and went on."""
+        return self.script.error is not None and any(map(died_of_memory, self.processes))
+
     def excerpt(self, site: Site | None) -> Excerpt | None:
         return next((found for found in self.excerpts if (found.file, found.line) == site), None)
+
+
+def died_of_memory(trace: Trace) -> bool:
+    return trace.out_of_memory is not None and trace.error is not None and "out of memory" in trace.error.message

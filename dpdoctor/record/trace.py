@@ -172,6 +172,7 @@ class ScriptError:
     message: str
     file: str | None = None
     line: int | None = None
+    traceback: str | None = None
 
 
 @dataclass

@@ -116,7 +116,8 @@ def holdings(run: Run, width: int) -> list[RenderableType]:
 
 
 def _shape(row: Holding) -> str:
-    return "" if row.shape is None else "×".join(map(str, row.shape.sizes))
+    # One dimension is a flat buffer, whose length says nothing.
+    return "" if row.shape is None or len(row.shape.sizes) < 2 else "×".join(map(str, row.shape.sizes))
 
 
 def totals(run: Run) -> list[RenderableType]:

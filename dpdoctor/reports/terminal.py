@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
 from dpdoctor.record.basics import Site
@@ -21,37 +22,50 @@ _WRITE_VERBS = {"write": "write", "remove": "remove", "rename": "rename", "mkdir
 Section = list[RenderableType]
 
 
-def render(run: Run, width: int) -> Iterator[RenderableType]:
-    for section in filter(None, _sections(run, width)):
+def render(run: Run, width: int, with_traceback: bool) -> Iterator[RenderableType]:
+    """After a live run the script's traceback is on the screen already."""
+    for section in filter(None, _sections(run, width, with_traceback)):
         yield Text()
         yield from section
 
 
-def _sections(run: Run, width: int) -> Iterator[Section]:
+def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
+    error = run.script.error
+    traceback: Section = (
+        [inert(line, "dim") for line in error.traceback.splitlines()] if error and error.traceback else []
+    )
     if not run.highest_peak:
         yield _ending(run) or [inert(wording.nothing_measured(run), "bold")]
+        yield traceback * with_traceback
         yield _writes(run)
         return
     yield _heading(run, width)
+    # What broke the script comes before the error that torch made of it.
+    causes = [finding for finding in run.findings if finding.severity == "error"] if error else []
+    yield from (_finding(run, finding, width) for finding in causes)
     yield _ending(run)
+    yield traceback * with_traceback
+    if causes and not run.ran_out_of_memory and not run.steps:
+        # Figures from a step that never ended would only bury the cause.
+        yield _writes(run)
+        return
     yield [inert(wording.verdict(run), "bold")]
     yield tables.bars(run, width)
     yield tables.holdings(run, width)
     yield tables.totals(run)
     yield tables.chunks(run)
     yield tables.phases(run)
-    for finding in run.findings:
-        yield _finding(run, finding, width)
+    yield from (_finding(run, finding, width) for finding in run.findings if finding not in causes)
     if text := wording.outlook(run):
         yield [inert(text)]
     elif not run.findings and not run.script.error:
         yield [Text("No findings.", "bold green")]
     yield _writes(run)
-    yield [_indented(inert(text, "dim"), 0) for text in wording.caveats(run)]
+    yield [inert(text, "dim") for text in wording.caveats(run)]
 
 
-def _indented(text: RenderableType, indent: int = 2) -> RenderableType:
-    return Padding(text, (0, 0, 0, indent), expand=False)
+def _indented(text: RenderableType) -> RenderableType:
+    return Padding(text, (0, 0, 0, 2), expand=False)
 
 
 def _heading(run: Run, width: int) -> Section:
@@ -70,7 +84,18 @@ def _source(run: Run, file: str | None, line: int | None) -> Section:
         return []
     numbered = list(enumerate(excerpt.text.split("\n"), excerpt.first_line))[:6]
     digits = len(str(numbered[-1][0]))
-    return [_indented(Text(f"{number:>{digits}} │ ", "dim") + inert(text)) for number, text in numbered]
+    return [_code(f"  {number:>{digits}} │ ", text, "") for number, text in numbered]
+
+
+def _code(margin: str, line: str, style: str) -> RenderableType:
+    """A line that is too long wraps under its own first word."""
+    line = line.expandtabs(4)
+    words = line.lstrip(" ")
+    grid = Table.grid()
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    grid.add_row(Text(margin + "\xa0" * min(len(line) - len(words), 24), "dim"), inert(words, style))
+    return grid
 
 
 def _ending(run: Run) -> Section:
@@ -105,7 +130,9 @@ def _finding(run: Run, finding: Finding, width: int) -> Section:
     elif finding.saves_seconds:
         gain = f"saves about {format_seconds(finding.saves_seconds)} a step"
     title.append(" " * max(2, width - title.cell_len - len(gain)) + gain if gain else "", "bold")
-    code = [_indented(inert(line, "dim" if line.startswith("#") else "green"), 4) for line in finding.fix.split("\n")]
+    code = [
+        _code("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in finding.fix.split("\n")
+    ]
     fix = [_indented(Text("Fix:", "bold")), *code] if finding.fix else []
     return [title, *_source(run, finding.file, finding.line), _indented(inert(finding.message)), *fix]
 

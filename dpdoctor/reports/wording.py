@@ -7,7 +7,7 @@ from collections import Counter
 
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.basics import Site
-from dpdoctor.record.run import Device, Run
+from dpdoctor.record.run import Device, Run, died_of_memory
 from dpdoctor.record.trace import Call, ScriptError, Trace
 from dpdoctor.units import GIB, MIB, counted, format_size
 
@@ -63,7 +63,10 @@ def verdict(run: Run) -> str:
     loud = [finding for finding in run.findings if finding.severity != "note"]
     savings = [finding.saves_bytes for finding in loud if finding.kind == "memory" and finding.saves_bytes]
     if len(savings) > 1 and run.outlook:
-        freed = top.peak_allocated_bytes - run.outlook.peak_allocated_bytes
+        freed = (
+            max(device.needed_bytes or device.peak_allocated_bytes for device in run.devices)
+            - run.outlook.peak_allocated_bytes
+        )
         return f"{peak} {len(savings)} changes free {format_size(freed)}."
     if savings:
         return f"{peak} One change frees {format_size(savings[0])}."
@@ -105,7 +108,7 @@ def summary_of(error: ScriptError) -> str:
 def out_of_memory(run: Run) -> str | None:
     for process, trace in enumerate(run.processes):
         failure = trace.out_of_memory
-        if failure and trace.error and run.script.error and "out of memory" in trace.error.message:
+        if failure and died_of_memory(trace):
             device = next(found for found in run.devices if found.seen_as.get(process) == failure.device)
             room = f" of its {format_size(device.limit_bytes)}" if device.limit_bytes else ""
             text = (
@@ -157,9 +160,9 @@ def caveats(run: Run) -> list[str]:
     ]
     if spikes:
         spike = max(device.benchmark_peak_bytes or 0 for device in spikes)
-        about = "" if run.backend == "cuda" else "roughly "
+        about = "" if run.backend == "cuda" else " or more (estimated)"
         said.append(
-            f"cudnn.benchmark's trials briefly raise the peak to {about}{format_size(spike)}. They shrink when memory "
+            f"cudnn.benchmark's trials briefly raise the peak to {format_size(spike)}{about}. They shrink when memory "
             "is short, so the figures above leave them out."
         )
     if run.steps == 0 and run.script.ending == "finished":
@@ -172,6 +175,8 @@ def caveats(run: Run) -> list[str]:
         )
     if any(trace.ending == "running" for trace in run.processes if trace.steps or trace.rank is not None):
         said.append("A process died without warning, so its figures end at its last saved step.")
+    if run.silenced:
+        said.append(f"Silenced: {', '.join(dict.fromkeys(finding.rule for finding in run.silenced))}.")
     return said + run.notes
 
 

@@ -13,6 +13,7 @@ from dpdoctor.analysis.usage import usages
 from dpdoctor.errors import BadInput
 from dpdoctor.record.run import Finding, Outlook, Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.rules.silencing import ignored_in
 
 _SEVERITIES = ("error", "warning", "note")
 
@@ -45,6 +46,8 @@ def diagnose(run: Run) -> None:
             # The figures and the other rules still stand.
             run.notes.append(f"The rule {rule.name} failed, which is a bug in dpdoctor: {error!r}")
             continue
+        run.silenced += [finding for diagnosis, finding in found if _is_silenced(run, rule, diagnosis)]
+        found = [pair for pair in found if not _is_silenced(run, rule, pair[0])]
         run.findings += [finding for _, finding in found]
         cures += [
             (rule.restructures, diagnosis.cure)
@@ -61,6 +64,20 @@ def diagnose(run: Run) -> None:
     if cures:
         peaks = evidence.timeline.peaks(*(cure for _, cure in sorted(cures, key=lambda pair: pair[0])))
         run.outlook = Outlook(max(peaks), imbalance(peaks, [device.in_job for device in run.devices]))
+
+
+def _is_silenced(run: Run, rule: Rule, diagnosis: Diagnosis) -> bool:
+    excerpt = run.excerpt(diagnosis.site)
+    commented = [name for _, name in ignored_in(excerpt.text)] if excerpt else []
+    return rule.name in (*run.setup.ignored_rules, *commented)
+
+
+def check_comments(file: str, source: str, first_line: int = 1) -> None:
+    for line, name in ignored_in(source):
+        try:
+            find_rule(name)
+        except BadInput as error:
+            raise BadInput(f"{file}:{first_line + line - 1}: {error.cause}", error.way_out) from None
 
 
 def _finding(rule: Rule, diagnosis: Diagnosis, evidence: Evidence) -> Finding:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import dpdoctor
@@ -19,7 +20,7 @@ from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import FORMAT, Run, Script, Setup
-from dpdoctor.record.trace import ScriptError, Trace
+from dpdoctor.record.trace import Block, ScriptError, Trace
 from dpdoctor.workflows.plan import Plan
 
 _MOST_WRITES_LISTED = 1000
@@ -29,7 +30,13 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
     settings = plan.settings
     traces = sorted(outcome.traces, key=lambda trace: (trace.rank is None, trace.rank, trace.pid))
     setup = Setup(
-        dpdoctor.__version__, settings.gpu_model, settings.link, plan.reason, settings.write_guard, settings.real_values
+        dpdoctor.__version__,
+        settings.gpu_model,
+        settings.link,
+        plan.reason,
+        settings.write_guard,
+        settings.real_values,
+        settings.shorten,
     )
     run = Run(FORMAT, settings.backend, _script(target, outcome, traces), setup)
     run.processes = [trace for trace in traces if trace.gpus or (trace.obstacle and run.script.ending == "obstructed")]
@@ -39,7 +46,9 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
         dataclasses.replace(write, path=_shown(write.path)) for write in outcome.diverted_writes[:_MOST_WRITES_LISTED]
     ]
     _shorten_paths(run, target, outcome.generated_path)
-    summarise(run)
+    run.devices = merge_devices(run.processes)
+    run.imbalance = imbalance([d.peak_allocated_bytes for d in run.devices], [d.in_job for d in run.devices])
+    run.phases = summarise_phases(run)
     if run.backend == "cuda":
         add_card_usage(run, outcome.usage)
     else:
@@ -47,12 +56,6 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
             users = sum(run.processes[p].gpus[index].peak_reserved_bytes > 0 for p, index in device.seen_as.items())
             device.context_bytes = users * MODELS[settings.gpu_model].context_bytes
     return run
-
-
-def summarise(run: Run) -> None:
-    run.devices = merge_devices(run.processes)
-    run.imbalance = imbalance([d.peak_allocated_bytes for d in run.devices], [d.in_job for d in run.devices])
-    run.phases = summarise_phases(run)
 
 
 def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
@@ -86,13 +89,19 @@ def _shown(path: str) -> str:
     return path.removeprefix(inside)
 
 
-def _site_holders(run: Run) -> Iterator[tuple[Any, str]]:
-    for trace in run.processes:
-        layers = [layer for wrapper in trace.wrappers for layer in wrapper.layers]
-        holders: list[Any] = [*trace.blocks, *trace.spans, *trace.calls, *trace.wrappers, *trace.guesses, *layers]
-        for holder in [*holders, *trace.optimizers, *filter(None, [trace.out_of_memory])]:
-            yield holder, "site"
-        yield from ((optimizer, "step_site") for optimizer in trace.optimizers)
+def _change_sites(value: Any, change: Callable[[Site], Site]) -> Any:
+    """Changes every site in a record, in place where it can."""
+    if isinstance(value, Site):
+        return change(value)
+    if isinstance(value, list):
+        value[:] = [_change_sites(item, change) for item in value]
+    elif isinstance(value, Block):
+        # There are many, and each has one site.
+        value.site = value.site and change(value.site)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _change_sites(getattr(value, field.name), change))
+    return value
 
 
 def _shorten_paths(run: Run, target: Target, generated_path: str | None) -> None:
@@ -101,14 +110,14 @@ def _shorten_paths(run: Run, target: Target, generated_path: str | None) -> None
     def shown(path: str) -> str:
         return SCRIPT_NAME if path == generated_path else _shown(path)
 
-    short: dict[Site, Site] = {}
-    for holder, name in _site_holders(run):
-        site = getattr(holder, name)
-        if site is not None:
-            if site not in short:
-                short[site] = Site(shown(site.file), site.line)
-            setattr(holder, name, short[site])
-    sites = set(short)
+    sites: set[Site] = set()
+
+    @functools.cache
+    def shorten(site: Site) -> Site:
+        sites.add(site)
+        return Site(shown(site.file), site.line)
+
+    _change_sites(run.processes, shorten)
     for error in [run.script.error, *(e for trace in run.processes for e in (trace.error, trace.obstacle))]:
         if error is not None and error.file is not None and error.line is not None:
             sites.add(Site(error.file, error.line))

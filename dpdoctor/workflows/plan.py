@@ -33,6 +33,8 @@ class Options:
     gpu_memory: tuple[int, ...] = ()
     link: str | None = None
     steps: int | Literal["all"] | None = None
+    shorten: int | None = None
+    ignore: tuple[str, ...] = ()
     allow_writes: bool = False
     real_values: bool = False
     timeout: float | None = None
@@ -69,9 +71,10 @@ def make_plan(options: Options, target: Target, cards: list[Card] | None, build:
         backend="simulated" if options.backend == "simulated" or reason else "cuda",
         gpu_model=model.key,
         link=link.name if link else model.link,
-        steps=None if options.steps == "all" else options.steps or DEFAULT_STEPS,
+        steps=_steps(options),
         wait_for_optimizers=options.steps is None,
         write_guard=not options.allow_writes,
+        shorten=options.shorten,
         limits=list(options.gpu_memory),
         user_paths=target.user_paths,
     )
@@ -90,6 +93,13 @@ def make_plan(options: Options, target: Target, cards: list[Card] | None, build:
     if visible and not asked_model and not settings.limits:
         settings.limits = _room_on(visible, settings.gpus, model)
     return Plan(settings, reason=reason)
+
+
+def _steps(options: Options) -> int | None:
+    if options.steps is not None:
+        return None if options.steps == "all" else options.steps
+    # A shortened epoch is for reaching the validation after it, and the first step after that.
+    return max(DEFAULT_STEPS, (options.shorten or 0) + 1)
 
 
 def visible_cards(cards: list[Card], variable: str | None) -> list[Card]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable
 
 from dpdoctor.errors import DpdoctorError, ExitCode
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.launch import runner
+from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.nvml import Nvml
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import installed_torch
 from dpdoctor.record.run import Run
+from dpdoctor.rules.silencing import ignored_in
 from dpdoctor.units import counted
 from dpdoctor.workflows.assemble import assemble
 from dpdoctor.workflows.plan import Options, Plan, make_plan
@@ -23,6 +26,7 @@ def profile(target: Target, options: Options, progress: Progress, output: runner
     build = installed_torch() if target.uses_our_python else None
     if target.uses_our_python and build is None:
         raise DpdoctorError("torch is not installed beside dpdoctor.", "Install dpdoctor in the script's environment.")
+    _check_ignored_rules(target, options)
     nvml = Nvml()
     plan = make_plan(options, target, None if nvml.problem else nvml.cards(), build)
     settings = plan.settings
@@ -33,15 +37,44 @@ def profile(target: Target, options: Options, progress: Progress, output: runner
     run = assemble(target, plan, outcome)
     if settings.backend == "cuda" and nvml.problem:
         run.notes.append(f"NVML is not available ({nvml.problem}), so contexts and other programs are unknown.")
-    if settings.backend == "simulated" and settings.write_guard and ran_out_of_memory(run):
+    run.setup.ignored_rules = list(options.ignore)
+    unlimited = None
+    if settings.backend == "simulated" and settings.write_guard and run.ran_out_of_memory:
         progress("out of memory; running again with no limit, to see how much the step needs")
-        _add_needs(run, dataclasses.replace(job, output="discard"), plan)
+        unlimited = _without_limits(run, dataclasses.replace(job, output="discard"), plan)
+    _diagnose(run, unlimited)
+    return run
 
-    # Imported here: pandas is slow to load, and a bad option should not wait for it.
+
+def _check_ignored_rules(target: Target, options: Options) -> None:
+    sources = {path: read_source(path) for path in target.user_paths if os.path.isfile(path)}
+    if options.ignore or any(next(ignored_in(source), None) for source in sources.values()):
+        from dpdoctor.rules.engine import check_comments, find_rule
+
+        for name in options.ignore:
+            find_rule(name)
+        for path, source in sources.items():
+            check_comments(os.path.relpath(path), source)
+
+
+def _diagnose(run: Run, unlimited: Run | None) -> None:
+    # Imported late: pandas is slow to load, and a bad option should not wait for it.
     from dpdoctor.rules.engine import diagnose
 
-    diagnose(run)
-    return run
+    if unlimited is None:
+        diagnose(run)
+        return
+    # A cure is judged on the whole step, not on the part that fitted.
+    for device, roomy in zip(run.devices, unlimited.devices, strict=True):
+        device.needed_bytes = roomy.needed_bytes = roomy.peak_allocated_bytes
+        roomy.limit_bytes = device.limit_bytes
+    unlimited.script, unlimited.setup = run.script, run.setup
+    for trace, roomy_trace in zip(run.processes, unlimited.processes, strict=False):
+        roomy_trace.out_of_memory, roomy_trace.error = trace.out_of_memory, trace.error
+    diagnose(unlimited)
+    run.findings, run.silenced, run.outlook = unlimited.findings, unlimited.silenced, unlimited.outlook
+    run.excerpts += [excerpt for excerpt in unlimited.excerpts if excerpt not in run.excerpts]
+    run.notes += [note for note in unlimited.notes if note not in run.notes]
 
 
 def _announcement(plan: Plan) -> str:
@@ -52,21 +85,16 @@ def _announcement(plan: Plan) -> str:
     return f"simulating {counted(settings.gpus, 'GPU')} ({MODELS[settings.gpu_model].name}){because}"
 
 
-def ran_out_of_memory(run: Run) -> bool:
-    return run.script.error is not None and any(
-        trace.out_of_memory and trace.error and "out of memory" in trace.error.message for trace in run.processes
-    )
-
-
-def _add_needs(run: Run, job: runner.Job, plan: Plan) -> None:
+def _without_limits(run: Run, job: runner.Job, plan: Plan) -> Run | None:
     # Two steps past the failure are enough: the optimizer's state has met the activations by then.
     steps = min(job.settings.steps or run.steps + 3, run.steps + 3)
     settings = dataclasses.replace(job.settings, unlimited=True, steps=steps)
     outcome = runner.run(dataclasses.replace(job, settings=settings), None, lambda step: None)
     unlimited = assemble(job.target, plan, outcome)
-    if unlimited.script.ending in ("finished", "stopped"):
-        for device, roomy in zip(run.devices, unlimited.devices, strict=False):
-            device.needed_bytes = roomy.peak_allocated_bytes
+    if unlimited.script.ending == "interrupted":
+        run.script.ending = "interrupted"
+    is_whole = unlimited.script.ending in ("finished", "stopped") and len(unlimited.devices) == len(run.devices)
+    return unlimited if is_whole else None
 
 
 def exit_code(run: Run) -> ExitCode:

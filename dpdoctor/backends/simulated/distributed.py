@@ -36,6 +36,7 @@ class VirtualGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("values/", store), rank, size, timeout)  # type: ignore[attr-defined]
         self._name = self._description = ""
+        self._unreaped: tuple[int, list[Tensor]] = -1, []
 
     def getBackendName(self) -> str:
         return "nccl"
@@ -94,8 +95,20 @@ class VirtualGroup(dist.ProcessGroup):
                 tensor.copy_(tensor / self.size())
         return _finished(tensors)
 
+    def _hold_until_reaped(self, tensors: Sequence[Tensor]) -> None:
+        """NCCL's watchdog lets go of a finished collective's tensors only when it next wakes.
+
+        So DDP's first bucket is usually still there in the second step, after the lasting ones were built.
+        """
+        backward_pass = torch._C._current_graph_task_id()
+        if self._unreaped[0] != backward_pass:
+            self._unreaped = backward_pass, []
+        self._unreaped[1].extend(tensors)
+
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        if in_backward():
+            self._hold_until_reaped(tensors)
         operation = getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM
         return self._exchange(tensors, [], lambda copies, _: self._reduce_on_cpu(copies, operation), passes=2)
 
