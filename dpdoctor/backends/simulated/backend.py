@@ -15,10 +15,11 @@ from dpdoctor.record.trace import Gpu, Trace
 
 _NEEDED = ("_acc", "_from_dlpack", "_to_dlpack", "_rename_privateuse1_backend", "_current_graph_task_id")
 # In this order. Importing a kernel module registers its kernels; the others have an `install`.
-_KERNELS = ("storage", "copies", "convolution", "attention", "recurrent", "special")
+_KERNELS = ("storage", "copies", "convolution", "attention", "recurrent", "transformer", "special")
 _PARTS = (
-    "kernels.generic", "facade.runtime", "facade.streams", "facade.placement", "facade.legacy_types",
-    "facade.storages", "facade.compilers", "autocast", "communication", "distributed",
+    "kernels.generic", "kernels.sparse", "facade.runtime", "facade.streams", "facade.placement",
+    "facade.legacy_types", "facade.storages", "facade.compilers", "facade.extensions", "facade.profilers",
+    "autocast", "communication", "distributed",
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
@@ -215,6 +215,11 @@ class Machine:
             self.guesses[kind, detail, site].count += 1
         elif len(self.guesses) < _MOST_GUESSES:
             self.guesses[kind, detail, site] = Guess(kind, detail, site)
+
+    def unmodelled(self, op: str, tensors: Iterable[torch.Tensor]) -> None:
+        """The op's kernel takes memory of its own, by no known rule. That only matters beside large tensors."""
+        if any(tensor.numel() * tensor.element_size() >= MIB for tensor in tensors):
+            self.guess("kernel", op)
 
     def refuse(self, what: str, reason: str) -> NoReturn:
         message = f"dpdoctor cannot simulate {what}: {reason}."

@@ -67,6 +67,18 @@ def strides_for(shape: tuple[int, ...], memory_format: torch.memory_format | Non
     return _empty(shape, device=META, memory_format=memory_format).stride()
 
 
+def layout_for(tensor: torch.Tensor) -> torch.memory_format:
+    """Channels last if the strides rise from channels through the last axis to the batch. Ties go to the usual."""
+    if tensor.dim() not in (4, 5) or tensor.stride(1) == 0:
+        return torch.contiguous_format
+    sizes, strides, least = tensor.shape, tensor.stride(), tensor.stride(1)
+    for axis in [1, *range(tensor.dim() - 1, 1, -1), 0]:
+        if sizes[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+            return torch.contiguous_format
+        least = strides[axis] * sizes[axis]
+    return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+
+
 @functools.lru_cache(maxsize=4096)
 def _describe(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ class _CudaTensorType(type):
     is_sparse = False
 
     def __call__(cls, *args: Any, device: Any = None) -> torch.Tensor:
-        if args and all(isinstance(size, int) for size in args):
+        if args and all(isinstance(size, Integral) for size in args):
             args = (torch.Size(args),)
         if args and not isinstance(args[0], torch.Size):
             return torch.as_tensor(args[0], dtype=cls.dtype).to("cuda" if device is None else device)

@@ -11,15 +11,17 @@ from torch.utils import _device
 from dpdoctor.backends.simulated.facade.builtins import wrap_builtin
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import virtual_device
+from dpdoctor.backends.simulated.values.randomness import Generator
 from dpdoctor.backends.tensors import wrap_tensor_method
 
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full
     full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint
-    randint_like randn randn_like randperm range scalar_tensor sparse_coo_tensor sparse_csr_tensor tensor tril_indices
+    randint_like randn randn_like randperm range scalar_tensor sparse_bsc_tensor sparse_bsr_tensor
+    sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor tensor tril_indices
     triu_indices zeros zeros_like
 """.split()
-_METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros".split()
+_METHODS = "new_empty new_empty_strided new_full new_ones new_zeros".split()
 
 _pinned: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -41,6 +43,22 @@ def _place(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not kwargs.get("pin_memory"):
         return original(*args, **kwargs)
     return _mark_pinned(original(*args, **{**kwargs, "pin_memory": False}))
+
+
+def _draw(original: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _place(original, *args, **kwargs)
+    if result.is_cpu and isinstance(kwargs.get("generator"), Generator):
+        raise RuntimeError("Expected a 'cpu' device type for generator but found 'cuda'")
+    return result
+
+
+def _new(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """C++ would leave the choice of GPU to its device guard, which does nothing on this back end."""
+    aliases = original.__name__ == "new" and args and (isinstance(args[0], torch.Tensor) or torch.is_storage(args[0]))
+    if aliases or not tensor.is_cuda or kwargs.get("device") is not None:
+        return _place(original, tensor, *args, **kwargs)
+    with torch.cuda.device_of(tensor):
+        return _place(original, tensor, *args, **{**kwargs, "device": tensor.device})
 
 
 def _mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
@@ -86,11 +104,13 @@ def install() -> None:
     # Built now, from the real functions: they are what a `with torch.device(...)` block is shown.
     constructors = _device._device_constructors()
     for name in _FACTORIES:
-        wrap_builtin(torch, name)(_place)
+        wrap_builtin(torch, name)(_draw if name.startswith("rand") else _place)
     for name in ("fftfreq", "rfftfreq"):
         wrap_builtin(torch.fft, name)(_place)
     for name in _METHODS:
         wrap_tensor_method(name)(_place)
+    for name in ("new", "new_tensor"):
+        wrap_tensor_method(name)(_new)
     for name, around in {"to": _to, "cuda": _cuda, "pin_memory": _pin, "is_pinned": _is_pinned}.items():
         wrap_tensor_method(name)(around)
 

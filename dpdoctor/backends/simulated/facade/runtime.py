@@ -17,6 +17,8 @@ from dpdoctor.hooks.imports import when_imported
 from dpdoctor.hooks.patch import wrap
 
 _CUDNN_VERSION = 91900
+# Any width will do: the memory clock is worked out from it, so that together they give the card's bandwidth.
+_BUS_BITS = 1024
 
 
 def _start() -> None:
@@ -48,7 +50,8 @@ def _properties(index: int) -> types.SimpleNamespace:
         max_threads_per_multi_processor=model.threads_per_multiprocessor, warp_size=32, is_integrated=0,
         is_multi_gpu_board=0, regs_per_multiprocessor=65536, L2_cache_size=50 << 20, gcnArchName=model.name,
         shared_memory_per_block=48 << 10, shared_memory_per_multiprocessor=96 << 10, pci_bus_id=index,
-        pci_device_id=0, pci_domain_id=0,
+        pci_device_id=0, pci_domain_id=0, shared_memory_per_block_optin=96 << 10, max_threads_per_block=1024,
+        clock_rate=1_700_000, memory_bus_width=_BUS_BITS, memory_clock_rate=int(model.bandwidth_gbs * 4e6 / _BUS_BITS),
     )  # fmt: skip
 
 
@@ -183,7 +186,8 @@ def install() -> None:
     )
     torch.Generator = _GeneratorType("Generator", (), {"__module__": "torch"})  # type: ignore[assignment, misc]
 
-    wrap(torch.backends.cuda, "is_built")(lambda _: True)
+    for name in ("is_built", "is_flash_attention_available"):
+        wrap(torch.backends.cuda, name)(lambda _: True)
     cudnn = torch.backends.cudnn.m  # type: ignore[attr-defined]
     for name, answer in {"is_available": True, "_init": True, "version": _CUDNN_VERSION}.items():
         wrap(cudnn, name)(lambda _, answer=answer: answer)

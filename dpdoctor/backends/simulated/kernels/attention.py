@@ -97,6 +97,8 @@ def attention(
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, query.new_zeros(()), query.new_full((), -math.inf))
     options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    # Function transforms cannot see through the fused kernels' stand-in.
+    backend = None if torch._C._are_functorch_transforms_active() else backend
     if backend is None or query.shape[-1] != key.shape[-1] or key.shape[2] != value.shape[2]:
         return _math(query, key, value, attn_mask, **options)[0]  # type: ignore[no-any-return]
     if attn_mask is not None:

@@ -14,7 +14,7 @@ from dpdoctor.backends.simulated.kernels.devices import common_device
 from dpdoctor.backends.simulated.kernels.registry import kernel
 from dpdoctor.backends.simulated.kernels.work import launch, precision_of
 from dpdoctor.backends.simulated.machine import machine
-from dpdoctor.backends.simulated.tensors import new_tensor, strides_for
+from dpdoctor.backends.simulated.tensors import layout_for, new_tensor, strides_for
 from dpdoctor.backends.simulated.values import lazy, noise
 from dpdoctor.backends.tensors import size_of
 
@@ -24,24 +24,9 @@ aten = torch.ops.aten
 
 def _layout(*tensors: torch.Tensor) -> torch.memory_format:
     """Channels last if either operand is."""
-    wanted = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensors[0].dim())
-    if wanted is not None and tensors[0].dtype != torch.float64 and torch.backends.cudnn.enabled:
-        for tensor in tensors:
-            if _has_channels_last(tensor):
-                return wanted
-    return torch.contiguous_format
-
-
-def _has_channels_last(tensor: torch.Tensor) -> bool:
-    """Strides that rise from channels through the last axis to the batch. Ties go to the usual layout."""
-    sizes, strides, least = tensor.shape, tensor.stride(), tensor.stride(1)
-    if least == 0:
-        return False
-    for axis in [1, *range(tensor.dim() - 1, 1, -1), 0]:
-        if sizes[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
-            return False
-        least = strides[axis] * sizes[axis]
-    return True
+    if tensors[0].dtype == torch.float64 or not torch.backends.cudnn.enabled:
+        return torch.contiguous_format
+    return max(map(layout_for, tensors), key=lambda layout: layout != torch.contiguous_format)
 
 
 def _copy_bytes(tensor: torch.Tensor, layout: torch.memory_format) -> int:

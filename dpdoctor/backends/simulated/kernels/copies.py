@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpdoctor.backends.simulated.kernels.registry import kernel
+from dpdoctor.backends.simulated.kernels.registry import kernel, library
 from dpdoctor.backends.simulated.kernels.storage import resize
 from dpdoctor.backends.simulated.kernels.work import launch
 from dpdoctor.backends.simulated.machine import machine
@@ -19,15 +19,15 @@ from dpdoctor.backends.tensors import size_of
 
 @kernel("_copy_from")
 def copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    if source.shape != target.shape:
-        source = source.expand(target.shape)
     if target.numel() == 0:
         return target
+    if source.shape != target.shape:
+        source = source.expand(target.shape)
     if source.get_device() == target.get_device():
         launch(target.get_device(), [source, target])
         copy_values(source, target)
         return target
-    _stage(source, target)
+    _stage(source, target, non_blocking)
     size = size_of(target)
     if is_virtual(source) and is_virtual(target):
         machine.clock.transfer([source.get_device(), target.get_device()], machine.costs.peer_seconds(size))
@@ -43,8 +43,14 @@ def copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = F
     else:
         values = _read(source)
         with lazy.on_cpu():
-            target.copy_(values)
+            values = values.conj() if source.is_conj() else values
+            target.copy_(-values if source.is_neg() else values)
     return target
+
+
+# Their fallbacks would resolve a lazy sign or conjugate by copying, which comes back here.
+for _key in ("Conjugate", "Negative"):
+    library("aten").impl("_copy_from", torch.library.fallthrough_kernel, _key)
 
 
 @kernel("_copy_from_and_resize")
@@ -58,12 +64,15 @@ def _same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.stride() == second.stride() and is_dense(first)
 
 
-def _stage(source: torch.Tensor, target: torch.Tensor) -> None:
+def _stage(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
     """Only plain blocks of bytes cross to or from the host, so other layouts pass through a temporary."""
-    if not _same_layout(source, target) and is_virtual(source) != is_virtual(target):
-        on_gpu = source if is_virtual(source) else target
-        if not on_gpu.is_contiguous():
-            machine.use_briefly(on_gpu.get_device(), size_of(on_gpu))
+    if is_virtual(source) == is_virtual(target):
+        return
+    on_gpu, on_host = (source, target) if is_virtual(source) else (target, source)
+    if non_blocking and source.dtype != target.dtype:
+        machine.use_briefly(on_gpu.get_device(), size_of(on_host))
+    elif not _same_layout(source, target) and not on_gpu.is_contiguous():
+        machine.use_briefly(on_gpu.get_device(), size_of(on_gpu))
 
 
 def copy_values(source: torch.Tensor, target: torch.Tensor) -> None:

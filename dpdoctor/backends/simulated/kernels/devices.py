@@ -23,6 +23,9 @@ def device_of(signature: Signature, values: list[Any]) -> int:
         if not (tensor.is_cpu and _host_is_allowed(signature, signature.parameters[slot]))
     )
     if signature.name.startswith("_foreach"):
+        lists = [values[slot] for slot in signature.tensor_slots if isinstance(values[slot], list)]
+        for row in zip(*lists, strict=False):
+            common_device(signature.name, [("other", tensor) for tensor in row])
         return max(tensor.get_device() for _, tensor in named)
     device = common_device(signature.name, named)
     if device is None:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
 import torch
 
-from dpdoctor.backends.simulated.kernels import cublas, temporaries
+from dpdoctor.backends.simulated.kernels import cublas, selection, temporaries
 from dpdoctor.backends.simulated.kernels.devices import device_of
 from dpdoctor.backends.simulated.kernels.op_values import compute_now, define_results
-from dpdoctor.backends.simulated.kernels.registry import DEVICE_KEY, find_op, library, register
+from dpdoctor.backends.simulated.kernels.registry import DEVICE_KEY, as_kernel, find_op, library, register
 from dpdoctor.backends.simulated.kernels.shapes import Layout, NoShapeRule, layout_of, result_layouts
 from dpdoctor.backends.simulated.kernels.signature import Signature, map_tensors, signature_of, tensors_among
 from dpdoctor.backends.simulated.kernels.storage import reshape_in_place
@@ -23,7 +22,7 @@ from dpdoctor.backends.simulated.values import lazy
 # CUDA has a kernel of its own for each of these, where other back ends get a slower recipe that holds more.
 _FUSED_ON_CUDA = (
     "native_layer_norm", "native_group_norm", "silu_backward", "mish_backward", "addr",
-    "all.dims", "any.dims",
+    "all.dims", "any.dims", "_fused_rms_norm",
 )  # fmt: skip
 # These read only what their indices pick.
 _SPARSE_READERS = {"index_select", "index", "gather", "embedding", "nll_loss_forward", "nll_loss2d_forward"}
@@ -37,8 +36,9 @@ def run_op(op: Any, *args: Any, **kwargs: Any) -> Any:
         return _run_on_cpu(signature, values, device)
     try:
         returned = _allocate_results(signature, values, device)
-    except NoShapeRule:
-        return _run_on_cpu(signature, values, device)
+    except NoShapeRule as missing:
+        machine.unmodelled(signature.name, tensors_among(values))
+        return _run_on_cpu(signature, values, device, missing.complaint)
 
     new = [
         tensor
@@ -86,11 +86,18 @@ def _place(signature: Signature, values: list[Any], layouts: Any, device: int) -
     return returned
 
 
-def _run_on_cpu(signature: Signature, values: list[Any], device: int) -> Any:
-    """For ops whose results' shapes only the values can tell."""
+def _run_on_cpu(signature: Signature, values: list[Any], device: int, complaint: str | None = None) -> Any:
+    """For ops whose results' shapes only the values can tell, and for torch's own words on a script's mistake."""
+    estimate = selection.estimate(signature, values, device)
+    if estimate is not None:
+        return estimate
     try:
         result, written, exact = compute_now(signature, values, device)
-    except NotImplementedError:
+    except NotImplementedError as error:
+        if "not implemented for '" in str(error):
+            raise
+        if complaint:
+            raise RuntimeError(complaint) from None
         machine.refuse(f"the op {signature.op}", "it has neither a shape rule nor a CPU kernel")
     machine.clock.synchronise(device)
     if not exact and signature.data_dependent:
@@ -103,6 +110,7 @@ def _run_on_cpu(signature: Signature, values: list[Any], device: int) -> Any:
     for target, found in zip(targets, tensors_among([computed, written]), strict=True):
         if is_virtual(target):
             lazy.upload(target, found, exact)
+    temporaries.take(signature, values, device)
     launch(device, targets)
     return _as_returned(returned)
 
@@ -114,10 +122,9 @@ def _cuda_layout(signature: Signature) -> Any:
 
 
 def install() -> None:
-    library("_").fallback(run_op, DEVICE_KEY)
+    library("_").fallback(functools.partial(as_kernel, run_op), DEVICE_KEY)
     listed = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeExplicitAutograd")
     foreach = [name[6:] for name in listed if name.startswith("aten::_foreach_") and not name.endswith("out")]
     for name in (*_FUSED_ON_CUDA, *foreach):
-        with contextlib.suppress(RuntimeError):
-            if not name.startswith("_foreach_copy"):
-                register(name, functools.partial(run_op, find_op(name)), DEVICE_KEY)
+        if not name.startswith("_foreach_copy"):
+            register(name, functools.partial(run_op, find_op(name)), DEVICE_KEY)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dpdoctor.backends.simulated.kernels.references import REFERENCES
 from dpdoctor.backends.simulated.kernels.signature import Signature, map_tensors, tensors_among
 from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.backends.simulated.tensors import CPU
@@ -99,10 +100,11 @@ def _call(signature: Signature, args: Any) -> tuple[Any, list[Any]]:
             if isinstance(values[slot], bool | int | float | complex):
                 exact = torch.float64 if isinstance(values[slot], float) else None
                 values[slot] = torch.tensor(values[slot], dtype=exact, device=CPU)
-    if signature.name in ("_softmax", "_log_softmax") and values[2]:
-        # Only CUDA goes from half to float in one op.
-        values[0], values[2] = values[0].float(), False
-    return signature.call(values), [values[slot] for slot in signature.written]
+    reference = REFERENCES.get(signature.name)
+    if reference is None:
+        return signature.call(values), [values[slot] for slot in signature.written]
+    result = reference(*values[: signature.positional])
+    return result, list(tensors_among(result)) if signature.outs else [values[slot] for slot in signature.written]
 
 
 def _compute(signature: Signature, *args: Any) -> list[torch.Tensor]:
@@ -116,5 +118,14 @@ def compute_now(signature: Signature, values: list[Any], device: int) -> tuple[A
     views: list[View] = []
     frozen = lazy.snapshot(values, views)
     with lazy.on_cpu(_seed(signature, values, device)):
-        result, written = _call(signature, lazy.realise(frozen))
+        try:
+            result, written = _call(signature, lazy.realise(frozen))
+        except RuntimeError as error:
+            half = next((view.dtype for view in views if view.dtype in lazy.HALVES), None)
+            if half is None or "not implemented for '" not in str(error):
+                raise
+            result, written = map_tensors(
+                _call(signature, lazy.widened(lazy.realise(frozen))),
+                lambda found: found.to(half) if found.dtype == torch.float32 else found,
+            )
     return result, written, all(view.exact for view in views)

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from dpdoctor.backends.simulated.cudnn import rnn as sizes
-from dpdoctor.backends.simulated.kernels.registry import AUTOGRAD_KEY, DEVICE_KEY, register
+from dpdoctor.backends.simulated.kernels.registry import AUTOGRAD_KEY, DEVICE_KEY, built_in, register
 from dpdoctor.backends.simulated.kernels.work import launch, precision_of
 from dpdoctor.backends.simulated.machine import Storage, machine
 from dpdoctor.backends.simulated.tensors import locate, new_like, new_tensor
@@ -196,12 +196,16 @@ def _run(op: str, source: Tensor, batch_sizes: Tensor | None, hidden: Any, weigh
 
 
 def _padded(op: str, source: Tensor, hidden: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:
+    if not torch.backends.cudnn.enabled:
+        return built_in(f"{op}.input")(source, hidden, weights, *options)  # type: ignore[no-any-return]
     *shared, batch_first = options
     output, *states = _run(op, source.transpose(0, 1) if batch_first else source, None, hidden, weights, shared)
     return output.transpose(0, 1) if batch_first else output, *states
 
 
 def _packed(op: str, source: Tensor, batch_sizes: Tensor, hidden: Any, weights: Any, *options: Any) -> Any:
+    if not torch.backends.cudnn.enabled:
+        return built_in(f"{op}.data")(source, batch_sizes, hidden, weights, *options)
     return _run(op, source, batch_sizes, hidden, weights, options)
 
 

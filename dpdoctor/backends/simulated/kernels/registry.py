@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.hooks.patch import Function
 
 DEVICE_KEY = "PrivateUse1"
@@ -26,10 +28,26 @@ def find_op(name: str, namespace: str = "aten") -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
 
 
+def built_in(name: str) -> Callable[..., Any]:
+    """Torch's own recipe for an op that is built from others. `decompose` would prefer a Python imitation."""
+    return functools.partial(find_op(name)._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def register(name: str, function: Callable[..., Any], *keys: str) -> None:
-    if find_op(name) is not None:
+    # Not `find_op`, which would build an object for each of the hundreds of ops that never run.
+    with contextlib.suppress(RuntimeError):
+        torch._C._dispatch_find_schema_or_throw(f"aten::{name.partition('.')[0]}", name.partition(".")[2])
         for key in keys:
-            library("aten").impl(name, function, key)
+            library("aten").impl(name, functools.partial(as_kernel, function), key)
+
+
+def as_kernel(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Like C++, a kernel is out of the reach of tensor subclasses and modes. Its own bugs are not the script's."""
+    try:
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+    except (ArithmeticError, AssertionError, AttributeError, KeyError, NameError, StopIteration) as error:
+        machine.refuse("this call", f"its model failed with {error!r}")
 
 
 def kernel(*names: str) -> Callable[[Function], Function]:

@@ -14,6 +14,7 @@ from dpdoctor.backends.simulated.tensors import META, is_virtual
 from dpdoctor.backends.simulated.values import lazy
 
 _MOST_CACHED = 20_000
+_BAG_MAX = 2
 
 
 class Layout(NamedTuple):
@@ -23,7 +24,9 @@ class Layout(NamedTuple):
 
 
 class NoShapeRule(Exception):
-    pass
+    def __init__(self, complaint: str | None = None) -> None:
+        # What the meta kernel said, if there is one and it refused the arguments.
+        self.complaint = complaint
 
 
 _cache: OrderedDict[Any, Any] = OrderedDict()
@@ -56,9 +59,33 @@ def _ctc_loss(args: dict[str, Any]) -> Any:
     return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * longest + 1)
 
 
+def _rms_norm(args: dict[str, Any]) -> Any:
+    tensor, inner = args["input"], len(args["normalized_shape"])
+    scale = (*tensor.shape[:-inner], *[1] * inner)
+    return tensor.new_empty(tensor.shape), tensor.new_empty(scale, dtype=torch.promote_types(tensor.dtype, torch.float))
+
+
+def _rms_norm_backward(args: dict[str, Any]) -> Any:
+    pairs = zip((args["input"], args["weight"]), args["output_mask"], strict=True)
+    return tuple(like.new_empty(like.shape) if wanted and like is not None else None for like, wanted in pairs)
+
+
+def _embedding_bag(args: dict[str, Any]) -> Any:
+    weight, indices, offsets = args["weight"], args["indices"], args["offsets"]
+    shape = len(offsets) - args["include_last_offset"], weight.shape[1]
+    largest = indices.new_empty(shape if args["mode"] == _BAG_MAX else 0)
+    return weight.new_empty(shape), indices.new_empty(len(indices)), indices.new_empty(len(offsets)), largest
+
+
 # For ops whose meta kernel is missing, or disagrees with CUDA's.
 _RULES: dict[str, Callable[[dict[str, Any]], Any]] = {
     "_ctc_loss": _ctc_loss,
+    "_fused_rms_norm": _rms_norm,
+    "_fused_rms_norm_backward": _rms_norm_backward,
+    "log_sigmoid_forward": lambda args: (torch.empty_like(args["self"]), args["self"].new_empty(0)),
+    "log_sigmoid_backward": lambda args: torch.empty_like(args["grad_output"]),
+    "_embedding_bag": _embedding_bag,
+    "_embedding_bag_forward_only": _embedding_bag,
     "_ctc_loss_backward": _like("log_probs"),
     "_thnn_fused_gru_cell": _gru_cell,
     "_thnn_fused_gru_cell_backward": _gru_cell_backward,
@@ -99,7 +126,7 @@ def _to_meta(value: Any) -> Any:
 
 
 def result_layouts(signature: Signature, values: list[Any]) -> Any:
-    """The op's return value with a `Layout` for each tensor. Raises what torch's own checks raise."""
+    """The op's return value with a `Layout` for each tensor."""
     scales_shape = any(name.startswith("scale") or name in ("step", "end") for name in signature.parameters)
     key = signature.op, _key(values), tuple(v for v in values if isinstance(v, float)) if scales_shape else ()
     with contextlib.suppress(KeyError):
@@ -110,12 +137,9 @@ def result_layouts(signature: Signature, values: list[Any]) -> Any:
         rule = _RULES.get(signature.name) if not signature.outs else None
         try:
             result = rule(signature.named(metas)) if rule else signature.call(metas)
-        except NotImplementedError as error:
-            raise NoShapeRule from error
-        except RuntimeError as error:
-            if "meta" in str(error).lower():
-                raise NoShapeRule from error
-            raise
+        except Exception as error:
+            is_missing = isinstance(error, NotImplementedError) or "meta" in str(error).lower()
+            raise NoShapeRule(None if is_missing else str(error)) from None
     layouts = _cache[key] = map_tensors(result, layout_of)
     if len(_cache) > _MOST_CACHED:
         _cache.popitem(last=False)

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-_MUTATES_UNDECLARED = {"native_batch_norm": ("running_mean", "running_var")}
+_MUTATES_UNDECLARED = dict.fromkeys(
+    ["native_batch_norm", "batch_norm_gather_stats_with_counts"], ("running_mean", "running_var")
+)
 _FILLS = {"fill_", "zero_", "masked_fill_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_"}
 # Tagged as such, though their results' shapes are known before they run.
 _NOT_DATA_DEPENDENT = {"index", "_ctc_loss", "linalg_lstsq"}

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.simulated.kernels.copies import copy_from
-from dpdoctor.backends.simulated.kernels.registry import composite, kernel
+from dpdoctor.backends.simulated.kernels.registry import built_in, composite, kernel
+from dpdoctor.backends.simulated.kernels.storage import on_cpu_kernel
 from dpdoctor.backends.simulated.kernels.work import launch
 from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.tensors import layout_for
 from dpdoctor.backends.simulated.values import lazy
-from dpdoctor.backends.simulated.values.reference import gradients_of
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -33,28 +34,28 @@ composite("log_softmax.int")(functools.partial(_softmax, aten._log_softmax.defau
 def rms_norm(tensor: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Any:
     if tensor.is_complex() or (weight is not None and weight.dtype != tensor.dtype):
         return aten._fused_rms_norm.default.decompose(tensor, shape, weight, eps)[0]
-    return _RmsNorm.apply(tensor.contiguous(), weight, shape, eps)  # type: ignore[no-untyped-call]
+    if list(tensor.shape[-len(shape) :]) != list(shape):
+        raise RuntimeError(f"Given normalized_shape={shape}, but got input of size {list(tensor.shape)}")
+    return aten._fused_rms_norm.default(tensor.contiguous(), shape, weight, eps)[0]
 
 
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, weight: Tensor | None, shape: list[int], eps: float | None) -> Tensor:
-        result = torch.empty_like(tensor)
-        scale = tensor.new_empty(tensor.shape[: -len(shape)], dtype=torch.float32)
-        ctx.save_for_backward(tensor, weight, scale)
-        ctx.compute = lambda values, gain=None: [torch.rms_norm(values, shape, gain, eps)]
-        launch(tensor.get_device(), [tensor, result])
-        lazy.define("rms_norm", [result], ctx.compute, [tensor, weight])
-        return result
+@composite("group_norm")
+def group_norm(tensor: Tensor, *args: Any) -> Any:
+    """CUDA's kernel has no channels-last form."""
+    return built_in("group_norm")(tensor.contiguous(), *args)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, compute = [tensor for tensor in ctx.saved_tensors[:2] if tensor is not None], ctx.compute
-        gradient = gradient.contiguous()
-        found = [torch.empty_like(tensor) for tensor in inputs]
-        launch(gradient.get_device(), [gradient, *inputs, *found])
-        lazy.define_gradients(found, lambda first, *rest: gradients_of(compute, rest, [first]), [gradient, *inputs])
-        return *found, *[None] * (4 - len(found))
+
+@composite("batch_norm")
+def batch_norm(tensor: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any) -> Any:
+    """cuDNN takes, and keeps for the backward pass, a copy of an input with gaps or swapped axes."""
+    in_cudnn = args[-1] and tensor.dim() > 2 and tensor.dtype != torch.bfloat16
+    if in_cudnn and weight is not None and bias is not None and not tensor.is_contiguous():
+        tensor = tensor.contiguous(memory_format=layout_for(tensor))
+    return built_in("batch_norm")(tensor, weight, bias, *args)
+
+
+# One recipe serves the CPU and CUDA, and chooses between a dense and a sparse gradient.
+kernel("_embedding_bag_backward")(functools.partial(on_cpu_kernel, aten._embedding_bag_backward.default))
 
 
 @kernel("_foreach_copy_")
@@ -68,10 +69,12 @@ def unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -
     """Made-up gradients never overflow, so a GradScaler skips no step."""
     if machine.settings.real_values:
         for gradient in gradients:
-            found_inf.masked_fill_(~gradient.isfinite().all().cpu(), 1.0)
-            gradient.mul_(inverse_scale.reshape(()))
-    else:
-        launch(found_inf.get_device(), gradients * 2)
+            lazy.define("unscale", [gradient, found_inf], _unscaled, [gradient, found_inf, inverse_scale])
+    launch(found_inf.get_device(), gradients * 2)
+
+
+def _unscaled(gradient: Tensor, found_inf: Tensor, inverse_scale: Tensor) -> list[Tensor]:
+    return [gradient * inverse_scale.reshape(()), found_inf.masked_fill(~gradient.isfinite().all(), 1.0)]
 
 
 @kernel("_assert_async", "_assert_async.msg")

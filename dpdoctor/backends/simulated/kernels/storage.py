@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from dpdoctor.backends.simulated.kernels.registry import composite, find_op, kernel
+from dpdoctor.backends.simulated.kernels.registry import composite, find_op, kernel, register
 from dpdoctor.backends.simulated.machine import OFFSET_BITS, machine
 from dpdoctor.backends.simulated.tensors import is_virtual, locate, new_tensor, span_of, strides_for
 
@@ -41,6 +42,13 @@ def empty_strided(
     if min(size, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
     return new_tensor(machine.checked(device.index), size, dtype or torch.get_default_dtype(), stride)
+
+
+# For requests that pass by the facade, as TorchScript's and `torch.ops`' do. On a CUDA build these replace kernels.
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    register("empty.memory_format", empty, "CUDA")
+    register("empty_strided", empty_strided, "CUDA")
 
 
 @kernel("set_.source_Storage_storage_offset")

@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from dpdoctor.backends.simulated.kernels.selection import count_true
 from dpdoctor.backends.simulated.kernels.signature import Signature, tensors_among
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.reduction import staging_bytes
+from dpdoctor.backends.simulated.tensors import layout_for
+from dpdoctor.backends.simulated.values.lazy import HALVES
 from dpdoctor.backends.tensors import size_of
 
 Arguments = dict[str, Any]
@@ -22,7 +25,7 @@ _ROWS_IN_A_PARTIAL_SUM = 10
 _LONGEST_SORT_IN_PLACE = 4096
 
 
-def _reduction(numbers_accumulated: int = 1) -> Rule:
+def _reduction(numbers_accumulated: int = 1, converts: bool = False) -> Rule:
     def rule(args: Arguments) -> Sequence[int]:
         tensor, dims = args["self"], args.get("dim")
         if tensor.numel() < 4096:
@@ -31,7 +34,33 @@ def _reduction(numbers_accumulated: int = 1) -> Rule:
         itemsize = tensor.element_size()
         accumulator = max(itemsize, 4 if tensor.is_floating_point() else 8) * numbers_accumulated
         reduced = {dim % tensor.dim() for dim in dims}
-        return staging_bytes(tensor.shape, tensor.stride(), reduced, itemsize, accumulator, machine.model)
+        staging = staging_bytes(tensor.shape, tensor.stride(), reduced, itemsize, accumulator, machine.model)
+        return *(_converted_input(args) if converts else ()), *staging
+
+    return rule
+
+
+def _converted_input(args: Arguments) -> Sequence[int]:
+    """Counting a mask takes eight bytes for each element. Only half precision is widened on the fly."""
+    tensor, result = args["self"], args.get("out")
+    if result is None or result.dtype == tensor.dtype or (tensor.dtype in HALVES and result.dtype == torch.float32):
+        return ()
+    return [tensor.numel() * result.element_size()]
+
+
+def _scan(args: Arguments) -> Sequence[int]:
+    tensor, result = args["self"], args.get("out", args["self"])
+    return (
+        [tensor.numel() * result.element_size()] if tensor.dtype != result.dtype or not tensor.is_contiguous() else ()
+    )
+
+
+def _image_copies(image: str, *others: str) -> Rule:
+    """These kernels read either layout of an image, but all their operands in the same one."""
+
+    def rule(args: Arguments) -> Sequence[int]:
+        layout, tensors = layout_for(args[image]), [args[name] for name in (image, *others)]
+        return [size_of(tensor) for tensor in tensors if not tensor.is_contiguous(memory_format=layout)]
 
     return rule
 
@@ -49,13 +78,39 @@ def _elementwise_loss(args: Arguments) -> Sequence[int]:
 
 
 def _embedding_backward(args: Arguments) -> Sequence[int]:
-    gradient, indices = args["grad_output"], args["indices"].numel()
     copies = _contiguous_copies("grad_output")(args)
-    if indices <= _MOST_INDICES_WITHOUT_SORTING:
+    if args["indices"].numel() <= _MOST_INDICES_WITHOUT_SORTING:
         return copies
+    return *copies, *_sorted_sums(args["grad_output"], args)
+
+
+def _sorted_sums(gradient: torch.Tensor, args: Arguments) -> Sequence[int]:
+    indices = args["indices"].numel()
     partial_sums = indices // _ROWS_IN_A_PARTIAL_SUM + min(indices, args["num_weights"])
     row = gradient.shape[-1] * max(gradient.element_size(), 4)
-    return *copies, *[indices * _INDEX_BYTES] * 3, partial_sums * row
+    return *[indices * _INDEX_BYTES] * 3, partial_sums * row
+
+
+def _ctc_backward(args: Arguments) -> Sequence[int]:
+    """With many labels, the blank's gradient is summed apart."""
+    (steps, batch, labels), lattice = args["log_probs"].shape, size_of(args["log_alpha"])
+    is_large = 2 * steps + (24 * batch) // 10 + (2 * labels) // 10 > 450
+    return [lattice, lattice // 2, lattice // 2] if is_large else [lattice]
+
+
+def _batch_norm_backward(args: Arguments) -> Sequence[int]:
+    """PyTorch's own kernel, which takes bfloat16, needs no copy."""
+    return () if args["input"].dtype == torch.bfloat16 else _image_copies("input", "grad_out")(args)
+
+
+def _unique(args: Arguments) -> Sequence[int]:
+    return [size_of(args["self"])] * (4 if args.get("return_inverse") or args.get("return_counts") else 2)
+
+
+def _suppression(args: Arguments) -> Sequence[int]:
+    """One bit for each pair of boxes."""
+    boxes = len(args["dets"])
+    return size_of(args["dets"]), boxes * _INDEX_BYTES, boxes * -(-boxes // 64) * 8
 
 
 def _sort(args: Arguments) -> Sequence[int]:
@@ -68,14 +123,24 @@ def _sort(args: Arguments) -> Sequence[int]:
 
 
 def _index_put(args: Arguments) -> Sequence[int]:
+    """Accumulating sorts the places first."""
     if not args["accumulate"]:
         return ()
-    indices = max((index.numel() for index in tensors_among(args["indices"]) if index.dtype != torch.bool), default=0)
-    return *[indices * _INDEX_BYTES] * 4, 2 * indices * _INDEX_BYTES
+    counts = [count_true(i) if i.dtype == torch.bool else i.numel() for i in tensors_among(args["indices"])]
+    places = max(counts, default=0) * _INDEX_BYTES
+    return *_contiguous_copies("values")(args), *[places] * 4, 2 * places
 
 
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(["sum", "mean", "nansum", "prod", "linalg_vector_norm", "norm", "amax", "amin"], _reduction()),
+    **dict.fromkeys(["sum", "mean", "nansum", "prod"], _reduction(converts=True)),
+    **dict.fromkeys(["cumsum", "cumprod"], _scan),
+    **dict.fromkeys(["_unique", "_unique2"], _unique),
+    **dict.fromkeys(["max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"], _image_copies("self")),
+    **dict.fromkeys(["max_pool2d_with_indices_backward", "avg_pool2d_backward"], _image_copies("self", "grad_output")),
+    **dict.fromkeys(["upsample_nearest2d", "upsample_nearest3d"], _image_copies("self")),
+    **dict.fromkeys(["upsample_nearest2d_backward", "upsample_bilinear2d_backward"], _image_copies("grad_output")),
+    **dict.fromkeys(["im2col", "col2im", "topk", "roll"], _contiguous_copies("self")),
+    **dict.fromkeys(["linalg_vector_norm", "norm", "amax", "amin"], _reduction()),
     **dict.fromkeys(["var", "std", "var_mean", "std_mean", "argmax", "argmin"], _reduction(4)),
     **dict.fromkeys(["mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"], _elementwise_loss),
     "_softmax": _contiguous_copies("self"),
@@ -87,13 +152,27 @@ _RULES: dict[str, Rule] = {
     "nll_loss_forward": _contiguous_copies("self"),
     "nll_loss2d_forward": _contiguous_copies("self"),
     "embedding_dense_backward": _embedding_backward,
-    "_ctc_loss_backward": lambda args: [size_of(args["log_alpha"])],
+    "_embedding_bag_dense_backward": lambda args: _sorted_sums(args["grad"], args),
+    "native_batch_norm_backward": _batch_norm_backward,
+    "_fused_rms_norm_backward": _contiguous_copies("grad_out"),
+    "_ctc_loss_backward": _ctc_backward,
+    "_cdist_backward": lambda args: [size_of(args["cdist"]) * args["x1"].shape[-1]],
+    "count_nonzero": lambda args: [args["self"].numel(), args["self"].numel() * _INDEX_BYTES],
+    "multinomial": lambda args: [size_of(args["self"])],
+    "nms": _suppression,
     "_index_put_impl_": _index_put,
     "sort": _sort,
 }
 
 
+# cuFFT, cuSOLVER and other libraries' kernels size workspaces of their own.
+_WITHOUT_A_MODEL = ("_fft_", "linalg_", "_linalg_", "cholesky", "_cholesky", "triangular_solve", "geqrf", "ormqr")
+_MODELLED_LIBRARIES = ("aten", "torchvision")
+
+
 def take(signature: Signature, values: list[Any], device: int) -> None:
     rule = _RULES.get(signature.name)
-    if rule is not None:
+    if rule is not None and signature.op.namespace in _MODELLED_LIBRARIES:
         machine.use_briefly(device, *rule(signature.named(values)))
+    elif signature.op.namespace not in _MODELLED_LIBRARIES or signature.name.startswith(_WITHOUT_A_MODEL):
+        machine.unmodelled(signature.name, tensors_among(values))

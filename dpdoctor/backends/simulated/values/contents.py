@@ -62,7 +62,7 @@ class Repeating(Source):
         self._dtype, self._pattern = dtype, pattern
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        pattern = self._pattern(-(-stop // self._dtype.itemsize)).to(self._dtype).reshape(-1)
+        pattern = self._pattern(max(1, -(-stop // self._dtype.itemsize))).to(self._dtype).reshape(-1)
         period = pattern.contiguous().view(torch.uint8)
         start, length = start % len(period), stop - start
         if start + length > len(period):

@@ -33,6 +33,8 @@ _MOST_FLOPS = 1 << 26
 _DEEPEST = 48
 _MOST_UPLOADED_BYTES = 384 * MIB
 
+HALVES = (torch.float16, torch.bfloat16)
+
 _evaluating = threading.RLock()
 
 
@@ -54,6 +56,15 @@ def realise(value: Any, read: Callable[[View], torch.Tensor] = View.tensor) -> A
     if isinstance(value, View):
         return read(value)
     return [realise(item, read) for item in value] if isinstance(value, list) else value
+
+
+def widened(value: Any) -> Any:
+    """The CPU's half-precision kernels are slow or missing."""
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in HALVES else value
+    if isinstance(value, list):
+        return [widened(item) for item in value]
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
 
 @contextlib.contextmanager
@@ -137,12 +148,16 @@ class _Computation:
     def run(self) -> list[Source]:
         if self._recipe is not None:
             compute, args, places, seed = self._recipe
-            arguments = realise(args)
+            arguments = widened(realise(args))
             with contextlib.nullcontext() if seed is None else on_cpu(seed):
                 try:
                     values = compute(*arguments)
+                except NotImplementedError:
+                    if machine.settings.real_values:
+                        machine.refuse("an op with --values real", "it has no CPU kernel")
+                    values = [None] * len(places)
                 except (RuntimeError, IndexError):
-                    # The CPU lacks some of CUDA's kernels, and noise may break an op's preconditions.
+                    # Noise may break an op's preconditions.
                     if machine.settings.real_values and self._exact:
                         raise
                     values = [None] * len(places)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ _DEFAULT_SEED = 67280421310721
 
 _CpuGenerator = torch._C.Generator
 _empty = torch.empty
+# A kernel is handed a new Python object for the same generator, so they are known by address.
+_on_gpus: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
 
 
 class Generator(_CpuGenerator):
@@ -23,6 +26,7 @@ class Generator(_CpuGenerator):
     def __new__(cls, device: torch.device) -> Generator:
         generator = super().__new__(cls)
         generator._device = device
+        _on_gpus[generator._cdata] = generator
         generator.manual_seed(_DEFAULT_SEED)
         return generator
 
@@ -44,6 +48,8 @@ class Generator(_CpuGenerator):
 
 
 def draw_seed(device: int, generator: torch.Generator | None = None) -> int:
+    if generator is not None and generator._cdata not in _on_gpus:
+        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     generator = generator or torch.cuda.default_generators[device]
     with torch._C.DisableTorchFunction():
         return int(_empty((), dtype=torch.int64, device=CPU).random_(generator=generator))

@@ -1,0 +1,60 @@
+"""Compiled CUDA extensions. Their kernels would read the made-up addresses, so they are refused when called."""
+
+from __future__ import annotations
+
+import inspect
+from importlib.machinery import ExtensionFileLoader
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.tensors import tensors_in
+from dpdoctor.hooks.imports import when_imported
+from dpdoctor.hooks.patch import wrap
+
+# A library names those that it links to near its start.
+_HEADER_BYTES = 4 << 20
+_CUDA_LIBRARIES = (b"libc10_cuda", b"libtorch_cuda")
+_REASON = "its kernels need a real GPU"
+
+
+def install() -> None:
+    @wrap(ExtensionFileLoader, "exec_module")
+    def load(original: Any, loader: ExtensionFileLoader, module: ModuleType) -> None:
+        original(loader, module)
+        functions = [name for name, value in vars(module).items() if inspect.isbuiltin(value)]
+        if functions and not loader.path.startswith(f"{torch.__path__[0]}/") and _links_to_cuda(loader.path):
+            for name in functions:
+                wrap(module, name)(_only_on_the_host(f"{module.__name__}.{name}"))
+
+    when_imported("torch.utils.cpp_extension", _refuse_to_build)
+
+
+def _links_to_cuda(path: str) -> bool:
+    try:
+        with open(path, "rb") as library:
+            header = library.read(_HEADER_BYTES)
+    except OSError:
+        return False
+    return any(name in header for name in _CUDA_LIBRARIES)
+
+
+def _only_on_the_host(name: str) -> Any:
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(tensor.is_cuda for _, tensor in tensors_in([args, kwargs])):
+            machine.refuse(f"the CUDA extension {name}", _REASON)
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _refuse_to_build(module: ModuleType) -> None:
+    @wrap(module, "_jit_compile")
+    def build(original: Any, name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(
+            str(source).endswith((".cu", ".cuh")) for source in ([sources] if isinstance(sources, str) else sources)
+        ):
+            machine.refuse(f"the CUDA extension {name}", _REASON)
+        return original(name, sources, *args, **kwargs)

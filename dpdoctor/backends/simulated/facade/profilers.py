@@ -1,0 +1,20 @@
+"""A script's own profiler still runs, on the host alone: there is no driver to ask about kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.autograd import profiler
+
+from dpdoctor.hooks.patch import wrap
+
+
+def install() -> None:
+    @wrap(profiler.profile, "__init__")
+    def on_the_host(original: Any, *args: Any, **options: Any) -> None:
+        options.pop("use_cuda", None)
+        original(*args, **{**options, "use_device": None, "use_cpu": True})
+
+    wrap(profiler.emit_nvtx, "__init__")(
+        lambda original, marker, enabled=True, *args, **options: original(marker, False, *args, **options)
+    )
