@@ -33,9 +33,9 @@ def steady_steps(trace: Trace) -> list[list[Span]]:
         by_step[span.step].append(span)
     by_step.pop(0, None)
     training = {step: _without_validation(spans) for step, spans in by_step.items() if _trains(spans)}
-    if trace.ending == "finished" and trace.error and len(training) > 1:
-        training.pop(max(by_step), None)
-    steps = list((training or by_step).values())
+    if trace.error:
+        training = {step: spans for step, spans in training.items() if step <= trace.steps}
+    steps = list((training if training or trace.error else by_step).values())
     return [spans for spans in steps if spans[0].timed] or steps[1:] or steps
 
 

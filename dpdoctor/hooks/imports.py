@@ -11,6 +11,12 @@ from typing import Any
 Callback = Callable[[ModuleType], object]
 
 _waiting: dict[str, list[Callback]] = {}
+_failure_handlers: list[Callable[[str, Exception], object]] = []
+
+
+def on_failure(handler: Callable[[str, Exception], object]) -> None:
+    """A callback's error goes to `handler(module name, error)`, and not to the `import` statement."""
+    _failure_handlers.append(handler)
 
 
 def when_imported(name: str, callback: Callback) -> None:
@@ -57,4 +63,9 @@ class _Loader:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         for callback in _waiting.pop(name, []):
-            callback(sys.modules.get(name, module))
+            try:
+                callback(sys.modules.get(name, module))
+            except Exception as error:
+                if not _failure_handlers:
+                    raise
+                _failure_handlers[-1](name, error)

@@ -13,10 +13,6 @@ class TorchBuild:
     version: str
     has_cuda: bool
 
-    @property
-    def release(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
-
 
 def installed_torch() -> TorchBuild | None:
     spec = importlib.util.find_spec("torch")

@@ -59,6 +59,7 @@ class Session:
         self._spans: list[tuple[Stamp, Span]] = []
         self._recognitions: list[Recognition] = []
         self._next_save = 0.0
+        self._broken_step: int | None = None
         self._open_span()
         ending.gather = self.shielded(self._gather)
         if hasattr(os, "register_at_fork"):
@@ -113,6 +114,10 @@ class Session:
         activity = self.enter(phase, call=call)
         try:
             yield activity
+        except BaseException:
+            if phase in ("backward", "optimizer"):
+                self._broken_step = self.step
+            raise
         finally:
             self.leave(activity)
 
@@ -213,7 +218,7 @@ class Session:
             self._ledger.book([(stamp.moment, span) for stamp, span in spans], calls, events)
 
     def _gather(self, last: bool) -> None:
-        if last and self.turns.trained:
+        if last and self.turns.trained and self._broken_step != self.step:
             self.trace.steps += 1
         self._drain(last)
         self.backend.describe(self.trace)

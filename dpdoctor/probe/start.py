@@ -10,10 +10,10 @@ from types import ModuleType
 
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hooks import frames
-from dpdoctor.hooks.imports import when_imported
+from dpdoctor.hooks.imports import on_failure, when_imported
 from dpdoctor.probe import guard
 from dpdoctor.probe.ending import Ending
-from dpdoctor.record.exchange import FOLDER_VARIABLE, Exchange, Settings
+from dpdoctor.record.exchange import FOLDER_VARIABLE, Exchange, Settings, check_torch
 from dpdoctor.record.trace import Trace
 
 
@@ -30,20 +30,20 @@ def start() -> None:
     trace = Trace(socket.gethostname(), os.getpid(), sys.version.split()[0])
     ending = Ending(exchange, trace)
     ending.watch()
+    on_failure(lambda module, error: ending.give_up(_explain(module, error)))
     when_imported("torch", lambda torch: _attach(torch, settings, ending))
+
+
+def _explain(module: str, error: Exception) -> str:
+    return str(error) if isinstance(error, DpdoctorError) else f"dpdoctor cannot attach to {module}: {error!r}."
 
 
 def _attach(torch: ModuleType, settings: Settings, ending: Ending) -> None:
     ending.trace.torch = str(torch.__version__)
+    check_torch(ending.trace.torch, settings.backend)
     frames.count_as_library(torch.__path__[0])
-    try:
-        from dpdoctor.backends.choice import install_backend
-        from dpdoctor.probe import watchers
-        from dpdoctor.probe.session import Session
+    from dpdoctor.backends.choice import install_backend
+    from dpdoctor.probe import watchers
+    from dpdoctor.probe.session import Session
 
-        session = Session(settings, install_backend(settings), ending)
-        watchers.install(session)
-    except DpdoctorError as error:
-        ending.give_up(str(error))
-    except Exception as error:
-        ending.give_up(f"dpdoctor cannot attach to torch {torch.__version__}: {error!r}.")
+    watchers.install(Session(settings, install_backend(settings), ending))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from dpdoctor.errors import DpdoctorError
 from dpdoctor.record import codec
 from dpdoctor.record.files import to_json, write_whole
 from dpdoctor.record.run import Backend
@@ -86,3 +88,15 @@ class Exchange:
     def _read(self, kind: type[T], name: str) -> T:
         with open(os.path.join(self.probe_files, name), encoding="utf-8") as file:
             return codec.decode(kind, json.load(file))
+
+
+def check_torch(version: str, backend: Backend) -> None:
+    """The launcher asks before the run where it can; the probe asks again of the torch that the script loads."""
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if backend == "cuda" and release < (2, 4):
+        raise DpdoctorError(f"torch {version} is too old to measure.", "Install torch 2.4 or later.")
+    if backend == "simulated" and release < (2, 10):
+        raise DpdoctorError(
+            f"torch {version} is too old to simulate GPUs.",
+            "Install torch 2.10 or later, or measure on real GPUs with --backend cuda.",
+        )

@@ -51,6 +51,22 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     if version > FORMAT:
         raise BadInput(f"{path} has format {version}, and this dpdoctor reads up to {FORMAT}.", "Upgrade dpdoctor.")
     try:
-        return codec.decode(Run, data)
+        run = codec.decode(Run, data)
+        _check_references(run)
     except codec.Malformed as error:
         raise BadInput(f"{path} is damaged: {error}.", way_out) from None
+    return run
+
+
+def _check_references(run: Run) -> None:
+    """The places and numbers by which one part of a run points at another."""
+    if any(share.device not in range(len(run.devices)) for phase in run.phases for share in phase.devices):
+        raise codec.Malformed("names a GPU that is not there", "phases")
+    seen = {view for device in run.devices for view in device.seen_as.items()}
+    had = {(process, index) for process, trace in enumerate(run.processes) for index in range(len(trace.gpus))}
+    if seen != had or any(min(d.peak_allocated_bytes, d.peak_reserved_bytes) < 0 for d in run.devices):
+        raise codec.Malformed("does not match the processes", "devices")
+    if any(row.bytes not in range(device.peak_allocated_bytes + 1) for device in run.devices for row in device.at_peak):
+        raise codec.Malformed("has a row that does not fit its peak", "devices.at_peak")
+    if run.speed_up is not None and len(run.speed_up) != 2:
+        raise codec.Malformed("should have 2 items", "speed_up")

@@ -57,7 +57,9 @@ def verdict(run: Run) -> str:
         peak += f", {run.imbalance:.1f}× the others." if run.imbalance >= _BALANCED else "; the GPUs are balanced."
     else:
         peak += "."
-    if idle:
+    if top.needed_bytes:
+        peak = f"{gpu_label(run, top)} would peak at {format_size(top.needed_bytes)} with no limit."
+    elif idle and not run.script.error:
         numbers = ", ".join(str(device.index) for device in idle)
         peak += f" GPU {numbers} holds nothing." if len(idle) == 1 else f" GPUs {numbers} hold nothing."
     loud = [finding for finding in run.findings if finding.severity != "note"]
@@ -88,8 +90,8 @@ def obstacle(run: Run) -> ScriptError | None:
 def failed_rank(run: Run) -> Trace | None:
     """The process whose error the script's launcher passed on."""
     error = run.script.error
-    sites = [trace for trace in run.processes if trace.error and error and trace.error.line == error.line]
-    return sites[0] if sites else None
+    failed = [trace for trace in run.processes if trace.error and error and trace.error.line == error.line]
+    return min(failed, key=lambda trace: trace.saved_at, default=None)
 
 
 def summary_of(error: ScriptError) -> str:
@@ -109,7 +111,7 @@ def out_of_memory(run: Run) -> str | None:
     for process, trace in enumerate(run.processes):
         failure = trace.out_of_memory
         if failure and died_of_memory(trace):
-            device = next(found for found in run.devices if found.seen_as.get(process) == failure.device)
+            device = next((d for d in run.devices if d.seen_as.get(process) == failure.device), highest(run))
             room = f" of its {format_size(device.limit_bytes)}" if device.limit_bytes else ""
             text = (
                 f"{gpu_label(run, device)} ran out of memory asking for {format_size(failure.requested_bytes)} more, "

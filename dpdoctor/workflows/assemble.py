@@ -66,11 +66,13 @@ def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
     if any(trace.obstacle for trace in traces):
         return Script(target.argv, None, "obstructed")
     own = next((trace.error for trace in traces if trace.pid == outcome.root_pid), None)
-    ranks = next((trace.error for trace in traces if trace.error and trace.gpus and trace.error.file), None)
+    # The first to fail: the others then fail in their collectives.
+    in_order = sorted(traces, key=lambda trace: trace.saved_at)
+    ranks = next((trace.error for trace in in_order if trace.error and trace.error.file and trace.torch), None)
     error = dataclasses.replace(own or ranks or _from_status(outcome.exit_status))
     if error.type == "KeyboardInterrupt":
         return Script(target.argv, None, "interrupted")
-    if ranks is not None and own is not ranks:
+    if ranks is not None and own is not ranks and not any(t.gpus and t.error is own and t.steps for t in traces):
         # A launcher only passes the news on. The line that matters is the rank's.
         error.file, error.line = ranks.file, ranks.line
     return Script(target.argv, error, "failed")

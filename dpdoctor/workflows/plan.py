@@ -12,15 +12,13 @@ from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS, GpuModel, find_model, 
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild
 from dpdoctor.record.cards import Card
-from dpdoctor.record.exchange import Settings
+from dpdoctor.record.exchange import Settings, check_torch
 from dpdoctor.units import GIB, MIB, counted, format_size
 
 DEFAULT_STEPS = 5
 DEFAULT_SIMULATED_GPUS = 4
 MOST_GPUS = 64
 
-_OLDEST_TO_SIMULATE = (2, 10)
-_OLDEST_TO_MEASURE = (2, 4)
 # More than a desktop's windows take. It marks a card as busy where NVML lists no processes.
 _BUSY_BYTES = 3 * GIB // 2
 
@@ -78,15 +76,12 @@ def make_plan(options: Options, target: Target, cards: list[Card] | None, build:
         limits=list(options.gpu_memory),
         user_paths=target.user_paths,
     )
+    if build is not None:
+        check_torch(build.version, settings.backend)
     if settings.backend == "cuda":
         _check_measurable(options, gpus, None if cards is None else visible, build, asked_model, real_model)
         return Plan(settings, _show_only(gpus, variable, None if cards is None else len(visible)))
 
-    if build is not None and build.release < _OLDEST_TO_SIMULATE:
-        raise DpdoctorError(
-            f"torch {build.version} is too old to simulate GPUs" + (f", and {reason}." if reason else "."),
-            "Install torch 2.10 or later, or measure on real GPUs with --backend cuda.",
-        )
     settings.gpus = gpus or (len(visible) if len(visible) > 1 else DEFAULT_SIMULATED_GPUS)
     settings.gpus_are_fixed, settings.visible_at_launch = gpus is not None, variable
     settings.real_values = options.real_values
@@ -154,8 +149,6 @@ def _check_measurable(
         raise DpdoctorError(
             f"torch {build.version} is a CPU build, so it cannot use real GPUs.", f"Install a CUDA build. {instead}"
         )
-    if build is not None and build.release < _OLDEST_TO_MEASURE:
-        raise DpdoctorError(f"torch {build.version} is too old to measure.", "Install torch 2.4 or later.")
     if visible is not None and gpus is not None and 0 < len(visible) < gpus:
         raise BadInput(f"This machine shows {counted(len(visible), 'GPU')}, not {gpus}.", f"Ask for fewer. {instead}")
     if asked is not None and real is not None and asked != real:

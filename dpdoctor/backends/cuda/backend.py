@@ -127,8 +127,9 @@ class CudaBackend:
         torch.cuda.memory._record_memory_history(None)
         self._record()
         events: list[MemoryEvent] = []
+        max_split = snapshot.get("allocator_settings", {}).get("max_split_size", -1)
         for device, entries in enumerate(snapshot["device_traces"]):
-            history = self._histories.setdefault(device, History(device))
+            history = self._histories.setdefault(device, History(device, max_split if max_split > 0 else None))
             events += history.read(entries, torch.backends.cudnn.benchmark)
             events += history.reconcile([part for part in snapshot["segments"] if part["device"] == device])
         if last:

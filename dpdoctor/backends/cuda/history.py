@@ -22,8 +22,8 @@ _RELEASES_A_SEGMENT = ("segment_free", "segment_unmap")
 
 
 class History:
-    def __init__(self, device: int) -> None:
-        self._device = device
+    def __init__(self, device: int, max_split_bytes: int | None = None) -> None:
+        self._device, self._max_split_bytes = device, max_split_bytes
         self._sizes: dict[int, int] = {}
         self._segment_ends: dict[int, int] = {}
         # Where free space stops: at each block in use, and at each segment's end.
@@ -89,7 +89,8 @@ class History:
         place = bisect.bisect_right(self._walls, address)
         if size > MIB and not self._expandable and place < len(self._walls):
             room = self._walls[place] - address
-            size = room if 0 <= room - size <= MIB else size
+            never_split = self._max_split_bytes is not None and size >= self._max_split_bytes
+            size = room if room >= size and (room - size <= MIB or never_split) else size
         self._walls.insert(place, address)
         return size
 

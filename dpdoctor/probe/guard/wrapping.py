@@ -62,7 +62,7 @@ def wrap_on_import(module: str, name: str, wrap: Callable[[Any], Function]) -> N
         for part in owners:
             owner = getattr(owner, part, None)
         original = getattr(owner, attribute, None)
-        if original is None:
+        if owner is None or original is None:
             return
         wrapper: Any = wrap(original)
         if isinstance(original, type):
