@@ -28,7 +28,7 @@ def category_of(block: Block) -> str:
         # On a real GPU this is all that is known of a workspace: nothing else was made while it lived.
         if block.phase in _KERNEL_PHASES:
             return "workspace"
-    elif block.role is not None:
+    elif block.role is not None and block.role != "peer-copy":
         return block.role
     if block.uploaded and block.step > 0 and block.phase in ("other", "loss"):
         return "loss" if block.saved_by_loss or block.phase == "loss" else "input"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from dpdoctor.analysis.timeline import NEVER, Blocks, Change, freed_by, joined, scaled
-from dpdoctor.analysis.usage import Usage, shares
+from dpdoctor.analysis.usage import Usage, gathered_rows, shares
 from dpdoctor.record.trace import Call, Transfer
 
 _OPTIMIZER = ["optimizer-state", "optimizer-temporary"]
@@ -32,7 +32,7 @@ def loss_rows(blocks: Blocks, usage: Usage, call: Call) -> tuple[pd.Series[bool]
     here = usage.rows(blocks, outputs[0].device) & (blocks["step"] == call.step)
     passing = blocks["died"] <= usage.end_of_step(call.step + 1)
     of_call = here & (blocks["call"] == call.id)
-    gathered = of_call & (blocks["phase"] == "gather") & blocks["requested"].isin([o.bytes for o in outputs])
+    gathered = gathered_rows(blocks, usage, call, outputs)
     lasting = (blocks["category"] == "workspace") & (blocks["died"] == NEVER)
     working = of_call & blocks["phase"].isin(["loss", "loss-backward"]) & ~lasting
     targets = here & blocks["saved_by_loss"] & blocks["uploaded"] & (blocks["category"] == "loss")
@@ -40,8 +40,8 @@ def loss_rows(blocks: Blocks, usage: Usage, call: Call) -> tuple[pd.Series[bool]
 
 
 def _keeps_outputs(blocks: Blocks, usage: Usage) -> bool:
-    first = usage.calls[0]
-    made = usage.rows(blocks) & (blocks["call"] == first.id) & (blocks["phase"] == "gather")
+    first = next(filter(loss_outputs, usage.calls))
+    made = gathered_rows(blocks, usage, first, loss_outputs(first))
     return bool((made & (blocks["died"] > usage.end_of_step(first.step + 1))).any())
 
 

@@ -7,15 +7,20 @@ import builtins
 import copy
 import re
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dpdoctor.analysis import names
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Transfer
 
 _LIBRARIES = {"torch", "nn", "F", "np", "math"}
 _SETTINGS = re.compile(r"[A-Z][A-Z0-9_]*|args|opts?|cfg|config|hparams|device")
+_LOSS = re.compile(r"loss|entropy|crit|\bce\b|xent", re.IGNORECASE)
+# A second term, which is a mean over something other than the classified targets.
+_OTHER_MEANS = {"Mean", "MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
 
 _TEMPLATE = """\
 class WithLoss(torch.nn.Module):
@@ -25,11 +30,13 @@ class WithLoss(torch.nn.Module):
 
     def forward(self, {parameters}):
 {body}
-        return {returned}
 
-{name}_with_loss = torch.nn.DataParallel(WithLoss({wrapper}.module{passed}){options})
+{name} = torch.nn.DataParallel(
+    WithLoss({wrapper}.module{passed}){options})
 ...
 {use}"""
+# One value for each class, which must reach every replica whole.
+_PER_CLASS = ("weight", "pos_weight")
 
 
 @dataclass
@@ -40,6 +47,13 @@ class _Rewrite(ast.NodeTransformer):
     local: set[str] = field(default_factory=set)
     parameters: dict[str, str] = field(default_factory=dict)
     helpers: dict[str, str] = field(default_factory=dict)
+    buffers: dict[str, str] = field(default_factory=dict)
+
+    def visit_keyword(self, node: ast.keyword) -> ast.AST:
+        if node.arg not in _PER_CLASS or not _is_reference(node.value):
+            return self.generic_visit(node)
+        attribute = self.buffers.setdefault(ast.unparse(node.value), node.arg)
+        return ast.keyword(node.arg, ast.parse(f"self.{attribute}", mode="eval").body)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         function = ast.unparse(node.func)
@@ -82,57 +96,119 @@ def _is_reference(node: ast.expr) -> bool:
     return _is_reference(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
 
 
-def loss_inside_code(run: Run, usage: Usage, loss_sites: list[Site], is_sum: bool) -> str:
+def loss_inside_code(run: Run, usage: Usage, output: Transfer, loss_sites: list[Site]) -> str:
     call, statements = _loss_statements(run, usage, loss_sites)
-    rewrite = _Rewrite(call)
-    body = []
-    for statement in statements:
-        statement = copy.deepcopy(statement)
+    rewrite, body = _Rewrite(call), []
+    for statement in map(copy.deepcopy, statements):
         assert isinstance(statement, ast.Assign | ast.AugAssign)
         statement.value = rewrite.visit(names.without_moves(statement.value))
         rewrite.local |= names.names_bound(statement)
-        body.append(ast.unparse(statement))
+        body.append(statement)
     loss, wrapper = names.assigned(statements[-1]), ast.unparse(call.func).removesuffix(".forward")
-    name = re.sub(r"\W+", "_", wrapper.removeprefix("self.")).strip("_")
-    passed, parameters = list(rewrite.parameters) or ["inputs"], list(rewrite.parameters.values()) or ["inputs"]
-    invocation = f"{name}_with_loss({', '.join(passed)})"
+    owner = "self." if wrapper.startswith("self.") else ""
+    name = owner + re.sub(r"\W+", "_", wrapper.removeprefix("self.")).strip("_") + "_with_loss"
+    invocation = f"{name}({', '.join(rewrite.parameters)})"
     dim = usage.wrapper.dim
-    if is_sum:
-        returned, use = f"{loss}.reshape(1{', 1' * dim})", f"{loss} = {invocation}.sum()"
+    shaped = f"reshape(1{', 1' * dim})"
+    count = _count(usage, output, body)
+    if count is None:
+        ending, use = [f"return {loss}.{shaped}"], [f"{loss} = {invocation}.sum()"]
     else:
-        returned = f"{loss}.reshape(1{', 1' * dim}) * {_rows(parameters[0], dim)}"
-        use = (
-            f"{loss} = {invocation}.sum() / {_rows(passed[0], dim)}\n"
-            "# That weighs each GPU by its rows. With ignored targets or class weights,\n"
-            "# return each GPU's sum and count, and divide their totals."
-        )
+        ending = [
+            f"count = torch.as_tensor({count}).to({loss}.device).detach()",
+            f"return torch.where(count > 0, {loss} * count, 0).{shaped}, count.{shaped}",
+        ]
+        use = [f"sums, counts = {invocation}", f"{loss} = sums.sum() / counts.sum()"]
+    stored = [f"self.{helper} = {helper}" for helper in rewrite.helpers.values()]
+    stored += [f'self.register_buffer("{buffer}", {buffer})' for buffer in rewrite.buffers.values()]
+    given = rewrite.helpers | rewrite.buffers
     is_default = usage.wrapper.devices == [gpu.index for gpu in usage.trace.gpus]
+    options = "" if is_default else f", {wrapper}.device_ids"
+    if output.device != usage.home:
+        options += f", output_device={output.device}"
     return _TEMPLATE.format(
-        helpers="".join(f", {helper}" for helper in rewrite.helpers.values()),
-        stored="".join(f"\n        self.{helper} = {helper}" for helper in rewrite.helpers.values()),
-        parameters=", ".join(parameters),
-        body=textwrap.indent("\n".join(body), " " * 8),
-        returned=returned,
+        helpers="".join(f", {attribute}" for attribute in given.values()),
+        stored="".join(f"\n        {line}" for line in stored),
+        parameters=", ".join(rewrite.parameters.values()),
+        body=textwrap.indent("\n".join([*map(ast.unparse, body), *ending]), " " * 8),
         name=name,
         wrapper=wrapper,
-        passed="".join(f", {helper}" for helper in rewrite.helpers),
-        options=("" if is_default else f", {wrapper}.device_ids") + (f", dim={dim}" if dim else ""),
-        use=use,
+        passed="".join(f", {expression}" for expression in given) + (f").cuda({usage.home}" if given else ""),
+        options=options + (f", dim={dim}" if dim else ""),
+        use="\n".join([*use, *_caveats(run, usage, output, statements)]),
     )
 
 
-def _rows(tensor: str, dim: int) -> str:
-    return f"{tensor}.size({dim})" if dim else f"len({tensor})"
+def _count(usage: Usage, output: Transfer, body: list[ast.Assign | ast.AugAssign]) -> str | None:
+    """Code for what a replica's loss is a mean over, so that unequal chunks are weighed right. None for a sum."""
+    last = body[-1].value
+    if output.loss_reduction == "sum":
+        if isinstance(last, ast.BinOp) and isinstance(last.op, ast.Div):
+            is_counted = any(isinstance(node, ast.Call | ast.Subscript) for node in ast.walk(last.right))
+            return ast.unparse(last.right) if is_counted else None
+        if "Div" not in output.loss_ops:
+            return None
+    calls = [call for statement in body for call in names.calls_in(statement)]
+    (forward, *_) = (call for call in calls if ast.unparse(call.func) == "self.net")
+    losses = [
+        call for call in calls if call is not forward and len(call.args) > 1 and _LOSS.search(ast.unparse(call.func))
+    ]
+    if output.ignored_target is not None and len(losses) == 1 and not _OTHER_MEANS.intersection(output.loss_ops):
+        targets = losses[0].args[1]
+        counted = ast.Compare(targets, [ast.NotEq()], [ast.Constant(output.ignored_target)])
+        if not output.weighs_classes:
+            return f"({ast.unparse(counted)}).sum()"
+        weights = next(
+            (k.value for k in losses[0].keywords if k.arg == "weight"), ast.Attribute(losses[0].func, "weight")
+        )
+        return f"{ast.unparse(ast.Subscript(weights, ast.Subscript(targets, counted)))}.sum()"
+    return f"{_batch_argument(usage, forward)}.size({usage.wrapper.dim})"
+
+
+def _batch_argument(usage: Usage, forward: ast.Call) -> str:
+    """Code for a tensor that the model is given, which may sit inside a dict or a list."""
+    for tensor in usage.typical.inputs:
+        found = re.fullmatch(r"(args|kwargs)\[(.+?)\](.*)", tensor.path)
+        if found is None:
+            continue
+        kind, key, rest = found.groups()
+        given = {str(place): value for place, value in enumerate(forward.args)} if kind == "args" else {}
+        given |= {repr(keyword.arg): keyword.value for keyword in forward.keywords if kind == "kwargs"}
+        if key in given and isinstance(value := given[key], ast.Starred):
+            return f"{ast.unparse(value.value)}[0]{rest}"
+        if key in given:
+            return ast.unparse(ast.Attribute(given[key], "_")).removesuffix("._") + rest
+        if "None" in given:
+            return f"{ast.unparse(given['None'])}[{key}]{rest}"
+    return ast.unparse(forward.args[0]) if forward.args else "inputs"
+
+
+def _caveats(run: Run, usage: Usage, output: Transfer, statements: list[ast.stmt]) -> Iterator[str]:
+    moved = {ast.dump(statement) for statement in statements}
+    gone = set().union(*map(names.names_bound, statements[:-1])) - names.names_bound(statements[-1])
+    site = usage.typical.site
+    for line in names.lines_reading(run, site, gone):
+        statement = site and names.statement_at(run, Site(site.file, line))
+        if statement and ast.dump(statement) not in moved:
+            yield f"# Line {line} reads the outputs too: move that work inside, and return its result."
+    if output.loss_reduction == "sum" and "Div" in output.loss_ops and not isinstance(statements[-1].value, ast.BinOp):  # type: ignore[attr-defined]
+        yield "# If the loss is a ratio of sums over the batch, return both sums and divide outside."
+    if usage.wrapper.dim:
+        yield f"# The targets need their batch in dimension {usage.wrapper.dim} as well."
 
 
 def _loss_statements(run: Run, usage: Usage, loss_sites: list[Site]) -> tuple[ast.Call, list[ast.stmt]]:
     """The statements from the wrapper's call to the loss, or a general pair if they cannot be followed."""
     call, first = names.wrapper_call(run, usage), names.statement_at(run, usage.typical.site)
+    first = _as_assignment(first)
     if call is not None and isinstance(first, ast.Assign) and usage.typical.site is not None:
         chain, derived = [first], names.names_bound(first)
         file, line = usage.typical.site
         for site in sorted(site for site in loss_sites if site.file == file and site.line > line):
             statement = names.statement_at(run, site)
+            # In `(loss * scale).backward()` the loss is complete already.
+            if isinstance(statement, ast.Return) or len(chain) == 1 and _is_only_the_call(first, call):
+                statement = _as_assignment(statement)
             repeats = statement is not None and ast.dump(statement) == ast.dump(chain[-1])
             if (
                 isinstance(statement, ast.Assign | ast.AugAssign)
@@ -142,10 +218,25 @@ def _loss_statements(run: Run, usage: Usage, loss_sites: list[Site]) -> tuple[as
                 chain.append(statement)  # type: ignore[arg-type]
                 derived |= names.names_bound(statement)
         needed = _leading_to_backward(run, usage, list(chain))
-        if needed and needed[0] is first and (len(needed) > 1 or first.value is not call):
+        if needed and needed[0] is first and (len(needed) > 1 or not _is_only_the_call(first, call)):
             return call, needed
     general = ast.parse(f"outputs = {names.wrapper_name(run, usage)}(inputs)\nloss = criterion(outputs, targets)").body
     return names.calls_in(general[0])[0], general
+
+
+def _is_only_the_call(statement: ast.Assign, call: ast.Call) -> bool:
+    return ast.dump(statement.value) == ast.dump(call)
+
+
+def _as_assignment(statement: ast.stmt | None) -> ast.stmt | None:
+    """`return criterion(...)` and `criterion(...).backward()` name no loss, so they get one."""
+    match statement:
+        case (
+            ast.Return(value=ast.expr() as value)
+            | ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Call() | ast.BinOp() as value, attr="backward")))
+        ) if not isinstance(value, ast.Tuple) and "scaler" not in ast.unparse(value):
+            return ast.parse(f"loss = {ast.unparse(value)}").body[0]
+    return statement
 
 
 def _leading_to_backward(run: Run, usage: Usage, chain: list[ast.stmt]) -> list[ast.stmt]:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import copy
+import re
 import warnings
 
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
+
+_MODEL = re.compile(r"model|net", re.IGNORECASE)
+_OBJECT = re.compile(r"(self\.)?\w+(\[.*\])?")
 
 
 def statement_at(run: Run, site: Site | None) -> ast.stmt | None:
@@ -54,6 +59,21 @@ def wrapper_name(run: Run, usage: Usage) -> str:
     return (construction(run, usage) and assigned(statement_at(run, usage.wrapper.site))) or "model"
 
 
+def wrapped_module(run: Run, usage: Usage) -> str:
+    """The expression that is handed to the wrapper, with no move to a GPU."""
+    built = construction(run, usage)
+    return ast.unparse(without_moves(built.args[0])) if built and built.args else wrapper_name(run, usage)
+
+
+def lines_reading(run: Run, after: Site | None, variables: set[str]) -> list[int]:
+    """The lines soon after this one, of those that the run points at, that read any of these variables."""
+    if after is None:
+        return []
+    near = [found for found in run.excerpts if found.file == after.file and 0 < found.first_line - after.line < 30]
+    statements = {found.first_line: statement_at(run, Site(found.file, found.line)) for found in near}
+    return sorted(line for line, statement in statements.items() if statement and names_read(statement) & variables)
+
+
 def wrapper_call(run: Run, usage: Usage) -> ast.Call | None:
     """The expression that calls the wrapper. Inside a function it may go by another name."""
     statement = statement_at(run, usage.typical.site)
@@ -61,10 +81,10 @@ def wrapper_call(run: Run, usage: Usage) -> ast.Call | None:
     for call in calls:
         if ast.unparse(call.func).removesuffix(".forward") == name:
             return call
-    plain = [call for call in calls if call.args or call.keywords]
-    plain = [call for call in plain if not is_move(call) and not calls_in(call.func)]
+    plain = [call for call in objects_called(statement) if call.args or call.keywords]
+    likely = [call for call in plain if _MODEL.search(ast.unparse(call.func))]
     # The innermost: a loss may be wrapped around it.
-    return plain[-1] if plain and isinstance(statement, ast.Assign | ast.Return) else None
+    return next(iter(likely or plain), None)
 
 
 def is_move(node: ast.AST) -> bool:
@@ -88,3 +108,11 @@ def without_moves(node: ast.AST, only: set[str] | None = None) -> ast.AST:
 
     stripped: ast.AST = Strip().visit(copy.deepcopy(node))
     return stripped
+
+
+def objects_called(node: ast.AST | None) -> list[ast.Call]:
+    """The calls that may be of a module, in the order in which they run."""
+    found = [call for child in ast.iter_child_nodes(node) for call in objects_called(child)] if node else []
+    if isinstance(node, ast.Call) and _OBJECT.fullmatch(name := ast.unparse(node.func)) and not hasattr(builtins, name):
+        found.append(node)
+    return found

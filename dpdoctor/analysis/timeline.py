@@ -20,6 +20,7 @@ Change = Callable[[Blocks], Blocks]
 _COLUMNS = {
     "process": int, "device": int, "size": float, "requested": int, "born": float, "died": float, "category": object,
     "phase": object, "step": int, "call": int, "file": object, "line": int, "uploaded": bool, "saved_by_loss": bool,
+    "from_peer": bool,
 }  # fmt: skip
 
 
@@ -36,7 +37,7 @@ class Timeline:
                 process, block.device, block.size, block.requested, block.born,
                 NEVER if block.died is None else block.died,
                 category_of(block), block.phase, block.step, -1 if block.call is None else block.call,
-                *(block.site or ("", 0)), block.uploaded, block.saved_by_loss,
+                *(block.site or ("", 0)), block.uploaded, block.saved_by_loss, block.role == "peer-copy",
             )
             for process, trace in enumerate(run.processes)
             for block in trace.blocks

@@ -9,6 +9,7 @@ from functools import cached_property
 import pandas as pd
 
 from dpdoctor.analysis.timeline import NEVER, Blocks
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Span, Trace, Transfer, Wrapper
 
@@ -67,3 +68,25 @@ def shares(transfer: Transfer) -> dict[int, float]:
     """Each device's fraction of the rows."""
     rows = sum(transfer.chunks.values())
     return {device: count / max(rows, 1) for device, count in transfer.chunks.items()}
+
+
+def site_of_call(trace: Trace, call: int) -> Site | None:
+    return next((span.site for span in trace.spans if span.call == call and span.site), None)
+
+
+def under_trainer(trace: Trace) -> bool:
+    """Hugging Face's Trainer builds the wrapper and runs the loop, so a cure must be in its terms."""
+    return "transformers" in trace.frameworks
+
+
+def gathered_rows(blocks: Blocks, usage: Usage, call: Call, outputs: list[Transfer]) -> pd.Series[bool]:
+    """The blocks of these outputs of the call. Outputs of one size are gathered in order."""
+    made = blocks[usage.rows(blocks) & (blocks["call"] == call.id) & (blocks["phase"] == "gather")].sort_values("born")
+    labels = []
+    for output in outputs:
+        alike = [other for other in call.outputs if other.bytes == output.bytes]
+        place = next(place for place, other in enumerate(alike) if other is output)
+        matches = made.index[(made["requested"] == output.bytes) & (made["device"] == output.device)]
+        # Another cure may have taken some of them out already.
+        labels += list(matches[place : place + 1] if len(matches) >= len(alike) else matches[-1:])
+    return pd.Series(blocks.index.isin(labels), blocks.index)

@@ -24,7 +24,7 @@ class Block:
     died: int | None
     phase: str
     step: int
-    # The wrapper call that was under way, or whose output the phase was working on.
+    # The id of the `Call` or `DirectCall` that was under way, or whose output the phase was working on.
     call: int | None = None
     site: Site | None = None
     shape: Shape | None = None
@@ -57,7 +57,7 @@ class Span:
 
 @dataclass
 class Layer:
-    """A module with parameters of its own, and its work in one forward pass of the whole batch."""
+    """A module with parameters or buffers of its own, and its work in one forward pass of the whole batch."""
 
     path: str
     type: str
@@ -70,6 +70,22 @@ class Layer:
     precision: Literal["float32", "tf32", "half"] = "float32"
     # Its place in the order in which layers first ran.
     order: int | None = None
+    # Parameters and buffers: Python handles each one for each replica.
+    tensors: int = 0
+    buffer_bytes: int = 0
+    weight_shape: tuple[int, ...] = ()
+    # Another layer has the same parameter.
+    tied: bool = False
+    input_bytes: int = 0
+    output_bytes: int = 0
+    # Time steps × layers × directions of an RNN, which run one after another whatever the batch.
+    cells: int = 0
+    # One for each shape of convolution that it ran. cuDNN plans for each.
+    convolutions: list[str] = field(default_factory=list)
+    # The paths of the modules around it that were called, and so could be wrapped.
+    called_within: list[str] = field(default_factory=list)
+    # What it returned is what the wrapped module returned.
+    gives_result: bool = False
 
 
 @dataclass
@@ -104,6 +120,11 @@ class Transfer:
     got_gradient: bool = False
     loss_ops: list[str] = field(default_factory=list)
     feeds_parameters: bool = False
+    # How the loss joins its samples, where its last reduction says.
+    loss_reduction: Literal["mean", "sum"] | None = None
+    # Of a classification loss: the target that it leaves out, and whether it weighs the classes.
+    ignored_target: int | None = None
+    weighs_classes: bool = False
 
 
 @dataclass
@@ -119,6 +140,31 @@ class Call:
     devices: list[int] = field(default_factory=list)
     inputs: list[Transfer] = field(default_factory=list)
     outputs: list[Transfer] = field(default_factory=list)
+    # The module's mode, as set by `train()` and `eval()`.
+    training: bool | None = None
+
+
+@dataclass
+class DirectCall:
+    """Every call, by one route, of a module that no DataParallel was running. Its spans have its line."""
+
+    # From -2 downwards, so that no `Call` has the same.
+    id: int
+    module_type: str
+    training: bool
+    parameter_bytes: int
+    trainable_bytes: int
+    # Of its largest input.
+    shape: Shape | None = None
+    device: int | None = None
+    # The devices of a DataParallel that was built around this module, or around one that holds it.
+    wrapped_for: list[int] = field(default_factory=list)
+    holds_wrapper: bool = False
+    calls: int = 0
+    # How many of the calls built a graph, and how many of those a backward pass went through.
+    graphs: int = 0
+    graphs_used: int = 0
+    output_bytes: int = 0
 
 
 @dataclass
@@ -213,6 +259,14 @@ class Trace:
     gpus: list[Gpu] = field(default_factory=list)
     wrappers: list[Wrapper] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
+    direct_calls: list[DirectCall] = field(default_factory=list)
+    # Of every module that was alive, on a GPU or not.
+    parameter_bytes: int = 0
+    trainable_bytes: int = 0
+    # The packages, other than torch, that stood between the script and its training.
+    frameworks: list[str] = field(default_factory=list)
+    # The devices on which a DDP rank had a CUDA context.
+    contexts: list[int] = field(default_factory=list)
     loaders: list[Loader] = field(default_factory=list)
     # A long run keeps its first steps, its last, and those in which a GPU peaked.
     calls: list[Call] = field(default_factory=list)

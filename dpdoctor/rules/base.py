@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.basics import Site
-from dpdoctor.record.run import Basis, Kind, Run, Severity
+from dpdoctor.record.run import Basis, Device, Kind, Run, Severity
 from dpdoctor.units import MIB
 
 
@@ -20,7 +20,11 @@ class Evidence:
 
     def gpu(self, usage: Usage, device: int) -> str:
         """As the report names it."""
-        return f"GPU {self.run.devices[self.timeline.place_of(usage.process, device)].index}"
+        return f"GPU {self.device(usage.process, device).index}"
+
+    def device(self, process: int, device: int) -> Device:
+        """The GPU that this process knew by this number."""
+        return self.run.devices[self.timeline.place_of(process, device)]
 
     def memory_severity(self, saving: int) -> Severity | None:
         highest = self.run.highest_peak

@@ -23,11 +23,21 @@ import ast
 from collections.abc import Iterator
 
 from dpdoctor.analysis import cures, names
-from dpdoctor.analysis.usage import Usage, shares
+from dpdoctor.analysis.usage import Usage, shares, under_trainer
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import format_shape, format_size
+
+_FOR_TRAINER = """\
+class HostInputsTrainer(Trainer):
+    def get_train_dataloader(self):
+        loader = super().get_train_dataloader()
+        loader.device = None
+        return loader
+
+    def _prepare_inputs(self, inputs):
+        return inputs if self.model.training else super()._prepare_inputs(inputs)"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -53,7 +63,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             "Given a host tensor, the wrapper copies each chunk straight to its GPU."
         )
         sites = sorted({site for _, site in inputs})
-        yield Diagnosis(severity, site, message, "\n".join(_fix(evidence.run, usage, site) for site in sites), cure)
+        fix = "\n".join(_fix(evidence.run, usage, site) for site in sites)
+        yield Diagnosis(severity, site, message, _FOR_TRAINER if under_trainer(usage.trace) else fix, cure)
 
 
 def _argument(run: Run, usage: Usage, path: str) -> ast.expr | None:
@@ -89,10 +100,12 @@ def _fix(run: Run, usage: Usage, site: Site) -> str:
             f"# line {site.line}: leave the batch on the host, and pass it to {names.wrapper_name(run, usage)} as it is"
         )
     only = None
-    if len(moves) > 1 and call is not None:
+    if len(moves) > 1:
         # Labels moved on the same line are still needed on the GPU.
-        only = _moved_for(call, statement, moves)
+        only = _moved_for(call, statement, moves) if call else set()
     cured = names.without_moves(statement, only)
+    if ast.dump(cured) == ast.dump(statement):
+        return f"# line {site.line}: leave the model's inputs on the host"
     if isinstance(cured, ast.Assign) and names.assigned(cured) == ast.unparse(cured.value):
         return f"# line {site.line}: delete `{ast.unparse(statement)}`"
     return f"# line {site.line}\n{ast.unparse(cured)}"
@@ -104,7 +117,8 @@ def _moved_for(call: ast.Call, statement: ast.stmt, moves: list[ast.expr]) -> se
         case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
             pairs = zip(targets, values, strict=False)
             passed |= {ast.unparse(names.without_moves(value)) for name, value in pairs if ast.unparse(name) in passed}
-    return {ast.unparse(move) for move in moves} & passed
+    # The call may take a view of what was moved, as in `model(frames.flatten(0, 1))`.
+    return {ast.unparse(move) for move in moves} & (passed | names.names_read(call))
 
 
 RULE = Rule("input-on-gpu0", "memory", check)

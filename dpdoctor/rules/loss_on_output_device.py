@@ -24,13 +24,19 @@ from collections.abc import Iterator
 
 from dpdoctor.analysis import cures
 from dpdoctor.analysis.loss_code import loss_inside_code
-from dpdoctor.analysis.usage import Usage
+from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
-from dpdoctor.units import format_shape, format_size
+from dpdoctor.units import MIB, format_shape, format_size
 
 # A loss with these in it compares samples with each other, so a chunk's loss is not a part of the whole.
 _ACROSS_SAMPLES = {"Mm", "Addmm", "Cdist", "EuclideanDist", "Pdist", "Sort", "NativeBatchNorm", "CudnnBatchNorm"}
+
+_FOR_TRAINER = """\
+# Have the model's forward take `labels` and return only {"loss": loss} in training.
+# label_smoothing_factor, compute_loss_func and a compute_loss of your own all take
+# the loss out of the replicas: move their work into forward.
+TrainingArguments(..., label_smoothing_factor=0.0)"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -54,8 +60,11 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"there. Computed inside the wrapper, each GPU holds only its share. "
             f"{_about_output_device(evidence, usage)}"
         )
-        is_sum = largest.loss_ops[-1] == "Sum"
-        fix = loss_inside_code(evidence.run, usage, list(set(sites)), is_sum)
+        fix = loss_inside_code(evidence.run, usage, largest, list(set(sites)))
+        # Where the loss's own line moves them, the code above has dealt with it.
+        targets = loss[loss["uploaded"] & (loss["size"] >= MIB) & ~loss["line"].isin([site.line for site in sites])]
+        fix += "".join(f"\n# Line {line}: leave the targets on the host." for line in sorted(set(targets["line"])))
+        fix = _FOR_TRAINER if under_trainer(usage.trace) else fix
         yield Diagnosis(severity, sites[0] if sites else usage.typical.site, message, fix, cure)
 
 

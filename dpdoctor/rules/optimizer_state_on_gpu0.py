@@ -21,48 +21,50 @@ GPU all of it. Or take an optimizer with less state.
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis import cures, names
+from dpdoctor.analysis import cures
+from dpdoctor.analysis.ddp_port import ddp_code, port_of
 from dpdoctor.analysis.timeline import Blocks, Change
-from dpdoctor.analysis.usage import Usage, is_trained
-from dpdoctor.record.run import Run
+from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.trace import Optimizer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import format_size
 
+_FOR_TRAINER = """\
+# Adafactor keeps almost no state, but trains differently.
+TrainingArguments(..., optim="adafactor")
+# Or keep the optimizer and shard it: launch with torchrun, and set fsdp="shard_grad_op"."""
+
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    trained = [usage for usage in evidence.usages if is_trained(usage.typical)]
-    if not trained:
+    port, timeline = port_of(evidence.usages), evidence.timeline
+    if port is None or port.optimizer is None:
         return
-    usage, timeline = max(trained, key=lambda usage: usage.trainable_bytes), evidence.timeline
-    optimizers = [optimizer for optimizer in usage.trace.optimizers if optimizer.state_bytes]
-    if not optimizers:
+    usage, optimizer = port.usage, port.optimizer
+    severity = evidence.memory_severity(port.gain_of_sharding(timeline))
+    # Both rules' cure is the move to DDP, so only one of them speaks.
+    if severity is None or (
+        severity == "note" and evidence.memory_severity(port.gain_of_buckets(timeline)) == "warning"
+    ):
         return
-    optimizer = max(optimizers, key=lambda found: found.state_bytes)
-    shard = cures.optimizer_scaled(usage, cures.largest_shard(optimizer.parameter_sizes, usage.replicas))
-    ddp = cures.as_ddp([usage, *(other for other in trained if other is not usage and other.process == usage.process)])
-
-    def cure(blocks: Blocks) -> Blocks:
-        return ddp(shard(blocks))
-
-    # DDP also splits the loss and the inputs, which are other rules' to claim.
-    severity = evidence.memory_severity(min(timeline.saving(cure), timeline.saving(ddp, shard) - timeline.saving(ddp)))
-    if severity is None:
-        return
-    state = sum(found.state_bytes for found in optimizers)
+    state = sum(found.state_bytes for found in usage.trace.optimizers)
+    weights = sum(sum(found.parameter_sizes) for found in usage.trace.optimizers if found.state_bytes)
+    stateless = cures.optimizer_scaled(usage, 0)
     message = (
-        f"{optimizer.type} keeps {format_size(state)} of state for {format_size(sum(optimizer.parameter_sizes))} of "
+        f"{optimizer.type} keeps {format_size(state)} of state for {format_size(weights)} of "
         f"weights, all on {evidence.gpu(usage, usage.home)}. With DDP and ZeroRedundancyOptimizer each of "
-        f"{usage.replicas} GPUs keeps a share, and peaks at {format_size(max(timeline.peaks(cure)))}; DDP with the "
-        f"same optimizer would peak at {format_size(max(timeline.peaks(ddp)))} on each. Staying with DataParallel, "
-        f"an optimizer with no state would free {format_size(timeline.saving(cures.optimizer_scaled(usage, 0)))}"
+        f"{usage.replicas} GPUs keeps a share, and peaks at {format_size(max(timeline.peaks(port.sharded)))}; DDP with "
+        f"the same optimizer would peak at {format_size(max(timeline.peaks(port.plain)))} on each. Staying with "
+        f"DataParallel, an optimizer with no state would free {format_size(timeline.saving(stateless))}"
     )
-    if state > 1.5 * sum(optimizer.parameter_sizes):
+    if state > 1.5 * weights:
         message += f", and SGD with momentum {format_size(timeline.saving(_momentum_only(usage, optimizer)))}"
-    yield Diagnosis(severity, optimizer.site, message + ".", _fix(evidence.run, usage, optimizer), cure)
+    if under_trainer(usage.trace):
+        yield Diagnosis(severity, optimizer.site, message + ".", _FOR_TRAINER, stateless)
+    else:
+        fix = ddp_code(evidence.run, port, sharded=True)
+        yield Diagnosis(severity, optimizer.site, message + ".", fix, port.sharded)
 
 
 def _momentum_only(usage: Usage, optimizer: Optimizer) -> Change:
@@ -71,26 +73,6 @@ def _momentum_only(usage: Usage, optimizer: Optimizer) -> Change:
         return cures.optimizer_scaled(usage, sum(optimizer.parameter_sizes) / optimizer.state_bytes)(blocks)
 
     return change
-
-
-def _fix(run: Run, usage: Usage, optimizer: Optimizer) -> str:
-    model, statement = names.wrapper_name(run, usage), names.statement_at(run, optimizer.site)
-    built = names.construction(run, usage)
-    module = ast.unparse(names.without_moves(built.args[0])) if built and built.args else model
-    made = next((call for call in names.calls_in(statement) if ast.unparse(call.func).endswith(optimizer.type)), None)
-    arguments = [f"{model}.parameters()", f"torch.optim.{optimizer.type}"]
-    if made is not None and made.args:
-        rate = [f"lr={ast.unparse(made.args[1])}"] if len(made.args) > 1 else []
-        arguments = [ast.unparse(made.args[0]), ast.unparse(made.func), *rate, *map(ast.unparse, made.keywords)]
-    return (
-        f"# Launch with torchrun --nproc-per-node {usage.replicas}; each rank takes 1/{usage.replicas} of the batch.\n"
-        "from torch.distributed.optim import ZeroRedundancyOptimizer\n"
-        "from torch.nn.parallel import DistributedDataParallel\n"
-        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))\n'
-        'torch.distributed.init_process_group("nccl")\n'
-        f"{model} = DistributedDataParallel(\n    {module}.cuda(), gradient_as_bucket_view=True)\n"
-        f"{(made and names.assigned(statement)) or 'optimizer'} = ZeroRedundancyOptimizer(\n    {', '.join(arguments)})"
-    )
 
 
 RULE = Rule("optimizer-state-on-gpu0", "memory", check, restructures=True)

@@ -51,12 +51,18 @@ class _BackwardPasses:
         graph = LossGraph([root.grad_fn for _, root in tensors_in(roots)], self._gathered.keys())
         for node in graph.outputs:
             output = self._gathered[node][1]
-            output.loss_ops, output.feeds_parameters = graph.ops_above(node), graph.has_weights_above(node)
+            graph.describe(node, output)
         reached = [self._gathered[node] for node in graph.outputs]
         if reached and not any(output.feeds_parameters for _, output in reached):
             self._session.recognise(graph.saved_tensors(), SAVED_BY_LOSS)
             self._outputs_to_reach = len(reached)
             self._loss = self._session.enter("loss-backward", call=max(call.id for call, _ in reached))
+
+    def note_fed(self, inputs: Any) -> None:
+        """A frozen network leaves no weights in the graph, so what it is given is noted as it is called."""
+        if self._gathered:
+            for node in LossGraph([x.grad_fn for _, x in tensors_in(inputs)], self._gathered.keys()).outputs:
+                self._gathered[node][1].feeds_parameters = True
 
     def _leave_loss(self) -> None:
         loss, self._loss = self._loss, None
@@ -77,6 +83,7 @@ class _BackwardPasses:
 
 def watch(session: Session, gathered: Gathered, modules: Modules) -> None:
     passes = _BackwardPasses(session, gathered, modules)
+    modules.direct_calls.on_inputs.append(passes.note_fed)
 
     @wrap(torch.autograd, "backward")
     def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:

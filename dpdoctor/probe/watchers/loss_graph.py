@@ -9,9 +9,13 @@ from typing import Any
 
 import torch
 
+from dpdoctor.record.trace import Transfer
+
 # A longer graph is a model, not a loss.
 _MOST_NODES = 2000
 _RESHAPES = ("TBackward", "Transpose", "ToCopy", "View", "Permute", "Expand", "Reshape", "UnsafeView")
+# As torch numbers them in its loss functions; 0 is no reduction.
+_MEAN, _SUM = 1, 2
 
 
 class LossGraph:
@@ -32,13 +36,21 @@ class LossGraph:
                     seen.add(source)
                     pending.append(source)
 
-    def ops_above(self, output: Any) -> list[str]:
-        names = (type(node).__name__.partition("Backward")[0] for node in self._above(output))
-        return list(dict.fromkeys(names))
-
-    def has_weights_above(self, output: Any) -> bool:
-        """A layer outside the wrapper. A learned scale or a weight penalty is not one."""
-        return any(_is_weight(source) for node in self._above(output) for source in _sources(node))
+    def describe(self, node: Any, output: Transfer) -> None:
+        above = self._above(node)
+        output.loss_ops = list(dict.fromkeys(map(_op, above)))
+        # A layer outside the wrapper. A learned scale or a weight penalty is not one.
+        output.feeds_parameters |= any(_is_weight(source) for found in above for source in _sources(found))
+        for found in above:
+            reduction = getattr(found, "_saved_reduction", None)
+            if _op(found) == "Mean" or reduction == _MEAN:
+                output.loss_reduction = "mean"
+            elif (_op(found) == "Sum" or reduction == _SUM) and output.loss_reduction is None:
+                output.loss_reduction = "sum"
+            if _op(found).startswith("NllLoss") and reduction == _MEAN:
+                # Some versions hand a negative index over as an unsigned number.
+                output.ignored_target = (found._saved_ignore_index + 2**63) % 2**64 - 2**63
+                output.weighs_classes = getattr(found._raw_saved_weight, "data", None) is not None
 
     def saved_tensors(self) -> Iterator[torch.Tensor]:
         for node in {node for output in self.outputs for node in self._above(output)}:
@@ -56,6 +68,10 @@ class LossGraph:
                     seen.add(consumer)
                     found.append(consumer)
         return found[1:]
+
+
+def _op(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
 
 
 def _sources(node: Any) -> list[Any]:

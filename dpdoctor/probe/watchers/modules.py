@@ -13,8 +13,10 @@ from torch import nn
 from torch.nn.modules import module as module_hooks
 from torch.utils.hooks import RemovableHandle
 
+from dpdoctor.backends.tensors import size_of
 from dpdoctor.hooks import frames
 from dpdoctor.probe.session import Activity, Session
+from dpdoctor.probe.watchers.direct_calls import DirectCalls, has_layers
 from dpdoctor.record.basics import Site
 
 Observer = Callable[[nn.Module, Any, Any], None]
@@ -28,6 +30,8 @@ class Modules:
         self._sites: dict[int, Site | None] = {}
         self._open_call: tuple[int, Activity] | None = None
         self._hooks: list[RemovableHandle] = []
+        self._wrapper_is_training: bool | None = None
+        self.direct_calls = DirectCalls(session)
         module_hooks.register_module_parameter_registration_hook(session.shielded(self._parameter_made))
         session.before_drain.append(self.recognise_state)
         self._add_hooks()
@@ -48,6 +52,10 @@ class Modules:
         self._session.recognise((b for module in known for b in module._buffers.values()), "buffer")
         self._session.recognise(self._parameters(), "parameter")
         self.recognise_gradients()
+        parameters = {id(p): p for p in self._parameters() if not nn.parameter.is_lazy(p)}.values()
+        trace = self._session.trace
+        trace.parameter_bytes = sum(map(size_of, parameters))
+        trace.trainable_bytes = sum(size_of(parameter) for parameter in parameters if parameter.requires_grad)
 
     def recognise_gradients(self) -> None:
         self._session.recognise((p.grad for p in self._parameters() if p.is_leaf), "gradient")
@@ -60,6 +68,8 @@ class Modules:
     def replicas_running(self, observer: Observer | None) -> Iterator[None]:
         """Inside replicas, modules take torch's fast path unless there is an observer."""
         self._remove_hooks()
+        if self._session.calls:
+            self._session.calls[-1].training, self._wrapper_is_training = self._wrapper_is_training, None
         if observer is not None:
             self._hooks = [module_hooks.register_module_forward_hook(observer)]
         try:
@@ -85,22 +95,28 @@ class Modules:
 
     def _before_call(self, module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling() and self._open_call is None:
-            self._session.shielded(self._begin_call)(module)
+            self._session.shielded(self._begin_call)(module, args)
 
     def _after_call(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._open_call and self._open_call[0] == id(module):
             activity, self._open_call = self._open_call[1], None
-            self._session.afterwards("loss")
+            self._session.shielded(self.direct_calls.ended)(activity.call, output)
+            self._session.afterwards("loss", activity.call)
             self._session.leave(activity)
 
-    def _begin_call(self, module: nn.Module) -> None:
+    def _begin_call(self, module: nn.Module, args: Any) -> None:
         session = self._session
-        if session.within("data", "apply", "backward", "loss-backward") or isinstance(module, nn.DataParallel):
+        if session.within("data", "apply", "backward", "loss-backward"):
             return
-        # Losses and transforms are modules too, but have no parameters.
+        if isinstance(module, nn.DataParallel):
+            self._wrapper_is_training = module.training
+            return
+        # Losses and transforms are modules too, but have no parameters, or only a learned scale.
         if threading.get_ident() != session.driver_thread or next(module.parameters(), None) is None:
+            return
+        if session.current.phase == "loss" and not has_layers(module):
             return
         session.reach_point()
         if not session.timed:
             self.meet(module)
-        self._open_call = id(module), session.enter("forward")
+        self._open_call = id(module), session.enter("forward", call=self.direct_calls.began(module, args))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +32,7 @@ class _Optimizers:
             record = self._records[optimizer] = trace.Optimizer(type(optimizer).__name__, frames.user_site())
             if len(self._session.trace.optimizers) < _MOST_RECORDS:
                 self._session.trace.optimizers.append(record)
+                self._session.trace.frameworks = sorted({*self._session.trace.frameworks, *_packages_on_stack()})
         return self._records[optimizer]
 
     def stepped(self, optimizer: Optimizer) -> None:
@@ -52,6 +55,16 @@ class _Optimizers:
             self._session.recognise(parameters, "parameter")
             record.parameter_sizes = [size_of(parameter) for parameter in parameters if parameter.requires_grad]
             record.state_bytes = sum(size_of(tensor) for tensor in state if tensor.is_cuda)
+
+
+def _packages_on_stack() -> set[str]:
+    """Whoever builds the optimizer on the script's behalf runs the training loop too."""
+    packages = {
+        str(frame.f_globals.get("__name__")).partition(".")[0]
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frames.user_file(frame.f_code.co_filename) is None
+    }
+    return packages - {"torch", "dpdoctor", "__main__", *sys.stdlib_module_names}
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -23,6 +23,13 @@ def watch(session: Session, wrappers: Wrappers) -> None:
         wrappers.add(wrapper.module, "DistributedDataParallel", sorted(d for d in devices if d is not None))
         session.trace.rank = torch.distributed.get_rank()
 
+    def note_contexts() -> None:
+        if session.trace.rank is not None and session.backend.started:
+            devices = range(torch.cuda.device_count())
+            session.trace.contexts = [device for device in devices if torch._C._cuda_hasPrimaryContext(device)]
+
+    session.before_drain.append(session.shielded(note_contexts))
+
     @wrap(DistributedDataParallel, "__init__")
     def build(original: Any, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         with session.phase("buckets"):

@@ -19,6 +19,8 @@ def watch(session: Session) -> None:
         moved = original(tensor, *args, **kwargs)
         if moved is not tensor and not torch.compiler.is_compiling() and _left_the_host(tensor, moved):
             recognise([moved], UPLOADED)
+        elif session.trace.rank is not None and not torch.compiler.is_compiling() and _changed_gpu(tensor, moved):
+            recognise([moved], "peer-copy")
         return moved
 
     wrap_tensor_method("to")(move)
@@ -35,3 +37,8 @@ def watch(session: Session) -> None:
 def _left_the_host(tensor: torch.Tensor, moved: object) -> bool:
     # Subclasses may run code of their own for every attribute.
     return type(moved) is torch.Tensor and not torch.nn.parameter.is_lazy(tensor) and tensor.is_cpu
+
+
+def _changed_gpu(tensor: torch.Tensor, moved: Any) -> bool:
+    is_plain = type(moved) is torch.Tensor and type(tensor) is torch.Tensor
+    return is_plain and tensor.is_cuda and moved.is_cuda and tensor.get_device() != moved.get_device()

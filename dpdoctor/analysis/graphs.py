@@ -1,0 +1,80 @@
+"""Forward passes whose graphs no backward pass used, and what they would hold without them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dpdoctor.analysis.room import ran_out
+from dpdoctor.analysis.timeline import NEVER, Blocks, freed_by
+from dpdoctor.analysis.usage import is_trained, site_of_call
+from dpdoctor.record.basics import Site
+from dpdoctor.record.trace import Trace
+
+_IN_A_PASS = ("scatter", "replicate", "apply", "gather", "forward", "buckets")
+# Smaller blocks are a layer's statistics or masks, and not its output.
+_LEAST_SHARE_OF_AN_OUTPUT = 1 / 8
+
+
+class UnusedGraphs(NamedTuple):
+    """A `Call`, or all the passes of a `DirectCall`."""
+
+    call: int
+    site: Site | None
+    passes: int
+    training: bool | None
+
+
+def unused_graphs(trace: Trace) -> list[UnusedGraphs]:
+    found = [
+        UnusedGraphs(call.id, call.site, 1, call.training)
+        for call in trace.calls
+        if any(output.requires_grad for output in call.outputs) and not is_trained(call)
+    ]
+    found += [
+        UnusedGraphs(call.id, site_of_call(trace, call.id), call.graphs, call.training)
+        for call in trace.direct_calls
+        if call.graphs and not call.graphs_used
+    ]
+    if trace.error is None and trace.ending != "running":
+        return found
+    # The backward pass may have been about to come, unless the module was in eval mode and the loop went on.
+    last_step = trace.spans[-1].step if trace.spans else 0
+    earlier = {span.call for span in trace.spans if span.step < last_step}
+    passes = Counter(graphs.site for graphs in found for _ in range(graphs.passes))
+    return [
+        graphs
+        for graphs in found
+        if graphs.call in earlier or (graphs.training is False and (passes[graphs.site] > 1 or ran_out(trace)))
+    ]
+
+
+def ends_of_passes(trace: Trace, calls: Collection[int]) -> list[int]:
+    return [
+        span.end
+        for span, following in itertools.pairwise([*trace.spans, None])
+        if span and span.call in calls and span.phase in _IN_A_PASS
+        and (following is None or following.phase not in _IN_A_PASS)
+    ]  # fmt: skip
+
+
+def without_graphs(blocks: Blocks, process: int, trace: Trace, calls: Collection[int]) -> Blocks:
+    """A layer's output goes once the next layer's is made, and a result when the next result replaces it."""
+    ends = np.array([*ends_of_passes(trace, calls), NEVER, NEVER])
+    mine = (blocks["process"] == process) & blocks["call"].isin(list(calls))
+    place = np.searchsorted(ends, blocks["born"].to_numpy())
+    inside = mine & blocks["category"].isin(["activation", "replica", "input"]) & blocks["phase"].isin(_IN_A_PASS)
+    results = mine & blocks["category"].isin(["gathered-output", "loss"])
+    is_late = (blocks["phase"] == "gather").to_numpy()
+    blocks = freed_by(blocks, inside, pd.Series(ends[place], blocks.index))
+    blocks = freed_by(blocks, results, pd.Series(ends[place + is_late], blocks.index))
+    deaths = pd.Series(NEVER, blocks.index)
+    for _, made in blocks[inside & (blocks["category"] == "activation")].groupby("device"):
+        outputs = np.sort(made.loc[made["size"] >= made["size"].max() * _LEAST_SHARE_OF_AN_OUTPUT, "born"].to_numpy())
+        deaths[made.index] = np.append(outputs, NEVER)[np.searchsorted(outputs, made["born"], "right")] + 0.5
+    return freed_by(blocks, inside, deaths)

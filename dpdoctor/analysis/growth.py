@@ -1,0 +1,111 @@
+"""Finds the lines whose tensors pile up from one step to the next."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from dpdoctor.analysis.graphs import ends_of_passes, unused_graphs
+from dpdoctor.analysis.timeline import NEVER, Blocks
+from dpdoctor.record.basics import Site
+from dpdoctor.record.trace import Trace
+
+# These are meant to last.
+_STATE = ("parameter", "buffer", "gradient", "optimizer-state", "workspace", "ddp-bucket")
+# A variable holds one round's tensor, and a `previous` one more.
+_LEAST_ROUNDS_HELD = 3
+_LEAST_EVALUATIONS = 4
+
+Ticks = npt.NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Pile:
+    process: int
+    device: int
+    site: Site
+    category: str
+    bytes_a_round: float
+    rounds: int
+    # A round is a batch of an evaluation loop, and not a training step.
+    evaluating: bool
+    # From each block's tick of birth to the tick at which it would go if nothing kept it.
+    releases: dict[float, float]
+
+
+def piles(blocks: Blocks, process: int, trace: Trace) -> list[Pile]:
+    # What unused graphs hold is another rule's to claim.
+    claimed = blocks["call"].isin([graphs.call for graphs in unused_graphs(trace)])
+    blocks = blocks[(blocks["process"] == process) & (blocks["step"] > 0) & ~blocks["category"].isin(_STATE) & ~claimed]
+    steps = {span.step: span.start for span in trace.spans if span.phase == "backward"}
+    found = list(_piles(blocks, process, sorted(steps.values()), evaluating=False))
+    evaluations = _evaluations(trace)
+    taken = blocks["born"].isin([born for pile in found for born in pile.releases])
+    of_evaluation = blocks[blocks["call"].isin(evaluations) & ~taken]
+    return [*found, *_piles(of_evaluation, process, ends_of_passes(trace, set(evaluations)), evaluating=True)]
+
+
+def _evaluations(trace: Trace) -> list[int]:
+    """A few passes a step are a teacher's views of one batch."""
+    calls = [call for call in trace.calls if not call.with_gradients]
+    loops = Counter((call.step, call.site) for call in calls)
+    direct = [call for call in trace.direct_calls if not (call.graphs or call.training)]
+    return [
+        *(call.id for call in calls if loops[call.step, call.site] >= _LEAST_EVALUATIONS),
+        *(call.id for call in direct if call.calls >= _LEAST_EVALUATIONS * max(trace.steps, 1)),
+    ]
+
+
+def _piles(blocks: Blocks, process: int, marks: list[int], evaluating: bool) -> Iterator[Pile]:
+    """`marks` has one tick in each round. The end of the record is one more."""
+    if len(marks) < _LEAST_ROUNDS_HELD:
+        return
+    ticks = np.array([*marks, NEVER - 1])
+    blocks = blocks.assign(first=np.searchsorted(ticks, blocks["born"]), last=np.searchsorted(ticks, blocks["died"]))
+    for _, group in blocks[blocks["last"] > blocks["first"]].groupby(["device", "file", "line", "phase"]):
+        first, last = group["first"].to_numpy(), group["last"].to_numpy()
+        alive = [(first <= mark) & (last > mark) for mark in range(len(ticks))]
+        rounds = [len(set(first[chosen])) for chosen in alive]
+        held = np.array([group["size"].to_numpy()[chosen].sum() for chosen in alive])
+        row = group.iloc[0]
+        if _keeps_gaining(rounds):
+            most = int(np.argmax(rounds))
+            count, rate, releases = rounds[most], held[most] / rounds[most], _replaced(group)
+        elif row["category"] in ("loss", "other") and _grows_steadily(held[:-1]):
+            # One tensor, joined to each round's result with `torch.cat`.
+            count, rate = len(marks), float(np.diff(held[:-1]).mean())
+            releases = dict(zip(group["born"], group["born"], strict=True))
+        else:
+            continue
+        site = Site(row["file"], int(row["line"]))
+        yield Pile(process, int(row["device"]), site, row["category"], float(rate), count, evaluating, releases)
+
+
+def _keeps_gaining(rounds: list[int]) -> bool:
+    """A queue of fixed length levels off; a list that is emptied each epoch does not."""
+    most = max(rounds)
+    levels_off = any(rounds[mark] == rounds[mark + 1] == most for mark in range(len(rounds) - 2))
+    return most >= _LEAST_ROUNDS_HELD and not levels_off
+
+
+def _grows_steadily(held: Ticks) -> bool:
+    gains = np.diff(held)
+    return len(gains) >= _LEAST_ROUNDS_HELD and bool(gains.min() > 0.5 * gains.max() > 0)
+
+
+def _replaced(group: Blocks) -> dict[float, float]:
+    """A variable lets go of its tensor when the next round's is assigned to it."""
+    following = group.groupby("first")["born"].min().shift(-1).fillna(NEVER)
+    return dict(zip(group["born"], group["first"].map(following) + 0.5, strict=True))
+
+
+def kept_rows(blocks: Blocks, found: list[Pile]) -> pd.Series[float]:
+    """For each block of these piles, when it would go; NaN for the others."""
+    releases = {(pile.process, born): tick for pile in found for born, tick in pile.releases.items()}
+    keys = zip(blocks["process"], blocks["born"], strict=True)
+    return pd.Series([releases.get(key, np.nan) for key in keys], blocks.index, dtype=float)

@@ -1,0 +1,72 @@
+"""A checkpoint stays on the GPU after it has been loaded.
+
+## What it finds
+Tensors that `torch.load` put on a GPU are still alive during training, beside the model that was filled from
+them. Loaded data, and tensors that became the model's or the optimizer's own, do not count.
+
+## Why it matters
+`torch.load` returns each tensor to the GPU it was saved from, and `load_state_dict` copies it. While a
+variable holds the checkpoint, that GPU carries a second set of weights, so a resumed job needs more than a
+fresh one.
+
+## Example
+```python
+checkpoint = torch.load("last.pt")
+model.load_state_dict(checkpoint["model"])
+```
+
+## Cure
+Load it with `map_location="cpu"`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dpdoctor.analysis.checkpoints import load_on_host, loaded_at, own_devices, strays
+from dpdoctor.analysis.timeline import NEVER, Blocks
+from dpdoctor.record.basics import Site
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.units import counted, format_size
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    run, blocks = evidence.run, evidence.timeline.blocks
+    loaded = blocks[blocks["category"] == "checkpoint"]
+    for site in sorted({Site(file, line) for file, line in zip(loaded["file"], loaded["line"], strict=True)}):
+        here = loaded_at(blocks, site)
+        # `ranks-use-gpu0` takes every copy from such a line.
+        if (here & strays(blocks, own_devices(run, evidence.timeline))).any():
+            continue
+        kept = _alive_in_a_pass(evidence, blocks[here])
+        weights = blocks.loc[blocks["category"].isin(["parameter", "buffer"]), "requested"]
+        if kept.loc[kept["requested"].isin(weights), "size"].sum() <= kept["size"].sum() / 2:
+            continue
+
+        def cure(blocks: Blocks, site: Site = site) -> Blocks:
+            return blocks[~loaded_at(blocks, site)]
+
+        severity = evidence.memory_severity(evidence.timeline.saving(cure))
+        if severity is None:
+            continue
+        fullest = max((group for _, group in kept.groupby(["process", "device"])), key=lambda g: g["size"].sum())
+        device = evidence.device(int(fullest["process"].iloc[0]), int(fullest["device"].iloc[0]))
+        message = (
+            f"torch.load put {counted(len(fullest), 'tensor')} ({format_size(fullest['size'].sum())}) on GPU "
+            f"{device.index}, and they are still there during training, beside the weights that were copied from them."
+        )
+        yield Diagnosis(severity, site, message, load_on_host(run, site), cure)
+
+
+def _alive_in_a_pass(evidence: Evidence, loaded: Blocks) -> Blocks:
+    def next_pass(process: int, born: float) -> float:
+        return next((start for start in starts[process] if start > born), NEVER)
+
+    starts = [
+        [span.start for span in trace.spans if span.phase in ("apply", "forward", "backward")]
+        for trace in evidence.run.processes
+    ]
+    return loaded[loaded["died"] > list(map(next_pass, loaded["process"], loaded["born"]))]
+
+
+RULE = Rule("checkpoint-kept-on-gpu", "memory", check)

@@ -1,0 +1,63 @@
+"""The first GPU holds the summed gradients beside its replica's own.
+
+## What it finds
+The highest peak comes while DataParallel adds up the replicas' gradients. The first GPU then holds the
+weights, its own replica's gradients and the sums: three copies, where the others hold two at most.
+
+## Why it matters
+For a model with many weights and few activations, this is why the first GPU stays fullest after everything
+else is cured. Nothing in a DataParallel script changes it.
+
+## Example
+```python
+model = nn.DataParallel(wide_mlp).cuda()
+model(features).sum().backward()
+```
+
+## Cure
+Move to DDP with `gradient_as_bucket_view=True`, which keeps one copy of the gradients on each GPU. Without
+that option DDP keeps two. Or accept the imbalance as DataParallel's floor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dpdoctor.analysis.ddp_port import ddp_code, port_of
+from dpdoctor.analysis.devices import imbalance
+from dpdoctor.analysis.usage import under_trainer
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.units import format_size
+
+_FOR_TRAINER = """\
+# Trainer's DDP keeps two copies as well. To shard them, launch with torchrun and set:
+TrainingArguments(..., fsdp="shard_grad_op")"""
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    port, timeline = port_of(evidence.usages), evidence.timeline
+    if port is None:
+        return
+    usage = port.usage
+    # The gradients of frozen weights need no move to DDP, and have a rule of their own.
+    if sum(layer.frozen_bytes for layer in usage.wrapper.layers) > usage.trainable_bytes:
+        return
+    severity = evidence.memory_severity(port.gain_of_buckets(timeline))
+    # Where the optimizer's state is worth the move to DDP, that finding covers the gradients too.
+    if severity is None or evidence.memory_severity(port.gain_of_sharding(timeline)) in ("warning", severity):
+        return
+    devices = evidence.run.devices
+    floor = imbalance([device.peak_allocated_bytes for device in devices], [device.in_job for device in devices])
+    message = (
+        f"{evidence.gpu(usage, usage.home)} receives the sum of all gradients "
+        f"({format_size(sum(found.trainable_bytes for found in port.usages))}) while it still holds its replica's own. "
+        f"Under DataParallel that is the floor: an imbalance of about {floor or 1:.1f} will remain. DDP with "
+        f"gradient_as_bucket_view keeps one copy, and each GPU peaks at {format_size(max(timeline.peaks(port.plain)))}."
+    )
+    if under_trainer(usage.trace):
+        yield Diagnosis("note", usage.wrapper.site, message, _FOR_TRAINER)
+    else:
+        yield Diagnosis(severity, usage.wrapper.site, message, ddp_code(evidence.run, port, sharded=False), port.plain)
+
+
+RULE = Rule("gradients-reduced-on-gpu0", "memory", check, restructures=True)

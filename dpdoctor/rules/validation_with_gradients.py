@@ -1,0 +1,90 @@
+"""Forward passes build graphs that no backward pass uses.
+
+## What it finds
+A model runs with gradients on, and no gradient ever comes back through its output. Validation is the usual
+place; a teacher model or a metric is another.
+
+## Why it matters
+Every activation is kept for a backward pass that never comes, until the result is dropped. The previous batch's
+are often still there during the next, and a running total of the loss keeps them all. `model.eval()` does not
+turn gradients off.
+
+## Example
+```python
+model.eval()
+for x, y in validation:
+    total += criterion(model(x), y)
+```
+
+## Cure
+Run those passes under `torch.no_grad()`.
+"""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from collections.abc import Iterator
+
+from dpdoctor.analysis import names
+from dpdoctor.analysis.graphs import UnusedGraphs, unused_graphs, without_graphs
+from dpdoctor.analysis.timeline import Blocks
+from dpdoctor.analysis.usage import is_trained, site_of_call
+from dpdoctor.record.basics import Site
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Trace
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.units import format_size
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    run, timeline = evidence.run, evidence.timeline
+    unused = {process: found for process, trace in enumerate(run.processes) if (found := unused_graphs(trace))}
+    if not unused:
+        return
+
+    def cure(blocks: Blocks) -> Blocks:
+        for process, found in unused.items():
+            blocks = without_graphs(blocks, process, run.processes[process], {graphs.call for graphs in found})
+        return blocks
+
+    severity = evidence.memory_severity(timeline.saving(cure))
+    if severity is None:
+        return
+    process, found = next(iter(unused.items()))
+    mine = timeline.blocks[(timeline.blocks["process"] == process) & (timeline.blocks["category"] == "activation")]
+    made = mine.groupby("call")["size"].sum()
+
+    def size_at(site: Site | None) -> float:
+        return float(sum(made.get(graphs.call, 0) for graphs in found if graphs.site == site))
+
+    sites = sorted(dict.fromkeys(graphs.site for graphs in found), key=size_at, reverse=True)[:3]
+    here = [graphs for graphs in found if graphs.site == sites[0]]
+    passes = sum(graphs.passes for graphs in here)
+    message = (
+        f"{passes} forward pass{'' if passes == 1 else 'es'} from this line built a graph that no backward pass used, "
+        f"with up to {format_size(size_at(sites[0]) / passes)} of activations in each. They stay for as long as the "
+        "result does, or any total that it was added to."
+    )
+    if here[0].training is False:
+        message += " eval() does not turn gradients off."
+    fix = "\n".join(_fix(run, run.processes[process], site, found) for site in sites)
+    yield Diagnosis(severity, sites[0], message, fix, cure)
+
+
+def _fix(run: Run, trace: Trace, site: Site | None, found: list[UnusedGraphs]) -> str:
+    trained = {call.site for call in trace.calls if is_trained(call)}
+    trained |= {site_of_call(trace, call.id) for call in trace.direct_calls if call.graphs_used}
+    statement = names.statement_at(run, site)
+    if site is None or statement is None:
+        return "with torch.no_grad():\n    ...  # these passes"
+    if site in trained:
+        which = "in eval mode" if all(g.training is False for g in found if g.site == site) else "with no backward()"
+        return (
+            f"# Training runs line {site.line} too, so go out to the loop that reaches it {which}.\n"
+            "with torch.no_grad():\n    ...  # that loop"
+        )
+    return f"# line {site.line}\nwith torch.no_grad():\n{textwrap.indent(ast.unparse(statement), '    ')}"
+
+
+RULE = Rule("validation-with-gradients", "memory", check)
