@@ -29,17 +29,32 @@ LINKS = {
     ]
 }
 
-# Host time. Python's work is serial across replica threads, because they share the GIL.
-FORWARD_OP_SECONDS = 12e-6
-BACKWARD_OP_SECONDS = 9e-6
-REPLICATED_TENSOR_SECONDS = 14e-6
-REPLICA_THREAD_SECONDS = 150e-6
+# Host time, as measured by tools/step_times. docs/cost-model.md gives the figure behind each.
+FORWARD_OP_SECONDS = 20e-6
+# Replica threads share the GIL, so their ops run one at a time, and handing it over costs extra.
+REPLICA_OP_SECONDS = 28e-6
+BACKWARD_OP_SECONDS = 48e-6
+BACKWARD_START_SECONDS = 0.7e-3
+# Each tensor of an op that takes lists of them, as optimizers' do.
+LISTED_TENSOR_SECONDS = 4e-6
+# These four are paid for each replica.
+REPLICATED_TENSOR_SECONDS = 42e-6
+REDUCED_TENSOR_SECONDS = 29e-6
+SPLIT_TENSOR_SECONDS = 150e-6
+REPLICA_THREAD_SECONDS = 550e-6
+# cuDNN keeps its plans for each thread. A new thread makes one for each shape, or under `benchmark` tunes one.
+CONVOLUTION_PLAN_SECONDS = 4.5e-3
+CONVOLUTION_TUNING_SECONDS = 70e-3
+# One time step of one layer and direction of an RNN, however small its batch.
+FORWARD_CELL_SECONDS = 20e-6
+BACKWARD_CELL_SECONDS = 36e-6
 
 _KERNEL_FLOOR_SECONDS = 2.5e-6
-_PAGEABLE_BYTES_PER_SECOND = 11e9
+_PAGEABLE_BYTES_PER_SECOND = 4.3e9
 # The share of the rated speed that real layers reach.
-_ARITHMETIC_EFFICIENCY: dict[Precision, float] = {"float32": 0.7, "tf32": 0.35, "half": 0.5}
-_BANDWIDTH_EFFICIENCY = 0.7
+_ARITHMETIC_EFFICIENCY: dict[Precision, float] = {"float32": 0.65, "tf32": 0.25, "half": 0.4}
+# A plain pointwise kernel reaches 0.8, but normalisations, reductions and changes of layout make several passes.
+_BANDWIDTH_EFFICIENCY = 0.4
 
 
 def find_link(name: str) -> Link:

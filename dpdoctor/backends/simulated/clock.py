@@ -12,14 +12,19 @@ class Clock:
     def __init__(self) -> None:
         self.host = 0.0
         self._devices: dict[int, float] = defaultdict(float)
+        # Each device has a backward thread of its own, and it needs no GIL. Empty between passes.
+        self._backward_threads: dict[int, float] = {}
 
-    def launch(self, device: int, seconds: float, in_backward: bool) -> None:
+    def launch(self, device: int, seconds: float, in_backward: bool, tensors: int = 0) -> None:
+        listing = costs.LISTED_TENSOR_SECONDS * tensors
         if in_backward:
-            # Each device has a backward thread of its own, and it needs no GIL.
-            seconds = max(seconds, costs.BACKWARD_OP_SECONDS)
+            free = self._backward_threads.get(device, self.host + costs.BACKWARD_START_SECONDS)
+            queued = self._backward_threads[device] = max(free, self.host) + costs.BACKWARD_OP_SECONDS + listing
         else:
-            self.host += costs.FORWARD_OP_SECONDS
-        self._devices[device] = self.reached(device) + seconds
+            # `backward()` returned only once its threads had queued everything.
+            queued = self.host = max([self.host, *self._backward_threads.values()]) + costs.FORWARD_OP_SECONDS + listing
+            self._backward_threads.clear()
+        self._devices[device] = max(self._devices[device], queued) + seconds
 
     def transfer(self, devices: list[int], seconds: float) -> None:
         """It starts once every device that takes part is ready."""

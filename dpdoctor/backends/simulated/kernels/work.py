@@ -9,10 +9,14 @@ import torch
 from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.hardware.costs import Precision
 
+# The cost of an op covers this many tensors.
+_USUAL_OPERANDS = 4
+
 
 def launch(device: int, tensors: Iterable[torch.Tensor], flops: int = 0, precision: Precision = "float32") -> None:
-    traffic = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-    machine.clock.launch(device, machine.costs.kernel_seconds(flops, traffic, precision), in_backward())
+    sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
+    seconds = machine.costs.kernel_seconds(flops, sum(sizes), precision)
+    machine.clock.launch(device, seconds, in_backward(), max(0, len(sizes) - _USUAL_OPERANDS))
 
 
 def precision_of(dtype: torch.dtype, library: str) -> Precision:

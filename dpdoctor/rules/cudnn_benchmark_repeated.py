@@ -1,0 +1,51 @@
+"""`cudnn.benchmark` tunes every convolution again in every step.
+
+## What it finds
+A wrapper with convolutions inside that splits its batch while `torch.backends.cudnn.benchmark` is on.
+
+## Why it matters
+cuDNN's tuned plans are kept for each thread, and DataParallel starts new threads for every forward pass. The
+tuning that should happen once happens each time, at 50 to 95 ms for each shape of convolution on an H200.
+
+## Example
+```python
+torch.backends.cudnn.benchmark = True
+model = nn.DataParallel(torchvision.models.resnet18()).cuda()
+```
+
+## Cure
+Turn it off. Or move to DistributedDataParallel, which keeps its threads and so tunes once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dpdoctor.analysis.speed import FAST_HOST, speed_of
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
+from dpdoctor.units import counted, format_seconds
+
+_FIX = "# In place of the line that turns it on:\ntorch.backends.cudnn.benchmark = False"
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    speed = speed_of(evidence.run, evidence.usages)
+    tuning = [one for one in speed.work.passes if one.tunes and one.convolutions] if speed else []
+    if speed is None or not tuning:
+        return
+    fast = speed.under(FAST_HOST)
+    severity = time_severity(fast.data_parallel() - fast.untuned().data_parallel(), fast.data_parallel())
+    if severity is None:
+        return
+    now, cured = speed.data_parallel(), speed.untuned().data_parallel()
+    worst = max(tuning, key=lambda one: one.convolutions)
+    message = (
+        f"cudnn.benchmark is on, and cuDNN keeps what it tuned for each thread. The wrapper starts {worst.replicas} "
+        f"new threads in every forward pass, and each tunes {counted(worst.convolutions, 'shape')} of convolution "
+        f"again. A step takes about {format_seconds(now)}, and {format_seconds(cured)} with it off. "
+        "DDP tunes only once."
+    )
+    yield Diagnosis(severity, worst.usage.wrapper.site, message, _FIX, saves_seconds=now - cured, basis="estimated")
+
+
+RULE = Rule("cudnn-benchmark-repeated", "speed", check)

@@ -1,0 +1,68 @@
+"""Python's work for the replicas fills the step, and the GPUs wait for it.
+
+## What it finds
+A step in which, even on a fast host, half the time or more goes on rebuilding the model for each GPU, on replica
+threads that take turns, and on sorting their gradients. It is a note where DataParallel may still beat one GPU,
+and nothing where it may be half as fast again.
+
+## Why it matters
+One Python process drives every GPU. It rebuilds each replica, tensor by tensor, in every step, and the replicas'
+threads share the GIL, so four GPUs take four times as long to feed as one. Deep, narrow models and loops
+over time steps suffer most.
+
+## Example
+```python
+model = nn.DataParallel(nn.Sequential(*(nn.Linear(64, 64) for _ in range(200)))).cuda()
+```
+
+## Cure
+DistributedDataParallel: each GPU has a process of its own, and the model is copied once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dpdoctor.analysis.speed import FAST_HOST, FAVOURABLE, Speed, misses_work, speed_of
+from dpdoctor.analysis.speed_code import ddp_code
+from dpdoctor.record.run import Severity
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.units import counted, format_seconds
+
+# Below this it is the wrapper's fixed overhead, which `too-small-to-split` covers.
+_LEAST_SECONDS = 4e-3
+_HEALTHY_SPEED_UP = 1.5
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    speed = speed_of(evidence.run, evidence.usages)
+    if speed is None or not speed.work.lead.trained or misses_work(evidence.run, speed):
+        return
+    speed = speed.untuned()
+    fast = speed.under(FAST_HOST)
+    python, step = fast.python(), fast.data_parallel()
+    at_best = speed.under(FAVOURABLE).gain()
+    if python < max(step / 2, _LEAST_SECONDS) or fast.ddp() > 0.7 * step or at_best >= _HEALTHY_SPEED_UP:
+        return
+    usage = speed.work.lead.usage
+    severity: Severity = "warning" if at_best < 1 else "note"
+    fix, saving = ddp_code(evidence.run, usage), speed.data_parallel() - speed.ddp()
+    yield Diagnosis(severity, usage.wrapper.site, _message(speed), fix, saves_seconds=saving, basis="estimated")
+
+
+def _message(speed: Speed) -> str:
+    passes, replicas = speed.work.passes, speed.work.lead.replicas
+    text = (
+        f"Python takes about {format_seconds(speed.python())} of a {format_seconds(speed.data_parallel())} step: "
+        f"{format_seconds(sum(speed.replicating(one) + speed.reducing(one) for one in passes))} to replicate and "
+        f"reduce {counted(sum(one.tensors for one in passes), 'tensor')} for each of {replicas} GPUs, and "
+        f"{format_seconds(sum(map(speed.taking_turns, passes)))} while their threads take turns at the GIL for some "
+        f"{counted(sum(one.ops.count for one in passes), 'op')} each."
+    )
+    planning = sum(map(speed.planning, passes))
+    if planning > speed.data_parallel() / 10:
+        text += f" The new threads also plan each convolution again ({format_seconds(planning)})."
+    return f"{text} DDP would take about {format_seconds(speed.ddp())}, and one GPU {format_seconds(speed.one_gpu())}."
+
+
+RULE = Rule("python-bound-replicas", "speed", check)

@@ -1,0 +1,45 @@
+"""What the speed rules' tests share."""
+
+import copy
+import textwrap
+
+from dpdoctor.rules.engine import diagnose
+from tests.support import profile_file, write_script
+
+
+def run_source(folder, source, *args, **options):
+    """Returns the script's path and its run on two GPUs, which must not fail."""
+    path = write_script(folder, source)
+    return path, run_well(path, *args, **options)
+
+
+def run_well(path, *args, **options):
+    run = profile_file(path, *args, **{"gpus": 2, **options})
+    assert run.script.error is None, run.script.error
+    return run
+
+
+def with_cures(path, *findings, keep_line=False):
+    """A copy of the script with each printed cure in place of its finding's line, or after it."""
+    lines = path.read_text(encoding="utf-8").split("\n")
+    for found in findings:
+        line = lines[found.line - 1]
+        cure = textwrap.indent(found.fix, line[: len(line) - len(line.lstrip())])
+        lines[found.line - 1] = f"{line}\n{cure}" if keep_line else cure
+    cured = path.with_name("cured.py")
+    cured.write_text("\n".join(lines), encoding="utf-8")
+    return cured
+
+
+def rediagnosed(run, change):
+    """The findings for a copy of the record that `change` has altered."""
+    run = copy.deepcopy(run)
+    run.findings = []
+    change(run)
+    diagnose(run)
+    assert not [note for note in run.notes if "bug" in note]
+    return run
+
+
+def speed_rules(run):
+    return [found.rule for found in run.findings if found.kind == "speed"]

@@ -1,0 +1,128 @@
+import re
+
+import pytest
+
+from dpdoctor.analysis import left_out
+from dpdoctor.analysis.usage import usages
+from tests.rules.speed_support import rediagnosed, run_source, run_well, speed_rules, with_cures
+from tests.support import MIB, finding, line_of, peaks
+
+RULE = "large-linear"
+
+CLASSIFIER = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk = nn.Sequential(nn.Conv2d(3, 128, 3), nn.Conv2d(128, 128, 3), nn.AdaptiveAvgPool2d(8))
+            self.top = nn.Sequential(nn.Linear(8192, 2048), nn.ReLU(), nn.Linear(2048, 10))
+
+        def forward(self, x):
+            return self.top(self.trunk(x).flatten(1)).log_softmax(1)
+
+    net = nn.DataParallel(Net(), device_ids=[0, 1]).cuda()
+    for _ in range(3):
+        net.zero_grad()
+        net(torch.randn(64, 3, 32, 32)).sum().backward()
+"""
+
+OTHER_FORMS = """
+    class Loose(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(1))
+            self.stages = nn.ModuleList([nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3)])
+            self.fc = nn.Linear(16 * 28 * 28, 768)
+
+        def forward(self, x):
+            for stage in self.stages:
+                x = stage(x * self.gain)
+            return self.fc(x.flatten(1))
+
+    class Recommender(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.items = nn.Embedding(150_001, 64)
+            self.mlp = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 1))
+
+        def forward(self, ids):
+            return self.mlp(self.items(ids).mean(1))
+
+    relu = nn.ReLU()
+    parts = [nn.Conv2d(3, 16, 3), relu, nn.Conv2d(16, 16, 3), relu, nn.Flatten(), nn.Linear(16 * 28 * 28, 768)]
+    chain = nn.DataParallel(nn.Sequential(*parts)).cuda()
+    loose = nn.DataParallel(Loose()).cuda()
+    ranker = nn.DataParallel(Recommender()).cuda()
+    images, ids = torch.randn(32, 3, 32, 32).cuda(), torch.randint(1000, (256, 8)).cuda()
+    for _ in range(3):
+        outputs = chain(images), loose(images), ranker(ids)
+        assert [tuple(output.shape) for output in outputs] == [(32, 768), (32, 768), (256, 1)]
+        sum(output.sum() for output in outputs).backward()
+"""
+
+NEAR_MISSES = """
+    class Language(nn.Module):
+        def __init__(self, head):
+            super().__init__()
+            self.embed, self.mix, self.kind = nn.Embedding(30_000, 128), nn.Linear(128, 128), head
+            if head != "functional":
+                self.head = nn.Linear(128, 30_000, bias=False)
+            if head == "tied":
+                self.head.weight = self.embed.weight
+
+        def forward(self, ids):
+            x = self.mix(self.embed(ids))
+            return (F.linear(x, self.embed.weight) if self.kind == "functional" else self.head(x)).mean().view(1)
+
+    models = [nn.DataParallel(Language(head)).cuda() for head in ("own", "tied", "functional")]
+    even = nn.DataParallel(nn.Sequential(nn.Linear(2048, 2048), nn.Linear(2048, 2048))).cuda()
+    for _ in range(3):
+        ids = torch.randint(30_000, (8, 64))
+        (sum(model(ids).sum() for model in models) + even(torch.randn(8, 2048)).sum()).backward()
+"""
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    return run_source(tmp_path_factory.mktemp("classifier"), CLASSIFIER)
+
+
+def test_names_the_wrapper_the_layer_and_its_figures(faulty):
+    path, run = faulty
+    found = finding(run, RULE)
+    assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))
+    assert "`top.0`" in found.message and "64 MiB" in found.message and "imbalance rises" in found.message
+    assert "net.trunk = nn.DataParallel(net.trunk, device_ids=[0, 1])" in found.fix
+    assert speed_rules(run) == [RULE]
+
+
+def test_the_cure_runs_and_does_to_memory_what_was_said(faulty):
+    path, run = faulty
+    found = finding(run, RULE)
+    cured = run_well(with_cures(path, found))
+    assert finding(cured, RULE) is None and finding(cured, "work-outside-wrapper") is None
+    promised = int(re.search(r"to about (\d+) MiB", found.message)[1]) * MIB
+    assert peaks(cured)[1] == pytest.approx(promised, abs=0.1 * (peaks(run)[1] - peaks(cured)[1]))
+    assert found.saves_bytes == pytest.approx(run.highest_peak - cured.highest_peak, rel=0.1, abs=16 * MIB)
+
+
+def test_no_warning_where_the_link_is_fast_and_the_gpu_slow(faulty):
+    def change(run):
+        run.setup.link, run.setup.gpu_model = "nvlink", "t4"
+
+    found = finding(rediagnosed(faulty[1], change), RULE)
+    assert found is None or found.severity == "note"
+
+
+def test_cures_for_a_sequential_a_loose_module_and_an_embedding(tmp_path):
+    path, run = run_source(tmp_path, OTHER_FORMS, link="pcie3")
+    found = sorted((found for found in run.findings if found.rule == RULE), key=lambda found: found.line)
+    assert [one.line for one in found] == [line_of(path, f"{name} = nn") for name in ("chain", "loose", "ranker")]
+    assert "chain[:5]" in found[0].fix and "loose.fc" in found[1].fix and "ranker.mlp = " in found[2].fix
+    assert finding(run_well(with_cures(path, *found), link="pcie3"), RULE) is None
+
+
+def test_heads_for_every_token_tied_embeddings_and_even_stacks_are_left_alone(tmp_path):
+    _, run = run_source(tmp_path, NEAR_MISSES, link="pcie3")
+    assert finding(run, RULE) is None
+    # Not merely too small a share of this script's step.
+    assert [list(left_out.candidates(usage)) for usage in usages(run)] == [[]] * 4
