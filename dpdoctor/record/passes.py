@@ -29,6 +29,7 @@ class WholeArgument:
     type: str
     # Of a list or tuple.
     length: int | None = None
+    item_type: str | None = None
     # The arrays inside an object, by what follows its name, such as `.image`.
     arrays: dict[str, Shape] = field(default_factory=dict)
     # Every replica read just the first entries, one for each of its rows.
@@ -45,10 +46,10 @@ class Result:
     on_host: bool = False
     # Of lists and dicts, where they differ.
     lengths: list[int] = field(default_factory=list)
-    # It is one number, made by averaging.
-    is_mean: bool = False
-    # How many targets each mean is over, where the loss can ignore some.
+    # Of a mean: how many values each replica averaged, where they differ.
     counts: list[int] = field(default_factory=list)
+    # The target that a classification loss left out of its counts.
+    ignored_target: int | None = None
 
 
 @dataclass
@@ -70,6 +71,8 @@ class Stray:
     name: str
     site: Site | None
     shape: Shape | None = None
+    # The name of the method that the attribute holds.
+    method: str | None = None
 
 
 @dataclass
@@ -99,6 +102,8 @@ class Pass:
     tensors: list[SplitTensor] = field(default_factory=list)
     whole: list[WholeArgument] = field(default_factory=list)
     keywords: list[str] = field(default_factory=list)
+    # What the module's `forward` calls its positional arguments.
+    parameter_names: list[str] = field(default_factory=list)
     # Replicas that were started with none of the positional arguments.
     empty_replicas: int = 0
     results: list[Result] = field(default_factory=list)

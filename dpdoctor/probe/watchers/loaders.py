@@ -146,4 +146,10 @@ def _shorten(batches: int) -> None:
 
 def _fetched_by_for_statement() -> bool:
     frame = frames.user_frame()
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+    if frame is None:
+        return False
+    code, place = frame.f_code.co_code, frame.f_lasti
+    # While a hot loop runs a generator, Python 3.12 points past the instruction, at its cache.
+    while place > 0 and dis.opname[code[place]] == "CACHE":
+        place -= 2
+    return dis.opname[code[place]] == "FOR_ITER"

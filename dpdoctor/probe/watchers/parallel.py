@@ -22,7 +22,9 @@ from dpdoctor.backends.tensors import gpu_of, shape_of, size_of, tensors_in
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.inspection import Inspector
 from dpdoctor.probe.watchers.layers import Census, list_layers
+from dpdoctor.probe.watchers.module_use import ModuleUse
 from dpdoctor.probe.watchers.modules import Modules
 from dpdoctor.probe.watchers.wrappers import Wrappers
 from dpdoctor.record.trace import Call, Transfer
@@ -37,8 +39,11 @@ _ORDER = ["scatter", "replicate", "apply", "gather"]
 class _Passes:
     """Strings the phases together into calls, and records what each one moved."""
 
-    def __init__(self, session: Session, wrappers: Wrappers, modules: Modules) -> None:
+    def __init__(
+        self, session: Session, wrappers: Wrappers, modules: Modules, inspector: Inspector, use: ModuleUse
+    ) -> None:
         self.session, self._wrappers, self._modules = session, wrappers, modules
+        self.inspector, self.use = inspector, use
         self.gathered: Gathered = weakref.WeakKeyDictionary()
         self._call = Call(-1, 0, None, False)
         self._done: set[str] = set(_ORDER)
@@ -58,7 +63,11 @@ class _Passes:
             return
         self.session.shielded(self._advance)(name)
         with self.session.phase(name, self._call.id):
-            yield True
+            try:
+                yield True
+            except Exception as error:
+                self.session.shielded(self.inspector.failed)(name, error)
+                raise
             if name in ("apply", "gather"):
                 self.session.afterwards("loss", self._call.id)
 
@@ -70,6 +79,7 @@ class _Passes:
             self._call = Call(self._call.id + 1, self.session.step, frames.user_site(), torch.is_grad_enabled())
             self._call.cudnn_benchmark = bool(torch.backends.cudnn.benchmark)
             self.session.calls.append(self._call)
+            self.inspector.begin(self._call)
             self._done = set()
         self._done.add(name)
 
@@ -94,6 +104,8 @@ class _Passes:
         wrapper = self._wrappers.around(module, self._call.devices)
         self._call.wrapper = wrapper.id
         wrapper.calls += 1
+        self.inspector.replicating(module)
+        self.use.wrapper_called(module)
         if self._needs_census():
             wrapper.layers = list_layers(module, self._modules)
 
@@ -143,15 +155,15 @@ def _transfer(path: str, whole: torch.Tensor, dim: int, chunks: Sequence[torch.T
     return Transfer(path, shape_of(whole), size_of(whole), gpu_of(whole), dim, rows, whole.requires_grad)
 
 
-def watch(session: Session, wrappers: Wrappers, modules: Modules) -> Gathered:
-    passes = _Passes(session, wrappers, modules)
+def watch(session: Session, wrappers: Wrappers, modules: Modules, inspector: Inspector, use: ModuleUse) -> Gathered:
+    passes = _Passes(session, wrappers, modules, inspector, use)
     _watch_functions(passes, modules)
     _watch_communication(passes)
     return passes.gathered
 
 
-def _watch_functions(passes: _Passes, modules: Modules) -> None:
-    shielded = passes.session.shielded
+def _watch_functions(passes: _Passes, known_modules: Modules) -> None:
+    shielded, inspector = passes.session.shielded, passes.inspector
     # In `torch.nn.parallel` itself, functions shadow the modules of the same names.
     scatter_gather, replicate, parallel_apply, data_parallel = (
         sys.modules[f"torch.nn.parallel.{name}"]
@@ -160,11 +172,12 @@ def _watch_functions(passes: _Passes, modules: Modules) -> None:
     importers = data_parallel, torch.nn.parallel
 
     @wrap(scatter_gather, "scatter_kwargs", *importers)
-    def scatter_all(original: Any, inputs: Any, kwargs: Any, *args: Any, **options: Any) -> Any:
+    def scatter_all(original: Any, inputs: Any, kwargs: Any, target_gpus: Any, dim: int = 0) -> Any:
         with passes.phase("scatter") as watched:
             if watched:
                 shielded(passes.name_tensors)(("args", inputs), ("kwargs", kwargs))
-            return original(inputs, kwargs, *args, **options)
+                shielded(inspector.scattering)((inputs, kwargs), target_gpus, dim)
+            return original(inputs, kwargs, target_gpus, dim)
 
     @wrap(replicate, "replicate", *importers)
     def replicate_module(original: Any, network: Any, devices: Any, *args: Any, **kwargs: Any) -> Any:
@@ -174,18 +187,35 @@ def _watch_functions(passes: _Passes, modules: Modules) -> None:
             return original(network, devices, *args, **kwargs)
 
     @wrap(parallel_apply, "parallel_apply", *importers)
-    def apply_replicas(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply_replicas(original: Any, modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> Any:
         with passes.phase("apply") as watched:
             if not watched:
-                return original(*args, **kwargs)
-            census = shielded(passes.census)(args[0] if args else kwargs.get("modules", ()))
-            with modules.replicas_running(shielded(census.count) if census else None):
-                return original(*args, **kwargs)
+                return original(modules, inputs, kwargs_tup, devices)
+            census = shielded(passes.census)(modules)
+            with (
+                known_modules.replicas_running(shielded(census.count) if census else None),
+                passes.use.replicas_running(),
+            ):
+                try:
+                    inputs, kwargs_tup = shielded(inspector.applying)(modules, inputs, kwargs_tup) or (
+                        inputs,
+                        kwargs_tup,
+                    )
+                    return original(modules, inputs, kwargs_tup, devices)
+                finally:
+                    shielded(inspector.applied)()
 
     @wrap(scatter_gather, "gather", *importers)
     def gather_all(original: Any, outputs: Any, target_device: Any, dim: int = 0) -> Any:
         with passes.phase("gather") as watched:
-            result = original(outputs, target_device, dim)
+            if watched:
+                shielded(inspector.gathering)(outputs)
+            try:
+                result = original(outputs, target_device, dim)
+            except Exception:
+                if watched:
+                    shielded(inspector.gather_failed)(outputs)
+                raise
             if watched:
                 shielded(passes.returned)(outputs, result, dim)
             return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from torch import nn
@@ -22,6 +22,8 @@ class Wrappers:
     def __init__(self, session: Session, modules: Modules) -> None:
         self._session, self._modules = session, modules
         self._by_module: dict[int, tuple[weakref.ref[nn.Module], Wrapper]] = {}
+        # Told of each module that is wrapped.
+        self.listeners: list[Callable[[nn.Module, Wrapper], None]] = []
         built = session.shielded(self._built)
 
         @wrap(nn.DataParallel, "__init__")
@@ -47,7 +49,13 @@ class Wrappers:
         record = Wrapper(len(records), kind, site, module_type, list(devices), children=children, layers=layers)
         records.append(record)
         self._by_module[id(module)] = weakref.ref(module), record
+        for listen in self.listeners:
+            listen(module, record)
         return record
+
+    def modules(self) -> list[nn.Module]:
+        alive = (reference() for reference, _ in self._by_module.values())
+        return [module for module in alive if module is not None]
 
     def around(self, module: nn.Module, devices: Sequence[int]) -> Wrapper:
         """The record for a module that is being replicated, by a wrapper or by the functional form."""

@@ -1,0 +1,134 @@
+"""Words a correctness cure by changing the script's own statement. Nothing here decides a finding."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable
+
+from dpdoctor.analysis.inspected import Inspected
+from dpdoctor.analysis.names import assigned, calls_in, is_move, statement_at, without_moves
+from dpdoctor.record.basics import Site
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Wrapper
+
+
+def source_at(run: Run, site: Site | None) -> str | None:
+    """The statement on one line, or the head of the `for`, `if` or `with` that the line opens."""
+    statement = parsed_at(run, site)
+    return None if statement is None else unparsed(statement)
+
+
+def parsed_at(run: Run, site: Site | None) -> ast.stmt | None:
+    statement, excerpt = statement_at(run, site), run.excerpt(site)
+    if statement is not None or excerpt is None:
+        return statement
+    try:
+        return ast.parse(f"{excerpt.text}\n    pass").body[0]
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def unparsed(statement: ast.AST) -> str:
+    return ast.unparse(statement).removesuffix("\n    pass")
+
+
+def call_named(statement: ast.AST | None, word: str) -> ast.Call | None:
+    """The call whose function has `word` in its last name, in any case."""
+    return next((c for c in calls_in(statement) if word in ast.unparse(c.func).rpartition(".")[2].lower()), None)
+
+
+def with_keyword(run: Run, site: Site | None, word: str, name: str, value: str) -> str | None:
+    """The statement with one keyword set in the call that `word` finds, in place of any that it overrides."""
+    statement = parsed_at(run, site)
+    call = call_named(statement, word)
+    if statement is None or call is None:
+        return None
+    call.keywords = [keyword for keyword in call.keywords if keyword.arg != name]
+    call.keywords.append(ast.keyword(name, ast.Name(value)))
+    return unparsed(statement)
+
+
+def name_of(run: Run, wrapper: Wrapper | None) -> str:
+    """What the script calls a wrapper where it builds it."""
+    statement = statement_at(run, wrapper.site) if wrapper else None
+    is_built_here = call_named(statement, "parallel") or call_named(statement, "ddp")
+    return (is_built_here and assigned(statement)) or "model"
+
+
+class PassCode:
+    """The statement that made one forward pass."""
+
+    def __init__(self, each: Inspected) -> None:
+        self._each = each
+        self.wrapper = name_of(each.run, each.wrapper)
+        self.statement = parsed_at(each.run, each.seen.site)
+        self.call = self._find_call()
+        if self.call is not None and not calls_in(self.call.func):
+            self.wrapper = ast.unparse(self.call.func).removesuffix(".forward")
+
+    def _find_call(self) -> ast.Call | None:
+        seen = self._each.seen
+        calls = [call for call in calls_in(self.statement) if (call.args or call.keywords) and not is_move(call)]
+        for call in calls:
+            if ast.unparse(call.func).removesuffix(".forward") == self.wrapper or call_named(call.func, "parallel"):
+                return call
+        # Inside a function the wrapper goes by another name, but its arguments still fit.
+        paths = [found.path for found in (*seen.tensors, *seen.whole)]  # type: ignore[attr-defined]
+        positions = [int(match[1]) for path in paths if (match := re.match(r"args\[(\d+)]", path))]
+        fitting = [
+            call
+            for call in calls
+            if len(call.args) > max(positions, default=-1)
+            and bool(call.keywords) == bool(seen.keywords)
+            and not re.match(r"(torch|F|nn|np)\.|(len|range|print)$", ast.unparse(call.func))
+        ]
+        return fitting[-1] if fitting else None
+
+    def _locate(self, path: str) -> tuple[ast.expr | None, str, str]:
+        """The argument's expression, the subscripts that lead on from it, and a name for it if it has none."""
+        match = re.match(r"args\[(\d+)]|kwargs\['(\w+)']", path)
+        if match is None:
+            return None, "", "an argument"
+        rest, call = path[match.end() :], self.call
+        if match[2]:
+            given = {keyword.arg: keyword.value for keyword in call.keywords} if call else {}
+            if match[2] not in given and None in given:
+                return given[None], f"[{match[2]!r}]{rest}", match[2] + rest
+            return given.get(match[2]), rest, match[2] + rest
+        place, names = int(match[1]), self._each.seen.parameter_names
+        is_plain = call and place < len(call.args) and not any(isinstance(arg, ast.Starred) for arg in call.args)
+        node = call.args[place] if call and is_plain else None
+        return node, rest, (names[place] if place < len(names) else f"args[{place}]") + rest
+
+    def name(self, path: str) -> str:
+        """As the caller names an argument, or else as `forward` does."""
+        node, rest, fallback = self._locate(path)
+        bare = without_moves(node) if node else None
+        return ast.unparse(bare) + rest if isinstance(bare, ast.Name | ast.Attribute | ast.Subscript) else fallback
+
+    def name_inside(self, path: str) -> str:
+        return self._locate(path)[2]
+
+    @property
+    def first_input(self) -> str:
+        """A tensor that `forward` has at hand."""
+        batch = self._each.batch
+        return self.name_inside(batch.path) if batch else "x"
+
+    @property
+    def called(self) -> str:
+        return ast.unparse(self.call) if self.call else f"{self.wrapper}(...)"
+
+    def changing(self, path: str, change: Callable[[str], str]) -> str:
+        """Code that passes `change(argument)` in the argument's place."""
+        node, rest, _ = self._locate(path)
+        if node is None or rest or self.statement is None:
+            return f"{self.name(path)} = {change(self.name(path))}"
+        new = ast.Name(change(ast.unparse(node)))
+
+        class Swap(ast.NodeTransformer):
+            def visit(self, found: ast.AST) -> ast.AST:
+                return new if found is node else self.generic_visit(found)
+
+        return unparsed(Swap().visit(self.statement))

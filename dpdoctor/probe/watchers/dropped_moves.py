@@ -1,0 +1,69 @@
+"""Copies to a GPU whose result the script throws away."""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import sys
+import traceback
+import weakref
+from collections import deque
+from types import FrameType
+from typing import Any
+
+import torch
+
+from dpdoctor.backends.tensors import shape_of, wrap_tensor_method
+from dpdoctor.hooks import frames
+from dpdoctor.probe.session import Session
+from dpdoctor.record.observations import DroppedMove
+
+_MOST_REMEMBERED = 32
+_POP_TOP, _CACHE = dis.opmap["POP_TOP"], dis.opmap.get("CACHE")
+
+
+class DroppedMoves:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._dropped: deque[tuple[weakref.ref[torch.Tensor], DroppedMove]] = deque(maxlen=_MOST_REMEMBERED)
+        moved = session.shielded(self._moved)
+
+        def move(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = original(tensor, *args, **kwargs)
+            if result is not tensor and not torch.compiler.is_compiling() and not session.timed:
+                moved(tensor, result)
+            return result
+
+        wrap_tensor_method("to")(move)
+        wrap_tensor_method("cuda")(move)
+
+    def _moved(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        caller: FrameType | None = sys._getframe()
+        while caller is not None and frames.is_ours(caller.f_code.co_filename):
+            caller = caller.f_back
+        if caller is None or not frames.user_file(caller.f_code.co_filename) or not _discards_result(caller):
+            return
+        if tensor.get_device() != result.get_device():
+            self._dropped.append((weakref.ref(tensor), DroppedMove(frames.user_site(), shape_of(tensor))))
+
+    def script_failed(self, error: BaseException) -> None:
+        if not self._dropped:
+            return
+        stack = traceback.walk_tb(error.__traceback__)
+        in_use = {id(tensor) for frame, _ in stack for tensor in _tensors_of(frame)}
+        culprits = (record for tensor, record in self._dropped if tensor() is not None and id(tensor()) in in_use)
+        self._session.trace.observations.dropped_move = next(culprits, None)
+
+
+def _tensors_of(frame: FrameType) -> list[torch.Tensor]:
+    values = [*frame.f_locals.values(), *getattr(frame.f_locals.get("self"), "__dict__", {}).values()]
+    # Only one level down: a variable may hold a whole data set, or itself.
+    for value in [value for value in values if type(value) in (list, tuple, dict)]:
+        values += itertools.islice(value.values() if type(value) is dict else value, _MOST_REMEMBERED)
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _discards_result(frame: FrameType) -> bool:
+    code = frame.f_code.co_code
+    following = (code[offset] for offset in range(frame.f_lasti + 2, len(code), 2))
+    return next((op for op in following if op != _CACHE), None) == _POP_TOP

@@ -1,0 +1,72 @@
+"""A state dict's keys differ from the module's only by `module.`.
+
+## What it finds
+A `load_state_dict` that failed, or under `strict=False` skipped weights, because the keys were saved from a
+wrapper and loaded into a bare module, or the other way round. A load that the script then repeats with the right
+keys is not reported.
+
+## Why it matters
+A wrapper keeps the model under the name `module`, which goes in front of every key. With `strict=False` nothing
+is loaded and nothing is said, and the model keeps its random weights.
+
+## Example
+```python
+torch.save(model.state_dict(), path)  # module.0.weight
+net.load_state_dict(torch.load(path), strict=False)
+```
+
+## Cure
+Save `model.module.state_dict()`, and load into the bare module. For an existing file, rename its keys.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from dpdoctor.analysis.rewriting import call_named, parsed_at, unparsed
+from dpdoctor.record.observations import KeyMismatch
+from dpdoctor.record.run import Run
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.rules.repeats import once_a_line
+
+
+@once_a_line
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    for trace in evidence.run.processes:
+        for found in trace.observations.key_mismatches:
+            if found.raised and not (trace.error and "loading state_dict" in trace.error.message):
+                continue
+            outcome = (
+                "so the load fails" if found.raised else "so strict=False skips them, and they keep their old values"
+            )
+            message = (
+                f"{found.mismatched} of the module's {found.keys} tensors are in the state dict under another name, "
+                f"such as `{found.given}` for `{found.wanted}`, {outcome}. A wrapper puts `module.` before its keys."
+            )
+            yield Diagnosis("error", found.site, message, _fix(evidence.run, found))
+
+
+def _fix(run: Run, found: KeyMismatch) -> str:
+    given, wanted = found.given.split("."), found.wanted.split(".")
+    while given and wanted and given[-1] == wanted[-1]:
+        del given[-1], wanted[-1]
+    old, new = ("".join(f"{part}." for part in parts) for parts in (given, wanted))
+    key = (
+        f"key.replace({old!r}, {new!r}, 1)"
+        if old and new
+        else f"key.removeprefix({old!r})"
+        if old
+        else f"{new!r} + key"
+    )
+    statement = parsed_at(run, found.site)
+    call = call_named(statement, "load_state_dict")
+    advice = "# From now on, save the wrapper's .module.state_dict(), and load before wrapping."
+    if statement is None or call is None or not call.args:
+        return f"state = {{{key}: value for key, value in state.items()}}\n{advice}"
+    state = ast.unparse(call.args[0])
+    call.args[0] = ast.Name("renamed")
+    return f"renamed = {{{key}: value for key, value in {state}.items()}}\n{unparsed(statement)}\n{advice}"
+
+
+RULE = Rule("module-prefix", "correctness", check)

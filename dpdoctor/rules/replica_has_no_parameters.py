@@ -1,0 +1,72 @@
+"""`parameters()` is called on a replica, where it is empty.
+
+## What it finds
+Code inside `forward` that asks its module for `parameters()`, and then fails or loops over nothing.
+
+## Why it matters
+A replica holds its weights as plain tensors. `next(self.parameters())` raises `StopIteration`, and a penalty
+summed over the parameters is zero, with no error.
+
+## Example
+```python
+def forward(self, x):
+    device = next(self.parameters()).device
+```
+
+## Cure
+Take the device and type from an input. Compute a penalty on the weights outside the wrapper.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from dpdoctor.analysis.inspected import Inspected, inspected
+from dpdoctor.analysis.rewriting import PassCode, source_at
+from dpdoctor.record.basics import Site
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.rules.repeats import once_a_line
+
+_FIRST_PARAMETER = re.compile(r"next\((iter\()?[\w.]+\.parameters\(\)(?(1)\))\)|list\([\w.]+\.parameters\(\)\)\[0]")
+
+
+@once_a_line
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    for each in inspected(evidence.run):
+        crash, site = each.crash, each.seen.parameters_site
+        tensors = f"{each.module_type}'s weights are plain tensors in its {each.seen.replicas} replicas"
+        if crash and crash.asked_for_parameters and "StopIteration" in f"{crash.type} {crash.message}":
+            message = f"{tensors}, so `parameters()` is empty there, and asking for the first raises StopIteration."
+            yield Diagnosis("error", crash.site or each.seen.site, message, _fix(each, crash.site, wants_one=True))
+        elif site is not None:
+            message = f"{tensors}, so `parameters()` is empty there: a sum over it is 0, and a loop over it never runs."
+            yield Diagnosis("error", site, message, _fix(each, site, wants_one=False))
+
+
+def _fix(each: Inspected, site: Site | None, wants_one: bool) -> str:
+    code, source = PassCode(each), source_at(each.run, site) or ""
+    if _FIRST_PARAMETER.search(source):
+        floats = [tensor for tensor in each.seen.tensors if "float" in tensor.shape.dtype]
+        if ".dtype" in source and not floats:
+            return "# Name one weight. A replica still has those.\ndtype = self.layer.weight.dtype".replace(
+                "layer", _first_layer(each)
+            )
+        tensor = code.name_inside(floats[0].path) if floats else code.first_input
+        return "# An input is on the replica's GPU.\n" + _FIRST_PARAMETER.sub(lambda _: tensor, source)
+    if wants_one:
+        return (
+            "# A library asks for it here. With one process a GPU there are no replicas:\n"
+            f"# torchrun --nproc-per-node {each.seen.replicas} {' '.join(each.run.script.argv)}"
+        )
+    outside = re.sub(r"\bself\.", lambda _: f"{code.wrapper}.module.", source).replace("return ", "penalty = ")
+    outside = outside or f"penalty = sum(p.square().sum() for p in {code.wrapper}.parameters())"
+    return f"# Move it out of forward, into the training loop.\n{outside}"
+
+
+def _first_layer(each: Inspected) -> str:
+    path = each.wrapper.layers[0].path if each.wrapper and each.wrapper.layers else ""
+    return re.sub(r"\.(\d+)", r"[\1]", path)
+
+
+RULE = Rule("replica-has-no-parameters", "correctness", check)

@@ -1,0 +1,80 @@
+"""What a replica stores on `self` is thrown away with the replica.
+
+## What it finds
+An attribute that `forward` rebinds, and that the script then reads from the original module. Also one that each
+pass builds on the last, such as a running average, a counter or an RNN's state. A cache, or an attribute that
+nobody reads, is not reported.
+
+## Why it matters
+Replicas are copies that last for one pass. The original keeps its old value, so a penalty stays at zero and an
+average never moves, with no error. On one GPU there are no replicas, and the same script works.
+
+## Example
+```python
+def forward(self, x):
+    self.penalty = code.mean()
+...
+loss = loss + model.module.penalty  # still 0.0
+```
+
+## Cure
+Return the value from `forward`. For running state, update a buffer in place: the first GPU's update is kept.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Iterator
+
+from dpdoctor.analysis.inspected import inspected
+from dpdoctor.analysis.names import statement_at
+from dpdoctor.analysis.rewriting import PassCode
+from dpdoctor.record.observations import LostState
+from dpdoctor.record.run import Run
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.rules.repeats import once_a_line
+
+
+@once_a_line
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    for each in inspected(evidence.run):
+        for lost in each.trace.observations.lost_state:
+            if lost.wrapper != each.seen.wrapper:
+                continue
+            reader = "every pass starts again from it"
+            if lost.read_at is not None:
+                reader = f"that is what {os.path.basename(lost.read_at.file)}:{lost.read_at.line} reads"
+            message = (
+                f"Each of the {each.seen.replicas} replicas sets its own `{lost.path}` to {lost.new}, and is then "
+                f"thrown away. The original's is still {lost.old}, and {reader}."
+            )
+            yield Diagnosis("error", lost.site or lost.read_at, message, _fix(each.run, lost, PassCode(each)))
+
+
+def _fix(run: Run, lost: LostState, code: PassCode) -> str:
+    name, statement = lost.path.rpartition(".")[2], statement_at(run, lost.site)
+    value = "..."
+    if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Attribute):
+        value = ast.unparse(statement.value)
+    elif isinstance(statement, ast.AugAssign):
+        value = ast.unparse(ast.BinOp(statement.target, statement.op, statement.value))
+    if lost.is_buffer or (lost.read_at is None and lost.old == lost.new and "tensor" in lost.old):
+        register = "" if lost.is_buffer else f"# In __init__:\nself.register_buffer({name!r}, ...)\n"
+        return f"{register}# In place, the first GPU's update is kept.\nself.{name}.copy_(({value}).detach())"
+    if isinstance(statement, ast.AugAssign) and "tensor" not in lost.new:
+        outside = ast.unparse(statement).replace(f"self.{name}", f"{code.wrapper}.module.{lost.path}", 1)
+        return f"# Move it out of forward, into the training loop.\n{outside}"
+    if lost.read_at is None:
+        return (
+            f"# Let forward take `{name}` and return it, with its batch first, and keep it in the training loop.\n"
+            f"output, {name} = {code.called.removesuffix(')')}, {name})"
+        )
+    use = f"\n{name} = {name}.mean()" if lost.new == "a scalar tensor" else ""
+    return (
+        f"# In forward, return it beside the output:\n{name} = {value}\nreturn output, {name}\n"
+        f"# In the training loop:\noutput, {name} = {code.called}{use}"
+    )
+
+
+RULE = Rule("state-lost-in-forward", "correctness", check)

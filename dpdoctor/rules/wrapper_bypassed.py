@@ -1,0 +1,76 @@
+"""Training goes round the wrapper, through `.module`.
+
+## What it finds
+Step after step, the loss comes from calling a wrapped module, or one of its methods, directly, and the wrapper
+itself is not called. A one-off call, or one without gradients, is fine.
+
+## Why it matters
+Only the wrapper's `forward` is parallel. Under DataParallel one GPU then does all the work while the others idle.
+Under DistributedDataParallel the gradients are never averaged, and each rank trains a different model.
+
+## Example
+```python
+loss = model.module.reconstruction_loss(x)
+```
+
+## Cure
+Call the wrapper. To reach another method, let `forward` choose it.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from dpdoctor.analysis.bypass import bypass_of
+from dpdoctor.analysis.names import calls_in
+from dpdoctor.analysis.rewriting import name_of, parsed_at, unparsed
+from dpdoctor.record.observations import DirectUse
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Wrapper
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.rules.repeats import once_a_line
+from dpdoctor.units import counted, format_shape
+
+
+@once_a_line
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    for trace in evidence.run.processes:
+        for wrapper in trace.wrappers:
+            use = bypass_of(trace, wrapper)
+            if use is None:
+                continue
+            fix = _fix(evidence.run, wrapper, use)
+            steps = f"{min(use.steps, trace.steps)} of {counted(trace.steps, 'step')}"
+            message = f"In {steps}, {wrapper.module_type} was trained without a call to its {wrapper.kind}. "
+            if wrapper.kind == "DistributedDataParallel":
+                message += "The gradients are never averaged, so each rank trains a different model."
+                yield Diagnosis("error", use.site, message, fix)
+                continue
+            batch = f" ({format_shape(use.shape.sizes)})" if use.shape else ""
+            message += f"One GPU computes the whole batch{batch}, and the other {len(wrapper.devices) - 1} do nothing."
+            yield Diagnosis("warning", use.site, message, fix)
+
+
+def _fix(run: Run, wrapper: Wrapper, use: DirectUse) -> str:
+    statement, name = parsed_at(run, use.site), name_of(run, wrapper)
+    call = next((call for call in calls_in(statement) if "module" in ast.unparse(call.func).split(".")), None)
+    if statement is None or call is None:
+        return f"# Call the wrapper, not the module inside it.\noutput = {name}(...)"
+    name, _, method = ast.unparse(call.func).partition(".module")
+    call.func, method = ast.Name(name), method.lstrip(".")
+    if method in ("", "forward"):
+        return unparsed(statement)
+    call.keywords.append(ast.keyword("method", ast.Constant(method)))
+    line = unparsed(statement)
+    if "loss" in method and wrapper.kind != "DistributedDataParallel":
+        line = line.replace(ast.unparse(call), f"{ast.unparse(call)}.mean()")
+    find = "self.get_submodule(method)" if "." in method else "getattr(self, method)"
+    return (
+        f"# In {wrapper.module_type}, rename forward to predict, and add:\n"
+        f"def forward(self, *args, method='predict', **kwargs):\n    return {find}(*args, **kwargs)\n"
+        f"# In the training loop:\n{line}"
+    )
+
+
+RULE = Rule("wrapper-bypassed", "correctness", check)

@@ -1,0 +1,56 @@
+"""Sequences are cut along time, not by sample.
+
+## What it finds
+A recurrent or attention layer in a replica whose time axis has the length of the replica's chunk, while its
+batch axis has the size of a dimension that was not split.
+
+## Why it matters
+Each GPU gets a stretch of every sequence and starts it from an empty state. The outputs are joined into the
+right shape, so nothing fails, but no context crosses from one stretch to the next.
+
+## Example
+```python
+model = nn.DataParallel(Speech())  # splits dimension 0
+model(frames)                      # time × batch × features
+```
+
+## Cure
+Give the wrapper `dim=1`, or put the batch first and build the layers with `batch_first=True`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dpdoctor.analysis.inspected import added_up, inspected
+from dpdoctor.analysis.rewriting import PassCode, with_keyword
+from dpdoctor.analysis.split_faults import cut_along_time
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.rules.repeats import once_a_line
+from dpdoctor.units import format_shape
+
+
+@once_a_line
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    for each in inspected(evidence.run):
+        layer, batch = cut_along_time(each), each.batch
+        if layer is None or batch is None:
+            continue
+        code, dim = PassCode(each), each.seen.dim
+        message = (
+            f"`{code.name(batch.path)}` ({format_shape(batch.shape.sizes)}) is cut along dimension {dim} into "
+            f"{added_up(batch.chunks)}, and that is time: `{layer.path}` ({layer.type}, batch_first="
+            f"{layer.batch_first}) runs {layer.steps} steps of all {layer.batch} sequences on each GPU. No context "
+            f"crosses from one stretch to the next."
+        )
+        built = with_keyword(each.run, each.wrapper.site if each.wrapper else None, "parallel", "dim", str(1 - dim))
+        fix = (
+            f"# Every tensor argument and output then has its batch in dimension {1 - dim}.\n"
+            f"{built or f'{code.wrapper}.dim = {1 - dim}'}\n"
+            f"# If dimension {dim} is the batch after all, build the {layer.type} with "
+            f"batch_first={not layer.batch_first}."
+        )
+        yield Diagnosis("error", each.seen.site, message, fix)
+
+
+RULE = Rule("wrong-split-dimension", "correctness", check)
