@@ -135,8 +135,11 @@ def largest_shard(parameter_sizes: Sequence[int], ranks: int) -> float:
     return max(loads) / max(sum(loads), 1)
 
 
-def as_ddp(all_usages: Sequence[Usage]) -> Change:
-    """DDP with `gradient_as_bucket_view`: every rank runs what the first GPU ran, on its own chunk."""
+def as_ddp(all_usages: Sequence[Usage], settled: bool = False) -> Change:
+    """DDP with `gradient_as_bucket_view`: every rank runs what the first GPU ran, on its own chunk.
+
+    `settled` leaves out the second set of buckets that only the second step has.
+    """
     first = all_usages[0]
 
     def change(blocks: Blocks) -> Blocks:
@@ -147,9 +150,11 @@ def as_ddp(all_usages: Sequence[Usage]) -> Change:
         rank = freed_by(rank, rank["category"] == "replica-gradient", rank["born"] + 1.5)
         buckets = sum(usage.trainable_bytes for usage in all_usages)
         bucket = rank.iloc[:1].assign(size=float(buckets), born=0.0, died=NEVER, category="ddp-bucket", call=-1)
-        # The first step's bucket is still there while the lasting ones are built.
-        rebuilt = min(span.start for span in first.trace.spans if span.step == min(2, first.trace.spans[-1].step))
-        rank = joined(rank, bucket, bucket.assign(born=rebuilt + 0.25, died=rebuilt + 0.5))
+        # NCCL holds the first step's bucket until the second step's gradients begin to arrive.
+        second = rank[rank["step"] == min(2, rank["step"].max())]
+        start = second.loc[second["phase"] == "apply", "born"].min()
+        end = second.loc[second["category"] == "replica-gradient", "born"].min() + 0.5
+        rank = joined(rank, bucket, *([] if settled else [bucket.assign(born=start, died=end)]))
         devices = first.typical.devices
         others = blocks[~(first.rows(blocks) & blocks["device"].isin(devices))]
         return joined(others, *(rank.assign(device=device) for device in devices))

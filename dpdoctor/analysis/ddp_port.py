@@ -28,6 +28,10 @@ class Port:
     def plain(self) -> Change:
         return cures.as_ddp(self.usages)
 
+    @property
+    def settled(self) -> Change:
+        return cures.as_ddp(self.usages, settled=True)
+
     def sharded(self, blocks: Blocks) -> Blocks:
         share = cures.largest_shard(self.optimizer.parameter_sizes, self.usage.replicas) if self.optimizer else 1.0
         return self.plain(cures.optimizer_scaled(self.usage, share)(blocks))
@@ -39,11 +43,11 @@ class Port:
         saving = timeline.saving(self.sharded)
         return min(saving, saving - timeline.saving(self.plain))
 
-    def gain_of_buckets(self, timeline: Timeline) -> int:
+    def gain_of_buckets(self, timeline: Timeline, settled: bool = False) -> int:
         def without_second_copy(blocks: Blocks) -> Blocks:
             return blocks[~(self.usage.rows(blocks) & (blocks["phase"] == "reduce"))]
 
-        return min(timeline.saving(self.plain), timeline.saving(without_second_copy))
+        return min(timeline.saving(self.settled if settled else self.plain), timeline.saving(without_second_copy))
 
 
 def port_of(usages: Sequence[Usage]) -> Port | None:

@@ -43,15 +43,22 @@ def unused_graphs(trace: Trace) -> list[UnusedGraphs]:
     ]
     if trace.error is None and trace.ending != "running":
         return found
-    # The backward pass may have been about to come, unless the module was in eval mode and the loop went on.
     last_step = trace.spans[-1].step if trace.spans else 0
     earlier = {span.call for span in trace.spans if span.step < last_step}
     passes = Counter(graphs.site for graphs in found for _ in range(graphs.passes))
-    return [
-        graphs
-        for graphs in found
-        if graphs.call in earlier or (graphs.training is False and (passes[graphs.site] > 1 or ran_out(trace)))
-    ]
+    trained = training_sites(trace)
+
+    def was_never_to_be_used(graphs: UnusedGraphs) -> bool:
+        """In a step that ended early, the backward pass may have been about to come."""
+        looks_like_validation = graphs.training is False or bool(trained and graphs.site not in trained)
+        return graphs.call in earlier or (looks_like_validation and (passes[graphs.site] > 1 or ran_out(trace)))
+
+    return list(filter(was_never_to_be_used, found))
+
+
+def training_sites(trace: Trace) -> set[Site | None]:
+    sites = {call.site for call in trace.calls if is_trained(call)}
+    return sites | {site_of_call(trace, call.id) for call in trace.direct_calls if call.graphs_used}
 
 
 def ends_of_passes(trace: Trace, calls: Collection[int]) -> list[int]:

@@ -207,7 +207,7 @@ def _loss_statements(run: Run, usage: Usage, loss_sites: list[Site]) -> tuple[as
         for site in sorted(site for site in loss_sites if site.file == file and site.line > line):
             statement = names.statement_at(run, site)
             # In `(loss * scale).backward()` the loss is complete already.
-            if isinstance(statement, ast.Return) or len(chain) == 1 and _is_only_the_call(first, call):
+            if isinstance(statement, ast.Return) or (len(chain) == 1 and _is_only_the_call(first, call)):
                 statement = _as_assignment(statement)
             repeats = statement is not None and ast.dump(statement) == ast.dump(chain[-1])
             if (

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from dpdoctor.analysis.batch import is_lasting_workspace
-from dpdoctor.analysis.timeline import Blocks, Change, joined
+from dpdoctor.analysis.timeline import Blocks, Change, joined, scaled
 from dpdoctor.record.trace import DirectCall, Trace
+from dpdoctor.units import MIB
 
 
 def wrapped(trace: Trace, calls: Sequence[DirectCall], devices: Sequence[int]) -> Change:
@@ -18,9 +19,18 @@ def wrapped(trace: Trace, calls: Sequence[DirectCall], devices: Sequence[int]) -
     def change(blocks: Blocks) -> Blocks:
         for call in calls:
             blocks = _wrapped(blocks, trace, call, devices)
-        return blocks
+        return _without_main_threads_workspace(blocks, devices)
 
     return change
+
+
+def _without_main_threads_workspace(blocks: Blocks, devices: Sequence[int]) -> Blocks:
+    """cuBLAS has one for each thread that multiplies, and the script's own thread no longer does."""
+    lasting = blocks[is_lasting_workspace(blocks)]
+    sizes = lasting.groupby("device")["size"]
+    # The forward and the backward thread of a replica keep one each.
+    needed = max(sizes.sum().reindex(devices).min(), 2 * lasting["size"].max())
+    return blocks.drop(lasting.index[sizes.cumsum() > needed + MIB])
 
 
 def _wrapped(blocks: Blocks, trace: Trace, call: DirectCall, devices: Sequence[int]) -> Blocks:
@@ -32,7 +42,8 @@ def _wrapped(blocks: Blocks, trace: Trace, call: DirectCall, devices: Sequence[i
     outputs = _outputs(blocks[forward], trace, call)
     split = forward | (passing & _in_its_backward(blocks, call, forward & ~blocks.index.isin(outputs.index)))
     rows = call.shape.sizes[0] if call.shape and call.shape.sizes else len(devices)
-    chunk = blocks[split].assign(size=blocks.loc[split, "size"] * -(-rows // len(devices)) / rows, call=-1)
+    shrinks = (blocks["category"] != "workspace") | call.uses_cudnn
+    chunk = scaled(blocks, shrinks, -(-rows // len(devices)) / rows)[split].assign(call=-1)
     # A replica lets go of its output once that is gathered.
     chunk.loc[outputs.index, "died"] = outputs["born"] + 1.5
     parts = [chunk.assign(device=device) for device in devices]

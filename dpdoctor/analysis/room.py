@@ -31,8 +31,8 @@ def ran_out(trace: Trace) -> bool:
 
 
 def is_cut_short(trace: Trace) -> bool:
-    """Memory ran out before one whole step had been seen."""
-    return ran_out(trace) and max((span.step for span in trace.spans), default=0) < 2
+    """Memory ran out before the second backward pass, in which the optimizer's state meets the activations."""
+    return ran_out(trace) and len({span.step for span in trace.spans if span.phase == "backward"}) < 2
 
 
 def state_bytes(trace: Trace) -> int:

@@ -160,6 +160,8 @@ class DirectCall:
     # The devices of a DataParallel that was built around this module, or around one that holds it.
     wrapped_for: list[int] = field(default_factory=list)
     holds_wrapper: bool = False
+    # It has convolutions or RNNs, whose workspaces grow with the batch.
+    uses_cudnn: bool = False
     calls: int = 0
     # How many of the calls built a graph, and how many of those a backward pass went through.
     graphs: int = 0
@@ -268,6 +270,10 @@ class Trace:
     # The devices on which a DDP rank had a CUDA context.
     contexts: list[int] = field(default_factory=list)
     loaders: list[Loader] = field(default_factory=list)
+    # For `compare`: the samples that went through the model in each of the first steps.
+    samples_by_step: dict[int, int] = field(default_factory=dict)
+    # This process's device 0 stands for the GPU that many places on, where it could not really be given it.
+    gpu_shift: int = 0
     # A long run keeps its first steps, its last, and those in which a GPU peaked.
     calls: list[Call] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)

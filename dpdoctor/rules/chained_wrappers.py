@@ -141,6 +141,8 @@ def _kept_in_place(blocks: Blocks, usage: Usage, link: _Link, output: Transfer) 
 def _fix(run: Run, first: Usage, second: Usage, link: _Link) -> str:
     earlier, later = names.statement_at(run, link.source.site), names.statement_at(run, link.sink.site)
     inner, outer = names.wrapper_call(run, first), names.wrapper_call(run, second)
+    # The copy that is part of `later`, which is rewritten below.
+    outer = next((call for call in names.calls_in(later) if outer and ast.dump(call) == ast.dump(outer)), None)
     if link.source.site == link.sink.site:
         nested = [(c.args[0], c) for c in names.calls_in(later) if c.args and isinstance(c.args[0], ast.Call)]
         nested = [(a, b) for a, b in nested if not names.is_move(a) and not names.calls_in(a.func)]

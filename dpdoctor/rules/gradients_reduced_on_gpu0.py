@@ -16,7 +16,8 @@ model(features).sum().backward()
 
 ## Cure
 Move to DDP with `gradient_as_bucket_view=True`, which keeps one copy of the gradients on each GPU. Without
-that option DDP keeps two. Or accept the imbalance as DataParallel's floor.
+that option DDP keeps two, and so it does in its second step, which often leaves the peak of the whole run
+where it was. The finding gives both figures. Or accept the imbalance as DataParallel's floor.
 """
 
 from __future__ import annotations
@@ -42,18 +43,24 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     # The gradients of frozen weights need no move to DDP, and have a rule of their own.
     if sum(layer.frozen_bytes for layer in usage.wrapper.layers) > usage.trainable_bytes:
         return
-    severity = evidence.memory_severity(port.gain_of_buckets(timeline))
+    if evidence.memory_severity(port.gain_of_buckets(timeline, settled=True)) != "warning":
+        return
+    severity = evidence.memory_severity(port.gain_of_buckets(timeline)) or "note"
     # Where the optimizer's state is worth the move to DDP, that finding covers the gradients too.
-    if severity is None or evidence.memory_severity(port.gain_of_sharding(timeline)) in ("warning", severity):
+    if evidence.memory_severity(port.gain_of_sharding(timeline)) in ("warning", severity):
         return
     devices = evidence.run.devices
     floor = imbalance([device.peak_allocated_bytes for device in devices], [device.in_job for device in devices])
+    settled, peak = (format_size(max(timeline.peaks(change))) for change in (port.settled, port.plain))
     message = (
         f"{evidence.gpu(usage, usage.home)} receives the sum of all gradients "
         f"({format_size(sum(found.trainable_bytes for found in port.usages))}) while it still holds its replica's own. "
         f"Under DataParallel that is the floor: an imbalance of about {floor or 1:.1f} will remain. DDP with "
-        f"gradient_as_bucket_view keeps one copy, and each GPU peaks at {format_size(max(timeline.peaks(port.plain)))}."
+        f"gradient_as_bucket_view keeps one copy, and each GPU peaks at {settled}"
     )
+    if peak != settled:
+        message += f", but at {peak} in step 2, when DDP builds its buckets again (find_unused_parameters stops that)"
+    message += "."
     if under_trainer(usage.trace):
         yield Diagnosis("note", usage.wrapper.site, message, _FOR_TRAINER)
     else:

@@ -134,7 +134,7 @@ def _site(blocks: Blocks, trace: Trace, usage: Usage | None) -> Site | None:
 def _advice(evidence: Evidence, trace: Trace, usage: Usage | None, model: int, floor: float) -> tuple[str, str]:
     run, port = evidence.run, port_of(evidence.usages)
     smallest, gpus = min(map(room_on, run.devices)), len(run.devices)
-    if port and not ran_out(trace) and not under_trainer(trace):
+    if port and not is_cut_short(trace) and not under_trainer(trace):
         peak = max(evidence.timeline.peaks(port.sharded))
         if peak < _SAFELY_FULL * smallest:
             how = "a sharded optimizer" if port.optimizer else "gradient_as_bucket_view"

@@ -81,7 +81,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     # With no room for one row, the trouble is the model's size.
     if not demands.on(first, True, len(rooms) / rows_of(batch)).most_rows(rooms[first]):
         return
-    if not failed and (not is_even or best.fullest > 0.95 * now.fullest):
+    helps = best.fullest < 0.95 * now.fullest or best.fullest <= 1 < now.fullest
+    if not helps or not (failed or is_even):
         return
     severity: Severity = "error" if failed else "warning" if now.fullest > _NEARLY_FULL else "note"
     if severity == "note" and likeness > _WORTH_A_NOTE:

@@ -27,9 +27,8 @@ import textwrap
 from collections.abc import Iterator
 
 from dpdoctor.analysis import names
-from dpdoctor.analysis.graphs import UnusedGraphs, unused_graphs, without_graphs
+from dpdoctor.analysis.graphs import UnusedGraphs, training_sites, unused_graphs, without_graphs
 from dpdoctor.analysis.timeline import Blocks
-from dpdoctor.analysis.usage import is_trained, site_of_call
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Trace
@@ -73,12 +72,10 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _fix(run: Run, trace: Trace, site: Site | None, found: list[UnusedGraphs]) -> str:
-    trained = {call.site for call in trace.calls if is_trained(call)}
-    trained |= {site_of_call(trace, call.id) for call in trace.direct_calls if call.graphs_used}
     statement = names.statement_at(run, site)
     if site is None or statement is None:
         return "with torch.no_grad():\n    ...  # these passes"
-    if site in trained:
+    if site in training_sites(trace):
         which = "in eval mode" if all(g.training is False for g in found if g.site == site) else "with no backward()"
         return (
             f"# Training runs line {site.line} too, so go out to the loop that reaches it {which}.\n"

@@ -77,6 +77,7 @@ class DirectCalls:
             trainable_bytes=sum(size_of(parameter) for parameter in parameters if parameter.requires_grad),
             device=gpu_of(parameters[0]) if parameters else None,
             holds_wrapper=any(isinstance(part, nn.DataParallel) for part in module.modules()),
+            uses_cudnn=any(isinstance(part, nn.modules.conv._ConvNd | nn.RNNBase) for part in module.modules()),
         )
         inputs = [tensor for _, tensor in tensors_in(args) if not tensor.is_nested]
         if inputs:

@@ -1,0 +1,53 @@
+from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
+from tests.support import finding
+
+RULE = "input-on-gpu0"
+
+
+def test_the_inputs_stay_on_the_host_and_the_labels_still_move(tmp_path):
+    source = """
+    def train(network, device):
+        for step in range(3):
+            clips, labels = torch.empty(16, 3, 1024, 1024), torch.randint(7, (16,))
+            clips, labels = clips.to(device), labels.to(device)
+            F.cross_entropy(network(clips), labels).backward()
+
+    model = nn.DataParallel(nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 7))).cuda()
+    train(model, "cuda")
+    """
+    before = run_source(tmp_path, source)
+    found = finding(before, RULE)
+    assert "clips.to(device)" in line_text(before, found)
+    assert "16 × 3 × 1024 × 1024" in found.message
+    assert_cured(before, run_source(tmp_path, swap(source, "clips, labels = clips", found.fix)), RULE)
+
+
+def test_a_dict_batch_that_is_moved_whole(tmp_path):
+    source = """
+    class Net(nn.Linear):
+        def forward(self, clips, labels):
+            return F.cross_entropy(super().forward(clips.mean((2, 3))), labels, reduction="none")
+
+    model = nn.DataParallel(Net(3, 7)).cuda()
+    for step in range(3):
+        batch = {"clips": torch.empty(16, 3, 1024, 1024), "labels": torch.randint(7, (16,))}
+        batch = {key: value.cuda() for key, value in batch.items()}
+        model(**batch).mean().backward()
+    """
+    before = run_source(tmp_path, source)
+    assert_cured(before, run_source(tmp_path, swap(source, "batch = {key", finding(before, RULE).fix)), RULE)
+
+
+def test_an_input_that_the_loss_needs_on_the_gpu_is_left_alone(tmp_path):
+    run = run_source(
+        tmp_path,
+        """
+        model = nn.DataParallel(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, 3, 1))).cuda()
+        for step in range(3):
+            images = torch.empty(16, 3, 1024, 1024).cuda()
+            colours = model(images)
+            loss = F.l1_loss(colours, images.amax((2, 3), keepdim=True))
+            loss.backward()
+        """,
+    )
+    assert RULE not in memory_rules(run)

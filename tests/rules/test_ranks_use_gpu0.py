@@ -1,0 +1,37 @@
+from tests.rules.curing import assert_cured, line_text, memory_rules, on_ranks, run_source, swap
+from tests.support import MIB
+
+RULE = "ranks-use-gpu0"
+
+SOURCE = """
+import io
+# first
+table = torch.ones(8192, 4096, device="cuda")
+torch.cuda.set_device(rank)
+torch.distributed.init_process_group("nccl")
+net = nn.Linear(4096, 2048).cuda()
+file = io.BytesIO()
+torch.save({name: value.cpu() for name, value in net.state_dict().items()}, file)
+file.seek(0)
+checkpoint = torch.load(file, map_location="cuda:0")
+net.load_state_dict(checkpoint)
+model = nn.parallel.DistributedDataParallel(net, device_ids=[rank])
+for step in range(2):
+    model(table[64 * rank : 64 * rank + 64].to(rank)).sum().backward()
+"""
+
+
+def test_a_stray_table_and_a_checkpoint_are_each_blamed_once(tmp_path):
+    before = run_source(tmp_path, on_ranks(SOURCE))
+    assert memory_rules(before) == [RULE, RULE]
+    table, checkpoint = (found for found in before.findings if found.rule == RULE)
+    assert line_text(before, table).startswith("table =")
+    assert "torch.load" in line_text(before, checkpoint)
+    # Rank 0's own copy goes too.
+    assert checkpoint.saves_bytes // MIB == 64
+
+    after = run_source(tmp_path, on_ranks(swap(swap(SOURCE, "# first", table.fix), "checkpoint =", checkpoint.fix)))
+    assert memory_rules(after) == []
+    assert abs(before.outlook.peak_allocated_bytes - after.highest_peak) < 4 * MIB
+    table.saves_bytes += checkpoint.saves_bytes
+    assert_cured(before, after, RULE)

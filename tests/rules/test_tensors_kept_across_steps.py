@@ -1,0 +1,47 @@
+import re
+
+from tests.rules.curing import assert_cured, line_text, memory_rules, run_source
+from tests.support import MIB, finding
+
+RULE = "tensors-kept-across-steps"
+
+SOURCE = """
+import collections
+
+model = nn.DataParallel(nn.Linear(32, 2048)).cuda()
+kept, losses = [], []
+for step in range({steps}):
+    scores = model(torch.randn(4096, 32))
+    loss = scores.sum()
+    loss.backward()
+    losses.append(loss)
+    kept.append(scores)
+"""
+
+
+def test_keeping_a_copy_on_the_host_saves_what_it_says(tmp_path):
+    source = SOURCE.format(steps=5)
+    before = run_source(tmp_path, source)
+    found = finding(before, RULE)
+    assert line_text(before, found).startswith("scores =")
+    assert "grows by 32 MiB a step" in found.message
+    cured = source.replace("append(scores)", f"append({found.fix.splitlines()[-1]})")
+    assert_cured(before, run_source(tmp_path, cured), RULE)
+
+
+def test_the_step_at_which_memory_runs_out_is_foreseen(tmp_path):
+    source, limit = SOURCE.format(steps=50), (500 * MIB,)
+    foreseen = finding(run_source(tmp_path, source, gpu_memory=limit, steps=4), RULE)
+    crashed = run_source(tmp_path, source, gpu_memory=limit)
+    assert crashed.script.error.type == "OutOfMemoryError"
+    assert abs(int(re.search(r"about step (\d+)", foreseen.message)[1]) - (crashed.steps + 1)) <= 2
+    assert finding(crashed, RULE) is not None
+    assert finding(crashed, "model-too-large") is None
+
+
+def test_a_queue_of_fixed_length_is_no_leak_but_an_evaluation_that_keeps_its_outputs_is(tmp_path):
+    source = SOURCE.format(steps=6).replace("= [], []", "= collections.deque(maxlen=3), []")
+    source += "with torch.no_grad():\n    results = [model(torch.randn(4096, 32)) for _ in range(6)]\n"
+    run = run_source(tmp_path, source)
+    assert memory_rules(run).count(RULE) == 1
+    assert line_text(run, finding(run, RULE)).startswith("results =")

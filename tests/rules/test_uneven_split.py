@@ -1,0 +1,23 @@
+from tests.rules.curing import assert_cured, memory_rules, run_source, swap
+from tests.support import finding
+
+RULE = "uneven-split"
+
+SOURCE = """
+model = nn.DataParallel(nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 1))).cuda()
+loader = torch.utils.data.DataLoader(torch.randn(15, 4096, 8), batch_size=5)
+for x in loader:
+    model(x).mean().backward()
+"""
+
+
+def test_an_idle_gpu_is_reported_and_a_short_last_batch_is_not(tmp_path):
+    before = run_source(tmp_path, SOURCE, gpus=4)
+    found = finding(before, RULE)
+    assert "cut into 2 + 2 + 1, so GPU 3 gets none" in found.message
+    assert "4 or 8" in found.message
+
+    # The cured script's last batch has three rows.
+    after = run_source(tmp_path, swap(SOURCE, "loader =", found.fix), gpus=4)
+    assert_cured(before, after, RULE)
+    assert memory_rules(after) == []
