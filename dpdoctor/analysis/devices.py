@@ -19,9 +19,10 @@ def merge_devices(traces: Sequence[Trace]) -> list[Device]:
     views: dict[_Identity, list[tuple[int, Gpu]]] = defaultdict(list)
     for process, trace in enumerate(traces):
         twins: Counter[str | None] = Counter()
-        for gpu in trace.gpus:
-            views[trace.host, gpu.uuid or "", twins[gpu.uuid]].append((process, gpu))
-            twins[gpu.uuid] += 1
+        for place, card in enumerate(trace.gpus):
+            gpu = trace.gpus[(place - trace.gpu_shift) % len(trace.gpus)]
+            views[trace.host, card.uuid or "", twins[card.uuid]].append((process, gpu))
+            twins[card.uuid] += 1
     devices = []
     for host in dict.fromkeys(host for host, _, _ in views):
         on_host = [seen for identity, seen in views.items() if identity[0] == host]

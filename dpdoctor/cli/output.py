@@ -14,8 +14,9 @@ from rich.text import Text
 
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.record.files import to_json, write_whole
+from dpdoctor.record.results import Comparison, Fit
 from dpdoctor.record.run import Run
-from dpdoctor.reports import terminal
+from dpdoctor.reports import comparison, fit, terminal
 from dpdoctor.reports.text import as_encodable, inert
 
 _WIDEST = 100
@@ -90,17 +91,23 @@ def check_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
             raise BadInput(f"Cannot write {path}: {error.strerror}.", "Choose another place.") from None
 
 
-def deliver(run: Run, json_path: str | None, with_traceback: bool = False) -> None:
+def deliver(result: Run | Comparison | Fit, json_path: str | None, with_traceback: bool = False) -> None:
     """The file is written first, so that it is there even if printing fails."""
     failure = None
     if json_path == "-":
-        _write(sys.stdout, to_json(run))
+        _write(sys.stdout, to_json(result))
     elif json_path is not None:
         try:
-            write_whole(json_path, to_json(run))
+            write_whole(json_path, to_json(result))
         except OSError as error:
             failure = DpdoctorError(f"Cannot write {json_path}: {error.strerror}.", "Any earlier file there is intact.")
     stream = sys.stderr if json_path == "-" else sys.stdout
-    show(terminal.render(run, _console(stream).width, with_traceback), stream)
+    width = _console(stream).width
+    if isinstance(result, Comparison):
+        show(comparison.render(result, width), stream)
+    elif isinstance(result, Fit):
+        show(fit.render(result, width), stream)
+    else:
+        show(terminal.render(result, width, with_traceback), stream)
     if failure:
         raise failure

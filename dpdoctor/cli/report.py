@@ -6,7 +6,7 @@ import typer
 
 from dpdoctor.cli import options as opt
 from dpdoctor.cli.output import check_writable, deliver
-from dpdoctor.record.files import load_run
+from dpdoctor.record.files import load, load_run
 
 
 def command(
@@ -17,9 +17,9 @@ def command(
 ) -> None:
     """Show a saved run again, or merge the nodes of one job."""
     check_writable(json_path, files)
-    runs = [load_run(file) for file in files]
-    if len(runs) > 1:
+    if len(files) == 1:
+        deliver(load(files[0]), json_path, with_traceback=True)
+    else:
         from dpdoctor.workflows.merge import merge_nodes
 
-        runs = [merge_nodes(runs)]
-    deliver(runs[0], json_path, with_traceback=True)
+        deliver(merge_nodes([load_run(file) for file in files]), json_path, with_traceback=True)

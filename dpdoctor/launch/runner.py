@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -23,7 +24,7 @@ from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
 from dpdoctor.record.cards import CardUsage
-from dpdoctor.record.exchange import FOLDER_VARIABLE, Exchange, Settings, Status
+from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, Status
 from dpdoctor.record.trace import Trace
 from dpdoctor.record.writes import DivertedWrite, read_diverted, read_temporary
 
@@ -44,6 +45,8 @@ class Job:
     environment: dict[str, str] = field(default_factory=dict)
     output: Output = "inherit"
     timeout: float | None = None
+    # Where the copies of a script get different arguments.
+    rank_commands: list[list[str]] | None = None
 
 
 @dataclass
@@ -58,8 +61,8 @@ class Outcome:
     generated_path: str | None
 
 
-def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], None]) -> Outcome:
-    with _run_folder() as exchange, _Interrupts() as interrupts:
+def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcome:
+    with _run_folder(job.settings.copies) as exchange, _Interrupts() as interrupts:
         command, generated_path = job.target.command, None
         try:
             exchange.create(job.settings)
@@ -69,6 +72,16 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], None]) -> Outcome:
                 command = [*command, generated_path]
         except OSError as error:
             raise _no_scratch(error) from None
+        if job.settings.copies > 1:
+            commands = job.rank_commands or [command] * job.settings.copies
+            # Isolated, so that the probe does not start in it.
+            command = [
+                sys.executable,
+                "-I",
+                str(Path(__file__).with_name("ranks.py")),
+                RANK_VARIABLE,
+                json.dumps(commands),
+            ]
         with Sampler(nvml) if nvml else contextlib.nullcontext() as sampler:
             process = _start(command, job, exchange)
             family = Family(process.pid, exchange.folder)
@@ -77,7 +90,7 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], None]) -> Outcome:
             finally:
                 family.end()
         return Outcome(
-            ending, process.pid, process.wait(), exchange.traces(), read_diverted(exchange.scratch),
+            ending, process.pid, process.wait(), exchange.traces(), read_diverted(exchange.scratch()),
             sampler.usage if sampler else {}, generated_path,
         )  # fmt: skip
 
@@ -87,7 +100,7 @@ def _no_scratch(error: OSError) -> DpdoctorError:
 
 
 @contextlib.contextmanager
-def _run_folder() -> Iterator[Exchange]:
+def _run_folder(copies: int) -> Iterator[Exchange]:
     try:
         exchange = Exchange(os.path.realpath(tempfile.mkdtemp(prefix="dpdoctor-")))
     except OSError as error:
@@ -96,7 +109,8 @@ def _run_folder() -> Iterator[Exchange]:
         yield exchange
     finally:
         # A stopped script never reaches the code that would remove its temporary files.
-        for path in [*read_temporary(exchange.scratch), exchange.folder]:
+        temporary = [path for rank in range(copies) for path in read_temporary(exchange.scratch(rank))]
+        for path in [*temporary, exchange.folder]:
             _remove(path)
 
 
@@ -167,7 +181,7 @@ class _Watch:
     family: Family
     exchange: Exchange
     sampler: Sampler | None
-    on_step: Callable[[int], None]
+    on_step: Callable[[int], object]
 
     def until_over(self, timeout: float | None, interrupts: _Interrupts) -> Ending:
         started, first_stop, steps, polls = time.monotonic(), None, 0, 0

@@ -72,10 +72,14 @@ def first_tensor(value):
     return next((tensor for tensor in map(first_tensor, items) if tensor is not None), None)
 
 
+def make_batch(samples):
+    rows = len(samples)
+    return {expressions}
+
+
 model = (net if isinstance(net, nn.DataParallel) else nn.DataParallel(net)).cuda().train()
 optimizer = torch.optim.{optimizer}
-for step in range({steps}):
-{inputs}
+for {names} in torch.utils.data.DataLoader(range({steps} * {batch}), {batch}, collate_fn=make_batch):
     optimizer.zero_grad()
     output = model({arguments})
     output = first_tensor(output)
@@ -90,7 +94,21 @@ for step in range({steps}):
 @dataclass(frozen=True)
 class _Input:
     keyword: str | None
-    expression: str
+    shape: tuple[int, ...]
+    dtype: str
+    high: int
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    def expression(self, is_batch: bool) -> str:
+        shape = f"({''.join(f'{size}, ' for size in ['rows' if is_batch else self.rows, *self.shape[1:]])})"
+        if "float" in self.dtype:
+            return f"torch.randn({shape}, dtype=torch.{self.dtype})"
+        if self.dtype == "bool":
+            return f"torch.ones({shape}, dtype=torch.bool)"
+        return f"torch.randint({self.high}, {shape}, dtype=torch.{self.dtype})"
 
 
 def synthetic_target(model: str, inputs: Sequence[str], loss: str, optimizer: str, steps: int) -> Target:
@@ -115,7 +133,10 @@ def synthetic_target(model: str, inputs: Sequence[str], loss: str, optimizer: st
         not_a_module=f"{model} should give an nn.Module, and gave: ",
         optimizer=OPTIMIZERS[optimizer],
         steps=steps,
-        inputs="\n".join(f"    {name} = {found.expression}" for name, found in zip(names, parsed, strict=True)),
+        batch=parsed[0].rows,
+        names=", ".join(names),
+        # Through a loader, so that `compare` can give each rank its share.
+        expressions=", ".join(found.expression(found.rows == parsed[0].rows) for found in parsed),
         arguments=", ".join(
             f"{found.keyword}={name}" if found.keyword else name for name, found in zip(names, parsed, strict=True)
         ),
@@ -149,11 +170,5 @@ def _parse_input(text: str) -> _Input:
     dtype = _DTYPES.get((match["dtype"] or "float32").lower())
     if dtype is None:
         raise BadInput(f"Unknown dtype {match['dtype']!r} in --input {text}.", f"Use {', '.join(list(_DTYPES)[:8])}.")
-    if "float" in dtype:
-        expression = f"torch.randn({shape}, dtype=torch.{dtype})"
-    elif dtype == "bool":
-        expression = f"torch.ones({shape}, dtype=torch.bool)"
-    else:
-        # 0 and 1 are valid rows of any embedding, and valid masks.
-        expression = f"torch.randint({max(int(match['high'] or 2), 1)}, {shape}, dtype=torch.{dtype})"
-    return _Input(match["name"], expression)
+    # By default 0 and 1, which are valid rows of any embedding, and valid masks.
+    return _Input(match["name"], shape, dtype, max(int(match["high"] or 2), 1))

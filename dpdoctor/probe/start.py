@@ -13,7 +13,7 @@ from dpdoctor.hooks import frames
 from dpdoctor.hooks.imports import on_failure, when_imported
 from dpdoctor.probe import guard
 from dpdoctor.probe.ending import Ending
-from dpdoctor.record.exchange import FOLDER_VARIABLE, Exchange, Settings, check_torch
+from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
 from dpdoctor.record.trace import Trace
 
 
@@ -26,19 +26,27 @@ def start() -> None:
     settings = exchange.settings()
     frames.count_as_users(settings.user_paths)
     if settings.write_guard:
-        guard.install(exchange.scratch, exempt=[exchange.probe_files])
+        guard.install(exchange.scratch(_rank()), exempt=[exchange.probe_files])
     trace = Trace(socket.gethostname(), os.getpid(), sys.version.split()[0])
     ending = Ending(exchange, trace)
     ending.watch()
     on_failure(lambda module, error: ending.give_up(_explain(module, error)))
-    when_imported("torch", lambda torch: _attach(torch, settings, ending))
+    if settings.strategy is not None:
+        from dpdoctor.probe.strategy import surroundings
+
+        surroundings.arrange(settings.strategy, _rank(), trace)
+    when_imported("torch", lambda torch: _attach(torch, settings, ending, exchange))
+
+
+def _rank() -> int:
+    return int(os.environ.get(RANK_VARIABLE, 0))
 
 
 def _explain(module: str, error: Exception) -> str:
     return str(error) if isinstance(error, DpdoctorError) else f"dpdoctor cannot attach to {module}: {error!r}."
 
 
-def _attach(torch: ModuleType, settings: Settings, ending: Ending) -> None:
+def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exchange) -> None:
     ending.trace.torch = str(torch.__version__)
     check_torch(ending.trace.torch, settings.backend)
     frames.count_as_library(torch.__path__[0])
@@ -46,4 +54,11 @@ def _attach(torch: ModuleType, settings: Settings, ending: Ending) -> None:
     from dpdoctor.probe import watchers
     from dpdoctor.probe.session import Session
 
-    watchers.install(Session(settings, install_backend(settings), ending))
+    session = Session(settings, install_backend(settings), ending)
+    watchers.install(session)
+    if settings.strategy is not None:
+        from dpdoctor.probe.strategy import routing, sharding
+
+        routing.install(session, settings.strategy, _rank(), exchange.rendezvous)
+        if settings.strategy.shard_loaders:
+            sharding.install(_rank(), settings.strategy.ranks)

@@ -18,6 +18,21 @@ T = TypeVar("T")
 
 # Names the folder, and marks every process that belongs to the run.
 FOLDER_VARIABLE = "DPDOCTOR_RUN"
+# Set in the copies of a script that `compare` starts. Not RANK, which frameworks would act on.
+RANK_VARIABLE = "DPDOCTOR_RANK"
+
+
+@dataclass
+class Strategy:
+    """How `compare` wants a DataParallel script run. "as-written" only counts its samples."""
+
+    kind: Literal["as-written", "single", "ddp"]
+    ranks: int = 1
+    shard_loaders: bool = False
+    # Give each rank its own card through CUDA_VISIBLE_DEVICES; simulated and split GPUs are renumbered instead.
+    distinct_cards: bool = False
+    # For models with unused parameters, or with buffers and several forward passes to a backward one.
+    tolerant: bool = False
 
 
 @dataclass
@@ -37,12 +52,17 @@ class Settings:
     limits: list[int] = field(default_factory=list)
     # Files under these count as the user's even inside site-packages.
     user_paths: list[str] = field(default_factory=list)
+    strategy: Strategy | None = None
     # The rest is for simulated GPUs only.
     gpus: int = 0
     gpus_are_fixed: bool = False
     visible_at_launch: str | None = None
     unlimited: bool = False
     real_values: bool = False
+
+    @property
+    def copies(self) -> int:
+        return self.strategy.ranks if self.strategy else 1
 
 
 @dataclass
@@ -57,11 +77,16 @@ class Exchange:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.probe_files = os.path.join(folder, "probe")
-        self.scratch = os.path.join(folder, "writes")
+        self.rendezvous = os.path.join(self.probe_files, "rendezvous")
+
+    def scratch(self, rank: int = 0) -> str:
+        """Copies of a script do not know of each other, so each gets its own view of the files."""
+        return os.path.join(self.folder, f"writes-{rank}")
 
     def create(self, settings: Settings) -> None:
         os.mkdir(self.probe_files)
-        os.mkdir(self.scratch)
+        for rank in range(settings.copies):
+            os.mkdir(self.scratch(rank))
         self._write("settings.json", settings)
 
     def settings(self) -> Settings:

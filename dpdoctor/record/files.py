@@ -9,6 +9,7 @@ from typing import Any
 
 from dpdoctor.errors import BadInput
 from dpdoctor.record import codec
+from dpdoctor.record.results import STRATEGIES, Comparison, Fit
 from dpdoctor.record.run import FORMAT, Run
 
 
@@ -37,6 +38,13 @@ def write_whole(path: str | os.PathLike[str], text: str) -> None:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
+    saved = load(path)
+    if isinstance(saved, Comparison):
+        raise BadInput(f"{path} holds a comparison, not one run.", f"Show it with `dpdoctor report {path}`.")
+    return saved.run if isinstance(saved, Fit) else saved
+
+
+def load(path: str | os.PathLike[str]) -> Run | Comparison | Fit:
     way_out = "Make one with `dpdoctor profile --json FILE`."
     try:
         with open(path, "rb") as file:
@@ -46,16 +54,28 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     except (ValueError, RecursionError):
         raise BadInput(f"{path} is not a run file: it is not JSON, or it was cut short.", way_out) from None
     version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1 or "backend" not in data:
+    if type(version) is not int or version < 1 or not {"backend", "runs", "run"} & data.keys():
         raise BadInput(f"{path} is JSON, but not a run file.", way_out)
     if version > FORMAT:
         raise BadInput(f"{path} has format {version}, and this dpdoctor reads up to {FORMAT}.", "Upgrade dpdoctor.")
     try:
-        run = codec.decode(Run, data)
-        _check_references(run)
+        saved: Run | Comparison | Fit
+        if "runs" in data:
+            saved = codec.decode(Comparison, data)
+            runs = list(saved.runs.values())
+            if not runs or not saved.arms.keys() <= saved.runs.keys() <= STRATEGIES.keys():
+                raise codec.Malformed(f"should be among {', '.join(STRATEGIES)}", "runs")
+        elif "run" in data:
+            saved = codec.decode(Fit, data)
+            runs = [saved.run]
+        else:
+            saved = codec.decode(Run, data)
+            runs = [saved]
+        for run in runs:
+            _check_references(run)
     except codec.Malformed as error:
         raise BadInput(f"{path} is damaged: {error}.", way_out) from None
-    return run
+    return saved
 
 
 def _check_references(run: Run) -> None:

@@ -38,15 +38,15 @@ GROUPS = (
 )
 
 
-def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> list[RenderableType]:
-    table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
+def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> list[RenderableType]:
+    grid = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
     for column, header in enumerate(headers):
-        table.add_column(
+        grid.add_column(
             header, justify="right" if column in numeric else "left", overflow="fold", no_wrap=column in numeric
         )
     for row in rows:
-        table.add_row(*map(inert, row))
-    return [inert(title, "bold"), Padding(table, (0, 0, 0, 2), expand=False)]
+        grid.add_row(*map(inert, row))
+    return [inert(title, "bold"), Padding(grid, (0, 0, 0, 2), expand=False)]
 
 
 def _by_group(device: Device) -> Counter[Group]:
@@ -110,7 +110,7 @@ def holdings(run: Run, width: int) -> list[RenderableType]:
         rows.append(["all else", format_size(rest)])
     when = f", in {top.peak_phase} of step {top.peak_step}" if top.peak_step else ""
     headers = ["", wording.gpu_label(run, top), *["others"] * bool(others), "line", *["largest"] * with_shapes]
-    return _table(
+    return table(
         f"What {wording.gpu_label(run, top)} holds at its peak{when}", headers, rows, range(1, 2 + bool(others))
     )
 
@@ -149,8 +149,8 @@ def totals(run: Run) -> list[RenderableType]:
         headers, rows = headers[:2], [row[:2] for row in rows]
     labelled = ([label, *row] for label, row in zip(labels, rows, strict=True))
     needed = wording.card_needed(run)
-    table = _table("Peaks, in MiB", ["", *headers], labelled, range(1, 7))
-    return [*table, *([Padding(inert(needed), (0, 0, 0, 2), expand=False)] if needed else [])]
+    figures = table("Peaks, in MiB", ["", *headers], labelled, range(1, 7))
+    return [*figures, *([Padding(inert(needed), (0, 0, 0, 2), expand=False)] if needed else [])]
 
 
 def chunks(run: Run) -> list[RenderableType]:
@@ -170,23 +170,23 @@ def chunks(run: Run) -> list[RenderableType]:
         return []
     shown: list[Sequence[str]] = [*rows][:6]  # type: ignore[assignment]
     shown += [[f"and {len(rows) - 6} more"]] if len(rows) > 6 else []
-    return _table("How the inputs were split", ["call", "input", "shape", "from", "chunks"], shown, range(0))
+    return table("How the inputs were split", ["call", "input", "shape", "from", "chunks"], shown, range(0))
 
 
 def phases(run: Run) -> list[RenderableType]:
     step = sum(phase.seconds for phase in run.phases)
     if not step:
         return []
-    if run.backend == "simulated":
-        basis = f"ESTIMATED, over {run.setup.link}"
-    else:
-        basis = "measured on one shared card: not multi-GPU times" if run.shares_one_card else "measured"
     rows = [
         [phase.name, format_seconds(phase.seconds), f"{phase.seconds / step:.0%}", _bytes(run, phase)]
         for phase in run.phases
         if phase.bytes is not None or phase.seconds >= step / 200
     ]
-    return _table(f"A step takes {format_seconds(step)} ({basis})", [""] * 4, rows, range(1, 3))
+    shown = table(f"A step takes {format_seconds(step)} ({wording.time_basis(run)})", [""] * 4, rows, range(1, 3))
+    if run.speed_up:
+        estimate = f"Estimated speed-up over one GPU: {wording.factor_range(run.speed_up)}."
+        shown.append(Padding(inert(estimate), (0, 0, 0, 2), expand=False))
+    return shown
 
 
 def _bytes(run: Run, phase: Phase) -> str:

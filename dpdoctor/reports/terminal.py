@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import RenderableType
 from rich.padding import Padding
@@ -24,7 +24,11 @@ Section = list[RenderableType]
 
 def render(run: Run, width: int, with_traceback: bool) -> Iterator[RenderableType]:
     """After a live run the script's traceback is on the screen already."""
-    for section in filter(None, _sections(run, width, with_traceback)):
+    return spaced(_sections(run, width, with_traceback))
+
+
+def spaced(sections: Iterable[Section]) -> Iterator[RenderableType]:
+    for section in filter(None, sections):
         yield Text()
         yield from section
 
@@ -35,15 +39,15 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
         [inert(line, "dim") for line in error.traceback.splitlines()] if error and error.traceback else []
     )
     if not run.highest_peak:
-        yield _ending(run) or [inert(wording.nothing_measured(run), "bold")]
+        yield ending(run) or [inert(wording.nothing_measured(run), "bold")]
         yield traceback * with_traceback
         yield _writes(run)
         return
-    yield _heading(run, width)
+    yield heading(wording.heading(run), width)
     # What broke the script comes before the error that torch made of it.
     causes = [finding for finding in run.findings if finding.severity == "error"] if error else []
     yield from (_finding(run, finding, width) for finding in causes)
-    yield _ending(run)
+    yield ending(run)
     yield traceback * with_traceback
     if causes and not run.ran_out_of_memory and not run.steps:
         # Figures from a step that never ended would only bury the cause.
@@ -64,13 +68,13 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
     yield [inert(text, "dim") for text in wording.caveats(run)]
 
 
-def _indented(text: RenderableType) -> RenderableType:
+def indented(text: RenderableType) -> RenderableType:
     return Padding(text, (0, 0, 0, 2), expand=False)
 
 
-def _heading(run: Run, width: int) -> Section:
+def heading(parts: list[str], width: int) -> Section:
     lines = [Text()]
-    for part in map(inert, wording.heading(run)):
+    for part in map(inert, parts):
         if len(lines[-1]) and len(lines[-1]) + len(part) + 3 > width:
             lines.append(Text())
         lines[-1].append(" · " if len(lines[-1]) else "").append(part)
@@ -98,13 +102,13 @@ def _code(margin: str, line: str, style: str) -> RenderableType:
     return grid
 
 
-def _ending(run: Run) -> Section:
-    ending, error = run.script.ending, run.script.error
-    if ending in ("interrupted", "timed-out"):
-        what = "Interrupted" if ending == "interrupted" else "The time limit ran out"
+def ending(run: Run) -> Section:
+    how, error = run.script.ending, run.script.error
+    if how in ("interrupted", "timed-out"):
+        what = "Interrupted" if how == "interrupted" else "The time limit ran out"
         seen = "This is what was seen until then." if run.highest_peak else "No GPU had been used yet."
         return [Text(f"{what}. {seen}", "bold red")]
-    if ending == "obstructed" and (obstacle := wording.obstacle(run)):
+    if how == "obstructed" and (obstacle := wording.obstacle(run)):
         where = f" (at {wording.place(obstacle.file, obstacle.line)})" if obstacle.file else ""
         advice = " The script is not at fault; measure it on real GPUs with --backend cuda." if obstacle.file else ""
         return [inert(f"{obstacle.message}{where}{advice}", "bold red"), *_source(run, obstacle.file, obstacle.line)]
@@ -116,8 +120,8 @@ def _ending(run: Run) -> Section:
     return [
         inert(f"{who} failed{where}" + ("." if run.highest_peak else ", before it used a GPU."), "bold red"),
         *_source(run, error.file, error.line),
-        _indented(inert(wording.out_of_memory(run) or wording.summary_of((rank and rank.error) or error))),
-        *(_indented(inert(note)) for note in run.notes if not run.highest_peak),
+        indented(inert(wording.out_of_memory(run) or wording.summary_of((rank and rank.error) or error))),
+        *(indented(inert(note)) for note in run.notes if not run.highest_peak),
     ]
 
 
@@ -133,8 +137,8 @@ def _finding(run: Run, finding: Finding, width: int) -> Section:
     code = [
         _code("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in finding.fix.split("\n")
     ]
-    fix = [_indented(Text("Fix:", "bold")), *code] if finding.fix else []
-    return [title, *_source(run, finding.file, finding.line), _indented(inert(finding.message)), *fix]
+    fix = [indented(Text("Fix:", "bold")), *code] if finding.fix else []
+    return [title, *_source(run, finding.file, finding.line), indented(inert(finding.message)), *fix]
 
 
 def _writes(run: Run) -> Section:
@@ -144,7 +148,7 @@ def _writes(run: Run) -> Section:
     lines: Section = [Text(f"The write guard held back {counted(len(writes), 'change')}; your files are as they were.")]
     for write in writes[:_MOST_WRITES_SHOWN]:
         verb = "overwrite" if write.existed and write.action == "write" else _WRITE_VERBS.get(write.action, "change")
-        lines.append(_indented(inert(f"{verb} {write.path}")))
+        lines.append(indented(inert(f"{verb} {write.path}")))
     if len(writes) > _MOST_WRITES_SHOWN:
-        lines.append(_indented(Text(f"and {len(writes) - _MOST_WRITES_SHOWN} more, listed in the JSON", "dim")))
+        lines.append(indented(Text(f"and {len(writes) - _MOST_WRITES_SHOWN} more, listed in the JSON", "dim")))
     return lines

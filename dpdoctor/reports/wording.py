@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.basics import Site
@@ -20,6 +21,11 @@ def place(file: str | None, line: int | None) -> str:
 
 def place_of(site: Site | None) -> str:
     return "" if site is None else place(*site)
+
+
+def factor_range(factors: Sequence[float]) -> str:
+    low, high = (f"{factor:.{2 if factor < 0.1 else 1}f}" for factor in (min(factors), max(factors)))
+    return f"{low}×" if low == high else f"{low} to {high}×"
 
 
 def gpu_label(run: Run, device: Device) -> str:
@@ -41,6 +47,12 @@ def heading(run: Run) -> list[str]:
         chunks = max(call.inputs, key=lambda tensor: tensor.bytes).chunks.values()
         parts.append(f"batch {sum(chunks)} = {' + '.join(map(str, chunks))}")
     return parts
+
+
+def time_basis(run: Run) -> str:
+    if run.backend == "simulated":
+        return f"ESTIMATED, over {run.setup.link}"
+    return "measured on one shared card: not multi-GPU times" if run.shares_one_card else "measured"
 
 
 def main_call(run: Run) -> Call | None:
@@ -169,6 +181,9 @@ def caveats(run: Run) -> list[str]:
         )
     if run.steps == 0 and run.script.ending == "finished":
         said.append("No training step was seen: the script made no backward pass and no optimizer step.")
+    if run.script.ending == "stopped" and run.processes[0].loaders and not _saw_validation(run):
+        advice = "" if run.setup.shorten else " --shorten 3 cuts each loader short, so that the script reaches it."
+        said.append(f"No validation was seen.{advice}")
     waiting = [o for trace in run.processes for o in trace.optimizers if o.steps < 2 and o.parameter_sizes]
     if waiting and run.script.ending == "stopped":
         said.append(
@@ -180,6 +195,10 @@ def caveats(run: Run) -> list[str]:
     if run.silenced:
         said.append(f"Silenced: {', '.join(dict.fromkeys(finding.rule for finding in run.silenced))}.")
     return said + run.notes
+
+
+def _saw_validation(run: Run) -> bool:
+    return any(trace.observations.validation_seen for trace in run.processes)
 
 
 def _guesses(run: Run) -> list[str]:

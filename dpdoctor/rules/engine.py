@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import importlib
 import pkgutil
 
 from dpdoctor import rules
 from dpdoctor.analysis.devices import imbalance
+from dpdoctor.analysis.speed import speed_up
 from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import usages
 from dpdoctor.errors import BadInput
@@ -54,6 +56,9 @@ def diagnose(run: Run) -> None:
             for diagnosis, _ in found
             if diagnosis.cure and diagnosis.severity != "note" and rule.kind == "memory"
         ]
+    with contextlib.suppress(Exception):
+        # The speed rules use the same model, and have noted its failure.
+        run.speed_up = list(speed_up(run) or ()) or None
     step = sum(phase.seconds for phase in run.phases) or 1.0
 
     def rank(finding: Finding) -> tuple[int, float]:

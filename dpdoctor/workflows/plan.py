@@ -43,6 +43,8 @@ class Plan:
     settings: Settings
     environment: dict[str, str] = field(default_factory=dict)
     reason: str | None = None
+    # How many the script is expected to see.
+    gpus: int = 1
 
 
 def make_plan(options: Options, target: Target, cards: list[Card] | None, build: TorchBuild | None) -> Plan:
@@ -80,14 +82,18 @@ def make_plan(options: Options, target: Target, cards: list[Card] | None, build:
         check_torch(build.version, settings.backend)
     if settings.backend == "cuda":
         _check_measurable(options, gpus, None if cards is None else visible, build, asked_model, real_model)
-        return Plan(settings, _show_only(gpus, variable, None if cards is None else len(visible)))
+        return Plan(
+            settings,
+            _show_only(gpus, variable, None if cards is None else len(visible)),
+            gpus=gpus or len(visible) or 1,
+        )
 
     settings.gpus = gpus or (len(visible) if len(visible) > 1 else DEFAULT_SIMULATED_GPUS)
     settings.gpus_are_fixed, settings.visible_at_launch = gpus is not None, variable
     settings.real_values = options.real_values
     if visible and not asked_model and not settings.limits:
         settings.limits = _room_on(visible, settings.gpus, model)
-    return Plan(settings, reason=reason)
+    return Plan(settings, reason=reason, gpus=settings.gpus)
 
 
 def _steps(options: Options) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable
+from typing import Any
 
 from dpdoctor.errors import DpdoctorError, ExitCode
 from dpdoctor.hardware.gpus import MODELS
@@ -22,28 +23,68 @@ from dpdoctor.workflows.plan import Options, Plan, make_plan
 Progress = Callable[[str], None]
 
 
-def profile(target: Target, options: Options, progress: Progress, output: runner.Output = "inherit") -> Run:
-    build = installed_torch() if target.uses_our_python else None
-    if target.uses_our_python and build is None:
-        raise DpdoctorError("torch is not installed beside dpdoctor.", "Install dpdoctor in the script's environment.")
-    _check_ignored_rules(target, options)
-    nvml = Nvml()
-    plan = make_plan(options, target, None if nvml.problem else nvml.cards(), build)
-    settings = plan.settings
-    progress(_announcement(plan))
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """The machine and the plan for it, settled once for all of a command's runs."""
 
-    job = runner.Job(target, settings, plan.environment, output, options.timeout)
-    outcome = runner.run(job, nvml if settings.backend == "cuda" else None, lambda step: progress(f"step {step} done"))
-    run = assemble(target, plan, outcome)
-    if settings.backend == "cuda" and nvml.problem:
-        run.notes.append(f"NVML is not available ({nvml.problem}), so contexts and other programs are unknown.")
-    run.setup.ignored_rules = list(options.ignore)
-    unlimited = None
-    if settings.backend == "simulated" and settings.write_guard and run.ran_out_of_memory:
-        progress("out of memory; running again with no limit, to see how much the step needs")
-        unlimited = _without_limits(run, dataclasses.replace(job, output="discard"), plan)
-    _diagnose(run, unlimited)
-    return run
+    options: Options
+    plan: Plan
+    nvml: Nvml
+    progress: Progress
+
+    @classmethod
+    def prepare(cls, target: Target, options: Options, progress: Progress) -> Bench:
+        build = installed_torch() if target.uses_our_python else None
+        if target.uses_our_python and build is None:
+            raise DpdoctorError(
+                "torch is not installed beside dpdoctor.", "Install dpdoctor in the script's environment."
+            )
+        _check_ignored_rules(target, options)
+        nvml = Nvml()
+        plan = make_plan(options, target, None if nvml.problem else nvml.cards(), build)
+        progress(_announcement(plan))
+        return cls(options, plan, nvml, progress)
+
+    def job(self, target: Target, output: runner.Output, **settings: Any) -> runner.Job:
+        changed = dataclasses.replace(self.plan.settings, user_paths=target.user_paths, **settings)
+        return runner.Job(target, changed, self.plan.environment, output, self.options.timeout)
+
+    def observe(self, job: runner.Job) -> Run:
+        """The run's figures, with no findings yet."""
+        measures = job.settings.backend == "cuda"
+        quiet = job.output == "discard"
+        outcome = runner.run(job, self.nvml if measures else None, lambda n: quiet or self.progress(f"step {n} done"))
+        run = assemble(job.target, self.plan, outcome)
+        run.setup.ignored_rules = list(self.options.ignore)
+        if measures and self.nvml.problem:
+            run.notes.append(
+                f"NVML is not available ({self.nvml.problem}), so contexts and other programs are unknown."
+            )
+        return run
+
+    def diagnose(self, run: Run, job: runner.Job) -> Run:
+        unlimited = None
+        if job.settings.backend == "simulated" and job.settings.write_guard and run.ran_out_of_memory:
+            self.progress("out of memory; running again with no limit, to see how much the step needs")
+            unlimited = self._without_limits(run, job)
+        _diagnose(run, unlimited)
+        return run
+
+    def _without_limits(self, run: Run, job: runner.Job) -> Run | None:
+        # Two steps past the failure are enough: the optimizer's state has met the activations by then.
+        steps = min(job.settings.steps or run.steps + 3, run.steps + 3)
+        settings = dataclasses.replace(job.settings, unlimited=True, steps=steps)
+        unlimited = self.observe(dataclasses.replace(job, settings=settings, output="discard"))
+        if unlimited.script.ending == "interrupted":
+            run.script.ending = "interrupted"
+        is_whole = unlimited.script.ending in ("finished", "stopped") and len(unlimited.devices) == len(run.devices)
+        return unlimited if is_whole else None
+
+
+def profile(target: Target, options: Options, progress: Progress, output: runner.Output = "inherit") -> Run:
+    bench = Bench.prepare(target, options, progress)
+    job = bench.job(target, output)
+    return bench.diagnose(bench.observe(job), job)
 
 
 def _check_ignored_rules(target: Target, options: Options) -> None:
@@ -83,18 +124,6 @@ def _announcement(plan: Plan) -> str:
         return "measuring on this machine's GPUs"
     because = f", because {plan.reason}" if plan.reason else ""
     return f"simulating {counted(settings.gpus, 'GPU')} ({MODELS[settings.gpu_model].name}){because}"
-
-
-def _without_limits(run: Run, job: runner.Job, plan: Plan) -> Run | None:
-    # Two steps past the failure are enough: the optimizer's state has met the activations by then.
-    steps = min(job.settings.steps or run.steps + 3, run.steps + 3)
-    settings = dataclasses.replace(job.settings, unlimited=True, steps=steps)
-    outcome = runner.run(dataclasses.replace(job, settings=settings), None, lambda step: None)
-    unlimited = assemble(job.target, plan, outcome)
-    if unlimited.script.ending == "interrupted":
-        run.script.ending = "interrupted"
-    is_whole = unlimited.script.ending in ("finished", "stopped") and len(unlimited.devices) == len(run.devices)
-    return unlimited if is_whole else None
 
 
 def exit_code(run: Run) -> ExitCode:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.synthetic import synthetic_target
@@ -10,25 +11,40 @@ from dpdoctor.launch.target import Target, parse_target
 from dpdoctor.record.run import Run
 from dpdoctor.workflows.plan import DEFAULT_STEPS, Options
 
+BATCH = "{batch}"
 
-def choose_target(
-    words: Sequence[str],
-    options: Options,
-    model: str | None,
-    inputs: Sequence[str],
-    loss: str | None,
-    optimizer: str | None,
-) -> Target:
-    if model is None:
-        if inputs or loss or optimizer:
+
+@dataclass(frozen=True)
+class Request:
+    """A target as it was asked for. `{batch}` may stand anywhere in its arguments or input shapes."""
+
+    words: Sequence[str] = ()
+    model: str | None = None
+    inputs: Sequence[str] = ()
+    loss: str | None = None
+    optimizer: str | None = None
+
+    @property
+    def takes_batch(self) -> bool:
+        return any(BATCH in word for word in (*self.words, *self.inputs))
+
+    def target(self, options: Options, batch: int | None = None) -> Target:
+        words, inputs = (
+            [word if batch is None else word.replace(BATCH, str(batch)) for word in group]
+            for group in (self.words, self.inputs)
+        )
+        if self.model is None:
+            if inputs or self.loss or self.optimizer:
+                raise BadInput(
+                    "--input, --loss and --optimizer go with --model.", "A script's own options come after its name."
+                )
+            return parse_target(words)
+        if words:
             raise BadInput(
-                "--input, --loss and --optimizer go with --model.", "A script's own options come after its name."
+                f"Give --model or {words[0]}, not both.", "A script's own --model option comes after its name."
             )
-        return parse_target(words)
-    if words:
-        raise BadInput(f"Give --model or {words[0]}, not both.", "A script's own --model option comes after its name.")
-    steps = options.steps if isinstance(options.steps, int) else DEFAULT_STEPS
-    return synthetic_target(model, inputs, loss or "cross-entropy", optimizer or "adam", steps)
+        steps = options.steps if isinstance(options.steps, int) else DEFAULT_STEPS
+        return synthetic_target(self.model, inputs, self.loss or "cross-entropy", self.optimizer or "adam", steps)
 
 
 def hint_at_misplaced_options(run: Run, own_options: Collection[str]) -> None:

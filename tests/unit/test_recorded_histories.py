@@ -54,6 +54,8 @@ def test_benchmark_trials_are_kept_out_of_the_peak():
         ("alloc", 0, 1000),
         ("segment_alloc", 64 * MIB, 500 * MIB),
         ("alloc", 64 * MIB, 500 * MIB),
+        # Another device's thread empties every cache after a trial of its own.
+        ("segment_free", 32 * MIB, 2 * MIB),
         ("free_requested", 64 * MIB, 500 * MIB),
         ("free_completed", 64 * MIB, 500 * MIB),
         ("segment_free", 64 * MIB, 500 * MIB),

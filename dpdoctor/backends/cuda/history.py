@@ -42,10 +42,8 @@ class History:
             self._moment = max(self._moment, entry.get("time_us", 0))
             if action == "alloc":
                 size = self._occupy(address, entry["size"])
-                after = [later["action"] for later in entries[index + 1 : index + 4]]
-                # Nothing else was allocated while it lived: a kernel's scratch space.
-                is_scratch = after[:1] == ["free_requested"] and entries[index + 1]["addr"] == address
-                if is_scratch and benchmarking and after[-1] in _RELEASES_A_SEGMENT:
+                is_scratch, cache_emptied = _fate(entries, index)
+                if is_scratch and benchmarking and cache_emptied:
                     # cuDNN empties the cache after its trials.
                     self.saw_trials = True
                 else:
@@ -108,6 +106,21 @@ class History:
     def _release(self, address: int) -> Release:
         self._held -= self._sizes.pop(address)
         return Release(self._moment, self._device, address)
+
+
+def _fate(entries: Sequence[Entry], index: int) -> tuple[bool, bool]:
+    """Whether a block was the first to be freed with nothing allocated meanwhile, as a kernel's scratch space is;
+    and whether the cache was emptied right after. Other threads' entries may come in between.
+    """
+    freed = False
+    for later in map(entries.__getitem__, range(index + 1, len(entries))):
+        action = later["action"]
+        if action == "alloc" or (action == "free_requested" and not freed and later["addr"] != entries[index]["addr"]):
+            break
+        if freed and action in _RELEASES_A_SEGMENT:
+            return True, True
+        freed = freed or action == "free_requested"
+    return freed, False
 
 
 def _site(entry: Entry) -> Site | None:

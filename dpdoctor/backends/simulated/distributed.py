@@ -6,6 +6,8 @@ of everything else really travel, over gloo, and that also keeps the ranks in st
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from dpdoctor.backends.simulated.kernels.copies import copy_values
+from dpdoctor.backends.simulated.kernels.registry import library
 from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.backends.simulated.tensors import CPU
 from dpdoctor.backends.simulated.values import lazy
@@ -186,12 +189,32 @@ class VirtualGroup(dist.ProcessGroup):
         return _finished([])
 
 
+@functools.cache
+def _let_the_reducer_pin_memory() -> None:
+    """To find unused parameters it asks C++ for pinned memory, which only a real back end can give."""
+    op = torch.ops.aten.empty_strided.default
+    make = torch.library.get_kernel(op, "CPU")
+
+    def unpinned(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return make.call_boxed(keys, *args, **{**kwargs, "pin_memory": False})
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library("aten").impl(op, unpinned, "CPU", with_keyset=True)
+
+
 def install() -> None:
     if not dist.is_available():
         return
     c10d: Any = dist.distributed_c10d
     dist.Backend.register_backend("dpdoctor", VirtualGroup, devices=["cuda", "cpu"])
     wrap(c10d, "is_nccl_available", dist)(lambda _: True)
+
+    @wrap(torch.nn.parallel.DistributedDataParallel, "__init__")
+    def build(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        if wrapper.find_unused_parameters or wrapper.static_graph:
+            _let_the_reducer_pin_memory()
 
     # Every group is made here. Above it the script's own name for the back end stands, and it sees that.
     @wrap(c10d, "_new_process_group_helper")

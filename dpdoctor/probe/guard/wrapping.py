@@ -62,7 +62,8 @@ def wrap_on_import(module: str, name: str, wrap: Callable[[Any], Function]) -> N
         for part in owners:
             owner = getattr(owner, part, None)
         original = getattr(owner, attribute, None)
-        if owner is None or original is None:
+        # A stub or a mock may stand where the real library would.
+        if owner is None or not isinstance(getattr(original, "__name__", None), str):
             return
         wrapper: Any = wrap(original)
         if isinstance(original, type):

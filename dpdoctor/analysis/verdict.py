@@ -1,0 +1,134 @@
+"""Says which strategy to take, and how to port this script to DDP."""
+
+from __future__ import annotations
+
+import math
+
+from dpdoctor.analysis import names
+from dpdoctor.analysis.strategies import BUCKET_VIEW, ZERO, ran
+from dpdoctor.analysis.usage import usages
+from dpdoctor.record.basics import Site
+from dpdoctor.record.results import STRATEGIES, Comparison
+from dpdoctor.record.run import Run
+from dpdoctor.units import format_size
+
+# Less than this is not worth a second GPU, or a port.
+_WORTHWHILE = 1.2
+# Their cures keep DataParallel.
+_CURES = {
+    "loss-on-output-device": "the loss",
+    "unused-gathered-output": "the unused output",
+    "input-on-gpu0": "the inputs",
+    "work-outside-wrapper": "the unwrapped module",
+    "chained-wrappers": "the chained wrappers",
+    "checkpoint-kept-on-gpu": "the checkpoint",
+}
+
+
+def verdict(comparison: Comparison) -> str:
+    runs = {name: run for name, run in comparison.runs.items() if ran(run)}
+    if not runs:
+        return "The script ran under none of these strategies."
+    # The geometric middle, since the ranges are factors.
+    pace = {name: math.sqrt(math.prod(arm.speed_up)) for name, arm in comparison.arms.items() if arm.speed_up}
+    if comparison.speed_is_measured and not pace:
+        pace = {name: 1 / arm.step_seconds for name, arm in comparison.arms.items() if arm.step_seconds}
+    peak = {name: format_size(run.highest_peak) for name, run in runs.items()}
+    basis = "" if comparison.speed_is_measured else " by the estimate"
+
+    if "single" in runs and len(runs) > 1 and all(pace.get(name, math.inf) < _WORTHWHILE for name in runs):
+        return f"Stay on one GPU: the job fits there in {peak['single']}, and more GPUs do not make it faster{basis}."
+    if "ddp" not in runs:
+        chosen = "dp" if "dp" in runs else "single"
+        return (
+            f"{'Keep DataParallel' if chosen == 'dp' else 'Stay on one GPU'}: {_why_alone(comparison, chosen, peak)}."
+        )
+    if "dp" not in runs:
+        if cure := _cure(comparison.runs.get("dp")):
+            return (
+                f"Cure {cure[0]} and keep DataParallel, at {format_size(cure[1])}, or switch to DDP, at {peak['ddp']}."
+            )
+        return f"Switch to DDP: {_why_alone(comparison, 'ddp', peak)}."
+
+    dp, ddp = runs["dp"].highest_peak, runs["ddp"].highest_peak
+    faster = pace["ddp"] / pace["dp"] if {"dp", "ddp"} <= pace.keys() else 1.0
+    cure = _cure(runs["dp"])
+    if faster >= _WORTHWHILE:
+        change = "rises" if ddp > dp else "falls"
+        memory = f"the highest peak {change} from {peak['dp']} to {peak['ddp']}"
+        lowest = min(comparison.ddp_options.values(), default=ddp)
+        if ddp > dp and lowest < 0.95 * ddp:
+            memory += f" ({format_size(lowest)} with the options above)"
+        elif cure and cure[1] < ddp:
+            memory += f"; for memory alone, cure {cure[0]} and keep DataParallel, at {format_size(cure[1])}"
+        how_fast = f"{faster:.1f}× as fast as" if comparison.speed_is_measured else "faster than"
+        return f"Switch to DDP: it is {how_fast} DataParallel{basis}, and {memory}."
+    if cure and cure[1] < 1.1 * ddp:
+        return (
+            f"Cure {cure[0]} and keep DataParallel: that peaks at {format_size(cure[1])} against DDP's {peak['ddp']}, "
+            f"and DDP is hardly faster{basis}."
+        )
+    if ddp < 0.9 * dp:
+        return f"Switch to DDP for its memory, {peak['ddp']} against {peak['dp']}; it is hardly faster{basis}."
+    return f"Keep DataParallel: DDP is hardly faster{basis}, and peaks at {peak['ddp']} against {peak['dp']}."
+
+
+def _why_alone(comparison: Comparison, chosen: str, peak: dict[str, str]) -> str:
+    failures = [
+        f"{STRATEGIES[name]} {'runs out of memory' if run.ran_out_of_memory else 'fails'}"
+        for name, run in comparison.runs.items()
+        if not ran(run)
+    ]
+    return f"it peaks at {peak[chosen]}" + (f", and {' and '.join(failures)}" if failures else "")
+
+
+def _cure(dp: Run | None) -> tuple[str, int] | None:
+    """The best cure that keeps DataParallel, and the highest peak after it."""
+    found = [f for f in dp.findings if f.rule in _CURES and f.severity == "warning" and f.saves_bytes] if dp else []
+    if dp is None or not found:
+        return None
+    best = max(found, key=lambda finding: finding.saves_bytes or 0)
+    after = max(device.needed_bytes or device.peak_allocated_bytes for device in dp.devices) - (best.saves_bytes or 0)
+    return None if any(after > (device.limit_bytes or after) for device in dp.devices) else (_CURES[best.rule], after)
+
+
+def port_steps(comparison: Comparison, dp: Run, tolerant: bool) -> list[str]:
+    split = list(usages(dp))
+    if not split or "ddp" not in comparison.arms:
+        return []
+    trace, ranks = split[0].trace, split[0].replicas
+    peak, options = comparison.runs["ddp"].highest_peak, comparison.ddp_options
+
+    def at(site: Site | None) -> str:
+        return f"{site.file}:{site.line}: " if site else ""
+
+    extras = [f"{BUCKET_VIEW}=True"] * (options["both"] < 0.97 * options[ZERO])
+    extras += ["find_unused_parameters=True, broadcast_buffers=False"] * tolerant
+    steps = [
+        'First of all: torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) and '
+        'torch.distributed.init_process_group("nccl"). Write "cuda" wherever the script has "cuda:0".'
+    ]
+    for usage in split:
+        name = names.wrapper_name(dp, usage)
+        # Layers outside a wrapper need their gradients averaged too.
+        module = name.rpartition(".")[0] if "." in name and not name.startswith("self.") else None
+        module, name = (module, module) if module else (names.wrapped_module(dp, usage), name)
+        arguments = ", ".join([f"{module}.cuda()", *extras])
+        steps.append(
+            f"{at(usage.wrapper.site)}in place of DataParallel, {name} = DistributedDataParallel({arguments})."
+        )
+    samples = comparison.arms["ddp"].samples_per_step
+    each = f"{samples // ranks} samples" if samples else f"1/{ranks} of the batch"
+    if trace.loaders:
+        steps.append(
+            f"{at(trace.loaders[0].built_at)}give the loader a DistributedSampler and a batch of {each}, and call the "
+            "sampler's set_epoch(epoch) in every epoch."
+        )
+    else:
+        steps.append(f"Make each rank's batch from its own part of the data: {each} a step.")
+    if any(tensor.device is None for tensor in split[0].typical.inputs):
+        steps.append(f"{at(split[0].typical.site)}move the inputs with .cuda(); DataParallel did that for you.")
+    if options[ZERO] < 0.95 * peak:
+        optimizer = max(trace.optimizers, key=lambda found: found.state_bytes)
+        steps.append(f"{at(optimizer.site)}use {ZERO}(parameters, torch.optim.{optimizer.type}, ...) as the optimizer.")
+    return [*steps, "Save and log on rank 0 only.", f"Launch with torchrun --nproc-per-node {ranks}."]

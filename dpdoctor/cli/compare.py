@@ -1,0 +1,49 @@
+"""dpdoctor compare"""
+
+import dataclasses
+import sys
+from typing import Annotated
+
+import typer
+
+from dpdoctor.cli.invocation import Invocation
+from dpdoctor.cli.output import ProgressLines, deliver, show
+from dpdoctor.errors import BadInput
+from dpdoctor.record.files import load_run
+from dpdoctor.reports import changes
+
+_DEFAULT_SCRIPT = "train.py"
+
+
+def command(
+    given: Invocation,
+    dp: Annotated[bool, typer.Option("--dp", help="Run the script as it is, with DataParallel.")] = False,
+    ddp: Annotated[bool, typer.Option("--ddp", help="Run it as one DDP process a GPU.")] = False,
+    single: Annotated[bool, typer.Option("--single", help="Run it on one GPU. With none of the three: all.")] = False,
+    batch: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The whole batch, for {batch} in the script's arguments.")
+    ] = None,
+    ddp_script: Annotated[str | None, typer.Option(metavar="FILE", help="Your own DDP port, to run instead.")] = None,
+) -> None:
+    """Run one unchanged DataParallel script under each strategy, and say which to take.
+
+    TARGET is as for `profile`, and is train.py if left out. `compare A.json B.json` shows what changed between
+    two saved runs.
+    """
+    request, progress = given.request, ProgressLines()
+    if request.words and request.words[0].endswith(".json"):
+        if len(request.words) != 2 or given.json_path or dp or ddp or single:
+            raise BadInput("Saved runs are compared two at a time, with no options.", "Write: compare A.json B.json")
+        first, second = request.words
+        show(changes.render(first, load_run(first), second, load_run(second)), sys.stdout)
+        return
+    from dpdoctor.workflows.compare import Choices, compare, exit_code
+
+    if not request.words and request.model is None:
+        progress(f"no script was named, so taking {_DEFAULT_SCRIPT}")
+        request = dataclasses.replace(request, words=[_DEFAULT_SCRIPT])
+    chosen = {name for name, asked in {"dp": dp, "ddp": ddp or ddp_script, "single": single}.items() if asked}
+    strategies = chosen if dp or ddp or single else {"dp", "ddp", "single"}
+    comparison = compare(request, given.options, Choices(strategies, batch, ddp_script), progress)
+    deliver(comparison, given.json_path)
+    raise typer.Exit(exit_code(comparison))

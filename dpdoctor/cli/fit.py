@@ -1,0 +1,21 @@
+"""dpdoctor fit"""
+
+import typer
+
+from dpdoctor.cli.invocation import Invocation
+from dpdoctor.cli.output import ProgressLines, deliver
+from dpdoctor.workflows.fit import fit
+from dpdoctor.workflows.profile import exit_code
+from dpdoctor.workflows.targets import hint_at_misplaced_options
+
+
+def command(given: Invocation) -> None:
+    """Find the largest batch that fits and splits evenly.
+
+    Put {batch} where the whole batch's size goes, as in `train.py --batch {batch}`. It simulates unless
+    --backend cuda is given.
+    """
+    result = fit(given.request, given.options, ProgressLines())
+    hint_at_misplaced_options(result.run, given.option_names)
+    deliver(result, given.json_path)
+    raise typer.Exit(exit_code(result.run))

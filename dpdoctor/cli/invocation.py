@@ -1,0 +1,79 @@
+"""Gives every command that runs a script the same options."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import typer
+
+from dpdoctor.cli import options as opt
+from dpdoctor.cli.output import check_writable
+from dpdoctor.cli.target import OWN_OPTIONS, TARGET
+from dpdoctor.workflows.plan import Options
+from dpdoctor.workflows.targets import Request
+
+
+@dataclass(frozen=True)
+class Invocation:
+    request: Request
+    options: Options
+    json_path: str | None
+    option_names: set[str]
+
+
+def _read(
+    context: typer.Context,
+    backend: opt.Backend = opt.BackendChoice.auto,
+    gpus: opt.Gpus = None,
+    gpu_model: opt.GpuModel = None,
+    gpu_memory: opt.GpuMemory = None,
+    link: opt.Link = None,
+    steps: opt.Steps = None,
+    shorten: opt.Shorten = None,
+    ignore: opt.Ignore = None,
+    values: opt.Values = opt.ValuesChoice.plausible,
+    timeout: opt.Timeout = None,
+    json_path: opt.Json = None,
+    allow_writes: opt.AllowWrites = False,
+    model: opt.Model = None,
+    inputs: opt.Input = None,
+    loss: opt.Loss = None,
+    optimizer: opt.Optimizer = None,
+) -> Invocation:
+    options = Options(
+        backend=backend.value,
+        gpus=gpus,
+        gpu_model=gpu_model,
+        gpu_memory=opt.parse_sizes(gpu_memory),
+        link=link,
+        steps=opt.parse_steps(steps),
+        shorten=shorten,
+        ignore=tuple(name.strip() for given in ignore or () for name in given.split(",")),
+        allow_writes=allow_writes,
+        real_values=values is opt.ValuesChoice.real,
+        timeout=timeout,
+    )
+    words = context.meta[TARGET]
+    check_writable(json_path, words)
+    return Invocation(
+        Request(words, model, inputs or (), loss, optimizer), options, json_path, context.meta[OWN_OPTIONS]
+    )
+
+
+def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """`command(invocation, its own options...)`, as a function whose signature Typer can read."""
+    context, *shared = inspect.signature(_read, eval_str=True).parameters.values()
+    _, *own = inspect.signature(command, eval_str=True).parameters.values()
+
+    def run(**given: Any) -> None:
+        own_values = {parameter.name: given.pop(parameter.name) for parameter in own}
+        command(_read(**given), **own_values)
+
+    parameters = [context, *own, *shared]
+    run.__doc__ = command.__doc__
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,90 @@
+"""Keeps DataParallel to one GPU, and sends each outermost module's training calls through DDP."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dpdoctor.backends.tensors import tensors_in
+from dpdoctor.hooks.patch import wrap
+from dpdoctor.probe.session import Session
+from dpdoctor.record.exchange import Strategy
+
+_STEPS_COUNTED = 8
+
+
+class _Router:
+    def __init__(self, session: Session, strategy: Strategy, rank: int, rendezvous: str) -> None:
+        self._session, self._strategy, self._rank, self._rendezvous = session, strategy, rank, rendezvous
+        self._inside = threading.local()
+        self._ports: dict[int, DistributedDataParallel] = {}
+        self._synchronised: set[int] = set()
+
+    def call(self, as_written: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        session = self._session
+        nested = getattr(self._inside, "call", False) or session.within("apply", "backward", "data")
+        if nested or not session.active or not any(p.is_cuda for p in module.parameters()):
+            return as_written(module, *args, **kwargs)
+        trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+        self._inside.call = True
+        try:
+            port = self._port(module) if trains and self._strategy.kind == "ddp" else None
+            result = as_written(module, *args, **kwargs) if port is None else port(*args, **kwargs)
+        finally:
+            self._inside.call = False
+        if trains and module.training:
+            session.shielded(self._count_samples)(module, args, kwargs)
+        return result
+
+    def _count_samples(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """The first model to run in a step is the one that is given the batch."""
+        tensors = [tensor for _, tensor in tensors_in((args, kwargs)) if tensor.dim()]
+        step, counts = self._session.step, self._session.trace.samples_by_step
+        if tensors and step not in counts and len(counts) < _STEPS_COUNTED:
+            dim = module.dim if isinstance(module, nn.DataParallel) else 0
+            counts[step] = tensors[0].size(min(dim, tensors[0].dim() - 1))
+
+    def _port(self, module: nn.Module) -> DistributedDataParallel | None:
+        if id(module) not in self._ports:
+            parameters = list(module.parameters())
+            # A part of a model that has its DDP already, or one that has yet to make its weights.
+            if any(id(parameter) in self._synchronised or nn.parameter.is_lazy(parameter) for parameter in parameters):
+                return None
+            if not dist.is_initialized():
+                store = dist.FileStore(self._rendezvous, self._strategy.ranks)
+                dist.init_process_group("nccl", store=store, rank=self._rank, world_size=self._strategy.ranks)
+            tolerant = self._strategy.tolerant
+            options = {"find_unused_parameters": True, "broadcast_buffers": False} if tolerant else {}
+            self._ports[id(module)] = DistributedDataParallel(module, **options)  # type: ignore[arg-type]
+            self._synchronised.update(map(id, parameters))
+        return self._ports[id(module)]
+
+
+def install(session: Session, strategy: Strategy, rank: int, rendezvous: str) -> None:
+    router = _Router(session, strategy, rank, rendezvous)
+    wrap(nn.Module, "__call__")(router.call)
+    wrap(nn.DataParallel, "forward")(router.call)
+    if strategy.kind == "as-written":
+        return
+
+    @wrap(nn.DataParallel, "__init__")
+    def on_one_gpu(original: Any, wrapper: Any, module: nn.Module, device_ids: Any = None, *a: Any, **k: Any) -> None:
+        original(wrapper, module, list(device_ids or [0])[:1], *a, **k)
+
+    # With one device the wrapper calls its module and gathers nothing, but the script expects its output there.
+    @wrap(nn.DataParallel, "forward")
+    def to_output_device(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(wrapper, *args, **kwargs)
+        moves = wrapper.device_ids and wrapper.output_device != wrapper.device_ids[0]
+        return wrapper.gather([result], wrapper.output_device) if moves else result
+
+    @wrap(sys.modules["torch.nn.parallel.data_parallel"], "data_parallel", nn.parallel)
+    def functional(original: Any, module: nn.Module, inputs: Any, device_ids: Any = None, *a: Any, **k: Any) -> Any:
+        return original(module, inputs, list(device_ids or [0])[:1], *a, **k)

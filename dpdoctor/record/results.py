@@ -1,0 +1,61 @@
+"""What `compare` and `fit` write."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from dpdoctor.record.run import Run
+
+# In the order in which they are shown.
+STRATEGIES = {"single": "one GPU", "dp": "DataParallel", "ddp": "DDP"}
+
+
+@dataclass
+class Arm:
+    """The figures that set one strategy beside the others."""
+
+    samples_per_step: int | None = None
+    moved_bytes: int | None = None
+    step_seconds: float | None = None
+    # The fastest and the slowest steady step.
+    step_spread: list[float] = field(default_factory=list)
+    # Over one GPU: the low and the high end, which are equal where it was measured.
+    speed_up: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Comparison:
+    format: int
+    runs: dict[str, Run]
+    arms: dict[str, Arm] = field(default_factory=dict)
+    # DDP's highest peak with each further option, from a replay of its timeline.
+    ddp_options: dict[str, int] = field(default_factory=dict)
+    verdict: str | None = None
+    port: list[str] = field(default_factory=list)
+    # Why the arms cannot be compared, and what would help. Then there is no verdict.
+    refusal: str | None = None
+
+    @property
+    def speed_is_measured(self) -> bool:
+        return all(run.backend == "cuda" and not run.shares_one_card for run in self.runs.values())
+
+
+@dataclass
+class Trial:
+    batch: int
+    fits: bool
+    peak_allocated_bytes: int
+
+
+@dataclass
+class Fit:
+    format: int
+    # None if not even one sample a GPU fits, or the script failed.
+    batch: int | None
+    # At that batch; or else the run that failed.
+    run: Run
+    trials: list[Trial] = field(default_factory=list)
+    # An estimate, for once the run's memory warnings are cured.
+    cured_batch: int | None = None
+    # Memory hardly grows with the batch, so no limit was found.
+    unbounded: bool = False

@@ -1,0 +1,104 @@
+"""What changed between two saved runs, on a terminal."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from rich.console import RenderableType
+
+from dpdoctor.record.run import Device, Run
+from dpdoctor.reports import tables, terminal, wording
+from dpdoctor.reports.terminal import Section
+from dpdoctor.reports.text import inert
+from dpdoctor.units import MIB, format_size
+
+
+def _batch(run: Run) -> object:
+    call = wording.main_call(run)
+    return call and sum(max(call.inputs, key=lambda tensor: tensor.bytes).chunks.values())
+
+
+_MUST_AGREE: dict[str, Callable[[Run], object]] = {
+    "memory": lambda run: run.memory_basis,
+    "GPUs": lambda run: len(run.devices),
+    "GPU model": lambda run: run.setup.gpu_model,
+    "torch": lambda run: next((trace.torch for trace in run.processes), None),
+    "batch": _batch,
+    "script": lambda run: "ran" if run.script.ending in ("finished", "stopped") else run.script.ending,
+}
+
+
+def differences(before: Run, after: Run) -> list[str]:
+    """What would change the figures even if the code had not."""
+    pairs = {name: (read(before), read(after)) for name, read in _MUST_AGREE.items()}
+    return [f"{name} {a} against {b}" for name, (a, b) in pairs.items() if a != b and None not in (a, b)]
+
+
+def render(before_name: str, before: Run, after_name: str, after: Run) -> Iterator[RenderableType]:
+    unlike = differences(before, after)
+    change = after.highest_peak - before.highest_peak
+    summary = (
+        f"The highest peak {'rose' if change > 0 else 'fell'} by {format_size(abs(change))}, to"
+        if change
+        else "The highest peak stays at"
+    )
+    pairs = list(itertools.zip_longest(before.devices, after.devices))
+    peaks = [_row(f"GPU {(old or new).index}", _peak(old), _peak(new)) for old, new in pairs]
+    peaks.append(["imbalance", *("-" if run.imbalance is None else f"{run.imbalance:.2f}" for run in (before, after))])
+    return terminal.spaced(
+        [
+            [
+                inert(f"{name}: {' · '.join(wording.heading(run)[:2])}")
+                for name, run in ((before_name, before), (after_name, after))
+            ],
+            [inert(f"Warning: these runs are not comparable: {'; '.join(unlike)}.", "bold yellow")] if unlike else [],
+            [inert(f"{summary} {format_size(after.highest_peak)}.", "bold")],
+            tables.table("Peaks", ["", "before", "after", "change"], peaks, range(1, 4)),
+            *_categories(pairs),
+            _findings(before, after),
+        ]
+    )
+
+
+def _peak(device: Device | None) -> int:
+    return device.peak_allocated_bytes if device else 0
+
+
+def _row(label: str, old: int, new: int) -> list[str]:
+    return [label, format_size(old), format_size(new), f"{'+' if new > old else ''}{format_size(new - old)}"]
+
+
+def _by_category(device: Device | None) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for row in device.at_peak if device else ():
+        sizes[row.category] += row.bytes
+    return sizes
+
+
+def _categories(pairs: list[tuple[Device, Device]]) -> Iterator[Section]:
+    """GPUs that changed alike share a table."""
+    gpus: dict[tuple[tuple[str, ...], ...], list[str]] = {}
+    for old_device, new_device in pairs:
+        old, new = _by_category(old_device), _by_category(new_device)
+        moved = sorted(sorted({*old, *new}), key=lambda category: -abs(new[category] - old[category]))
+        rows = tuple(tuple(_row(name, old[name], new[name])) for name in moved if abs(new[name] - old[name]) >= MIB)
+        if rows:
+            gpus.setdefault(rows, []).append(str((old_device or new_device).index))
+    for rows, numbers in gpus.items():
+        yield tables.table(f"At the peak of GPU {', '.join(numbers)}", [""] * 4, rows, range(1, 4))
+
+
+def _findings(before: Run, after: Run) -> Section:
+    # By rule and file, since an edit moves the lines.
+    old, new = ({(finding.rule, finding.file): finding for finding in run.findings} for run in (before, after))
+    rows = [
+        [
+            "stays" if key in old and key in new else "new" if key in new else "gone",
+            f"{f.severity}[{f.rule}]",
+            wording.place(f.file, f.line),
+        ]
+        for key, f in (old | new).items()
+    ]
+    return tables.table("Findings", [""] * 3, rows, range(0)) if rows else []

@@ -1,0 +1,55 @@
+"""What `fit` found, on a terminal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from dpdoctor.record.results import Fit
+from dpdoctor.reports import tables, terminal, wording
+from dpdoctor.reports.text import inert
+from dpdoctor.units import format_size
+
+
+def render(fit: Fit, width: int) -> Iterator[RenderableType]:
+    """The report of the run that decided it, and then the answer, where the eye lands."""
+    yield from terminal.render(fit.run, width, with_traceback=not fit.run.ran_out_of_memory)
+    rows = [
+        [
+            str(trial.batch),
+            f"fits, at {format_size(trial.peak_allocated_bytes)}" if trial.fits else "runs out of memory",
+        ]
+        for trial in sorted(fit.trials, key=lambda trial: trial.batch)
+    ]
+    answer: terminal.Section = [inert(line, "" if number else "bold") for number, line in enumerate(_answer(fit))]
+    yield from terminal.spaced([tables.table("Batches tried", ["", ""], rows, range(1)) if rows else [], answer])
+
+
+def _answer(fit: Fit) -> list[str]:
+    run = fit.run
+    if fit.batch is None or not run.devices:
+        return [
+            "Not even one sample a GPU fits." if run.ran_out_of_memory else "The search stopped at the failure above."
+        ]
+    if fit.unbounded:
+        return [
+            f"A batch of {fit.batch:,} fits, and memory hardly grows with it.",
+            "Check that {batch} sets the batch size.",
+        ]
+    top = max(
+        run.devices, key=lambda device: device.peak_allocated_bytes / (device.limit_bytes or device.total_bytes or 1)
+    )
+    sizes: Counter[str] = Counter()
+    for row in top.at_peak:
+        sizes[row.category] += row.bytes
+    mostly = " and ".join(f"{category} ({format_size(size)})" for category, size in sizes.most_common(2))
+    lines = [
+        f"The largest batch that fits is {fit.batch:,} ({run.memory_basis}).",
+        f"{wording.gpu_label(run, top)} limits it: {format_size(top.peak_allocated_bytes)} of "
+        f"{format_size(top.limit_bytes or top.total_bytes)}, mostly {mostly}.",
+    ]
+    if fit.cured_batch:
+        lines.append(f"With the memory warnings above cured, up to about {fit.cured_batch:,} would fit (estimated).")
+    return lines

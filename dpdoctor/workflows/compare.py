@@ -1,0 +1,159 @@
+"""Runs one DataParallel script under several strategies."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from dpdoctor.analysis.strategies import add_figures, ran, samples_per_step
+from dpdoctor.analysis.verdict import port_steps, verdict
+from dpdoctor.errors import BadInput, ExitCode
+from dpdoctor.launch.excerpts import read_source
+from dpdoctor.launch.target import parse_target
+from dpdoctor.record.exchange import Strategy
+from dpdoctor.record.results import STRATEGIES, Comparison
+from dpdoctor.record.run import FORMAT, Run
+from dpdoctor.workflows import profile
+from dpdoctor.workflows.plan import Options
+from dpdoctor.workflows.profile import Bench, Progress
+from dpdoctor.workflows.targets import BATCH, Request
+
+# What DDP says of a parameter with no gradient, and of a buffer that it overwrote between two forward passes.
+_NEEDS_TOLERANCE = re.compile("Expected to have finished reduction|modified by an inplace operation")
+
+
+@dataclass(frozen=True)
+class Choices:
+    strategies: Collection[str]
+    batch: int | None = None
+    ddp_script: str | None = None
+
+
+def compare(request: Request, options: Options, choices: Choices, progress: Progress) -> Comparison:
+    if request.takes_batch != (choices.batch is not None):
+        raise BadInput(f"--batch and {BATCH} go together.", f"For example: compare --batch 32 train.py --batch {BATCH}")
+    if options.allow_writes and "ddp" in choices.strategies and not choices.ddp_script:
+        raise BadInput("Under DDP every rank would write the same files at once.", "Leave out --allow-writes or --ddp.")
+    if choices.ddp_script:
+        parse_target([choices.ddp_script])
+    arms = _Arms(Bench.prepare(request.target(options, choices.batch), options, progress), request, choices)
+    # Always, since it shows how many GPUs the job uses and how much work a step is.
+    dp = arms.as_written()
+    comparison = Comparison(FORMAT, {"dp": dp})
+    if dp.script.ending == "interrupted" or not dp.highest_peak:
+        return comparison
+    ranks = max((len(w.devices) for trace in dp.processes for w in trace.wrappers if trace.rank is None), default=0)
+    if ranks < 2:
+        comparison.refusal = (
+            "The script uses DDP already, and compare starts from a DataParallel script; give this one as --ddp-script."
+            if any(trace.rank is not None for trace in dp.processes)
+            else "The script has no DataParallel wrapper on two or more GPUs, so there is nothing to compare it with."
+        )
+        return comparison
+
+    runs = comparison.runs
+    if "single" in choices.strategies:
+        runs["single"] = arms.single()
+    if "ddp" in choices.strategies and not any(run.script.ending == "interrupted" for run in runs.values()):
+        runs["ddp"] = arms.own_port(dp, ranks) if choices.ddp_script else arms.ddp(dp, ranks)
+    comparison.refusal = _unequal_work(runs, choices)
+    comparison.runs = {name: runs[name] for name in STRATEGIES if name in runs and name in choices.strategies} or runs
+    if comparison.refusal is None:
+        add_figures(comparison, dp)
+        comparison.verdict = verdict(comparison)
+        comparison.port = [] if choices.ddp_script else port_steps(comparison, dp, arms.needed_tolerance)
+    return comparison
+
+
+@dataclass
+class _Arms:
+    bench: Bench
+    request: Request
+    choices: Choices
+    needed_tolerance: bool = False
+
+    def _run(self, name: str, strategy: Strategy, batch: int | None, **job: object) -> Run:
+        self.bench.progress(f"running with {STRATEGIES[name]}")
+        plain = self.bench.job(self.request.target(self.bench.options, batch), "discard", strategy=strategy)
+        run = self.bench.observe(dataclasses.replace(plain, **job))  # type: ignore[arg-type]
+        # The other arms are wrapped by us, and findings on our own port would help no one.
+        return self.bench.diagnose(run, plain) if name == "dp" else run
+
+    def as_written(self) -> Run:
+        return self._run("dp", Strategy("as-written"), self.choices.batch)
+
+    def single(self) -> Run:
+        run = self._run("single", Strategy("single"), self.choices.batch)
+        while len(run.processes) == 1 and len(run.devices) > 1 and not run.devices[-1].peak_reserved_bytes:
+            del run.devices[-1], run.processes[0].gpus[-1]
+        return run
+
+    def ddp(self, dp: Run, ranks: int) -> Run:
+        batch = self.choices.batch
+        distinct = dp.backend == "cuda" and not dp.shares_one_card
+        # A generated script takes its batches from a loader, however its size was given.
+        by_argument = batch is not None and self.request.model is None
+        strategy = Strategy("ddp", ranks, shard_loaders=not by_argument, distinct_cards=distinct)
+        commands = None
+        if by_argument and batch is not None:
+            shares = [max(1, len(range(rank, batch, ranks))) for rank in range(ranks)]
+            commands = [self.request.target(self.bench.options, share).command for share in shares]
+        run = self._run("ddp", strategy, batch, rank_commands=commands)
+        if run.script.error and _NEEDS_TOLERANCE.search(run.script.error.message):
+            self.needed_tolerance = True
+            run = self._run("ddp", dataclasses.replace(strategy, tolerant=True), batch, rank_commands=commands)
+        return run
+
+    def own_port(self, dp: Run, ranks: int) -> Run:
+        """It gets the script's arguments. Whether it reads the batch as the whole or as a rank's, its work tells."""
+        assert self.choices.ddp_script is not None
+        words = [self.choices.ddp_script, *self.request.words[2 if self.request.words[:1] == ["-m"] else 1 :]]
+        if "spawn" not in read_source(self.choices.ddp_script):
+            words = [
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--local-addr=127.0.0.1",
+                f"--nproc-per-node={ranks}",
+                *words,
+            ]
+        port = dataclasses.replace(self, request=Request(words))
+        batch = self.choices.batch
+        run = port._run("ddp", Strategy("as-written"), batch)
+        if batch is not None and samples_per_step(run) == ranks * (samples_per_step(dp) or 0):
+            run = port._run("ddp", Strategy("as-written"), max(1, batch // ranks))
+        return run
+
+
+def _unequal_work(runs: dict[str, Run], choices: Choices) -> str | None:
+    # An arm that failed later has still shown how much work it took on.
+    counts = {name: samples_per_step(run) for name, run in runs.items() if ran(run) or name == "dp"}
+    if ran(runs["dp"]) and counts["dp"] is None:
+        return (
+            "No training pass took a tensor, so the work in a step cannot be counted. Profile this script and its "
+            "port one at a time, and compare the two saved runs."
+        )
+    wanted = counts["dp"] or counts.get("single")
+    for name, count in counts.items():
+        if wanted is not None and name != "dp" and count != wanted:
+            if choices.ddp_script:
+                advice = f"Give the port the same whole batch, with --batch N and {BATCH} among the arguments."
+            elif choices.batch:
+                advice = f"Check that {BATCH} sets the batch size, or give your own port with --ddp-script FILE."
+            else:
+                advice = (
+                    f"The script makes its batches itself: give --batch N and put {BATCH} among its arguments, or "
+                    "give your own port with --ddp-script FILE."
+                )
+            return f"A step with {STRATEGIES[name]} took {count or 'no'} samples, and one as written {wanted}. {advice}"
+    return None
+
+
+def exit_code(comparison: Comparison) -> ExitCode:
+    """An arm that fails is a result, as long as another ran."""
+    codes = {profile.exit_code(run) for run in comparison.runs.values()}
+    if ExitCode.INTERRUPTED in codes:
+        return ExitCode.INTERRUPTED
+    return ExitCode.BAD_INPUT if comparison.refusal else min(codes)

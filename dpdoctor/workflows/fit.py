@@ -1,0 +1,78 @@
+"""Finds the largest batch that fits."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from dpdoctor.analysis.batch_search import BatchSearch, Fullness
+from dpdoctor.errors import BadInput
+from dpdoctor.record.results import Fit, Trial
+from dpdoctor.record.run import FORMAT, Device, Run
+from dpdoctor.units import format_size
+from dpdoctor.workflows.plan import Options
+from dpdoctor.workflows.profile import Bench, Progress
+from dpdoctor.workflows.targets import BATCH, Request
+
+_MOST_TRIALS = 12
+
+
+def fit(request: Request, options: Options, progress: Progress) -> Fit:
+    if not request.takes_batch:
+        raise BadInput(
+            f"fit needs {BATCH} among the script's arguments, to know where the batch size goes.",
+            f"For example: dpdoctor fit train.py --batch-size {BATCH}",
+        )
+    if options.backend == "auto":
+        options = dataclasses.replace(options, backend="simulated")
+    bench = Bench.prepare(request.target(options, 1), options, progress)
+    gpus, search = bench.plan.gpus, BatchSearch()
+    runs: dict[int, Run] = {}
+    trials = []
+    while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
+        job = bench.job(request.target(options, each * gpus), "discard")
+        run = runs[each] = bench.observe(job)
+        fits = run.script.ending in ("finished", "stopped") and run.highest_peak > 0
+        if not fits and not run.ran_out_of_memory:
+            return Fit(FORMAT, None, bench.diagnose(run, job), trials)
+        progress(f"batch {each * gpus} " + (f"fits: {format_size(run.highest_peak)}" if fits else "does not fit"))
+        trials.append(Trial(each * gpus, fits, run.highest_peak))
+        if len(trials) == 1 and fits and (used := _gpus_sharing_a_batch(run)) != gpus:
+            # The script uses fewer GPUs than it sees, or gives each rank the whole number.
+            runs, search, each, gpus = {each * gpus // used: run}, BatchSearch(), each * gpus // used, used
+        search.note(each, _fullness(run) if fits else None)
+
+    best = search.best
+    run = runs[best or 1]
+    bench.diagnose(run, bench.job(request.target(options, (best or 1) * gpus), "discard"))
+    cured = _cured_batch(runs, search)
+    return Fit(FORMAT, best and best * gpus, run, trials, cured and cured * gpus, search.unbounded)
+
+
+def _gpus_sharing_a_batch(run: Run) -> int:
+    splits = [len(wrapper.devices) for trace in run.processes for wrapper in trace.wrappers if trace.rank is None]
+    return max(splits, default=max(1, sum(trace.rank is not None for trace in run.processes)))
+
+
+def _fullness(run: Run) -> Fullness:
+    return Fullness(
+        [device.peak_allocated_bytes / _room(device) for device in run.devices],
+        [device.peak_reserved_bytes / _room(device) for device in run.devices],
+    )
+
+
+def _room(device: Device) -> int:
+    outside = (device.context_bytes or 0) + (device.other_programs_bytes or 0)
+    return device.limit_bytes or device.total_bytes - outside
+
+
+def _cured_batch(runs: dict[int, Run], search: BatchSearch) -> int | None:
+    """The cured peak, as a part that does not grow and a part that grows with the batch, scaled up to today's."""
+    if search.best is None or (run := runs[search.best]).outlook is None:
+        return None
+    top = max(run.devices, key=lambda device: device.peak_allocated_bytes)
+    fixed = sum(row.bytes for row in top.at_peak if row.category in ("parameter", "buffer", "workspace", "gradient"))
+    if not any(f.rule == "optimizer-state-on-gpu0" and f.severity == "warning" for f in run.findings):
+        fixed += sum(row.bytes for row in top.at_peak if row.category == "optimizer-state")
+    growing = run.outlook.peak_allocated_bytes - fixed
+    cured = int(search.best * (run.highest_peak - fixed) / growing) if growing > 0 else 0
+    return cured if cured > search.best else None

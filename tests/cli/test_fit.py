@@ -1,0 +1,34 @@
+import json
+
+from tests.support import CASES, dpdoctor, write_script
+
+FIT = ("fit", "--gpus", 4, "--gpu-model", "h200", "--json", "-")
+
+
+def test_the_largest_batch_is_the_one_found_on_a_real_gpu():
+    done = dpdoctor(*FIT, "--gpu-memory", "10GiB", CASES / "language_model.py", "--batch", "{batch}")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["batch"], result["run"]["script"]["error"]) == (0, 72, None)
+    assert len(result["trials"]) <= 5
+    # With the loss inside, an H200 took 280.
+    assert 250 < result["cured_batch"] < 350
+    assert "GPU 0 limits it" in done.stderr
+
+
+def test_a_model_that_does_not_fit_at_all(tmp_path):
+    write_script(tmp_path, "nn.DataParallel(nn.Linear(4096, 4096)).cuda()")
+    done = dpdoctor(*FIT, "--gpu-memory", "32MiB", "train.py", "--batch={batch}", cwd=tmp_path)
+    assert (done.returncode, json.loads(done.stdout)["batch"]) == (3, None)
+    assert "Not even one sample a GPU fits" in done.stderr
+
+
+def test_another_failure_stops_the_search_with_that_error(tmp_path):
+    (tmp_path / "train.py").write_text("raise KeyError('no such data set')")
+    done = dpdoctor(*FIT, "train.py", "{batch}", cwd=tmp_path)
+    assert (done.returncode, json.loads(done.stdout)["trials"]) == (3, [])
+    assert "KeyError: 'no such data set'" in done.stderr
+
+
+def test_without_a_place_for_the_batch_nothing_runs():
+    done = dpdoctor("fit", CASES / "tiny_model.py")
+    assert done.returncode == 2 and "{batch}" in done.stderr
