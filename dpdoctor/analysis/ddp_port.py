@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from dpdoctor.analysis import cures, names
 from dpdoctor.analysis.timeline import Blocks, Change, Timeline
@@ -12,8 +13,11 @@ from dpdoctor.analysis.usage import Usage, is_trained
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Optimizer
 
+# Of the highest peak. A smaller gain is not worth the time that replaying the whole port takes.
+_NEGLIGIBLE = 0.02
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
 class Port:
     """The job's trained wrappers, the largest first, and the optimizer with the most state."""
 
@@ -24,11 +28,11 @@ class Port:
     def usage(self) -> Usage:
         return self.usages[0]
 
-    @property
+    @cached_property
     def plain(self) -> Change:
         return cures.as_ddp(self.usages)
 
-    @property
+    @cached_property
     def settled(self) -> Change:
         return cures.as_ddp(self.usages, settled=True)
 
@@ -38,7 +42,10 @@ class Port:
 
     def gain_of_sharding(self, timeline: Timeline) -> int:
         """DDP also splits the loss and the inputs, which are other rules' to claim."""
-        if self.optimizer is None:
+        if (
+            self.optimizer is None
+            or timeline.saving(cures.optimizer_scaled(self.usage, 0)) < _NEGLIGIBLE * timeline.run.highest_peak
+        ):
             return 0
         saving = timeline.saving(self.sharded)
         return min(saving, saving - timeline.saving(self.plain))
@@ -47,7 +54,10 @@ class Port:
         def without_second_copy(blocks: Blocks) -> Blocks:
             return blocks[~(self.usage.rows(blocks) & (blocks["phase"] == "reduce"))]
 
-        return min(timeline.saving(self.settled if settled else self.plain), timeline.saving(without_second_copy))
+        most = timeline.saving(without_second_copy)
+        if most < _NEGLIGIBLE * timeline.run.highest_peak:
+            return 0
+        return min(most, timeline.saving(self.settled if settled else self.plain))
 
 
 def port_of(usages: Sequence[Usage]) -> Port | None:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from dpdoctor.analysis.graphs import ends_of_passes, unused_graphs
 from dpdoctor.analysis.timeline import NEVER, Blocks
+from dpdoctor.analysis.usage import site_of_call
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Trace
 
@@ -43,11 +44,11 @@ def piles(blocks: Blocks, process: int, trace: Trace) -> list[Pile]:
     claimed = blocks["call"].isin([graphs.call for graphs in unused_graphs(trace)])
     blocks = blocks[(blocks["process"] == process) & (blocks["step"] > 0) & ~blocks["category"].isin(_STATE) & ~claimed]
     steps = {span.step: span.start for span in trace.spans if span.phase == "backward"}
-    found = list(_piles(blocks, process, sorted(steps.values()), evaluating=False))
+    found = list(_piles(blocks, process, trace, sorted(steps.values()), evaluating=False))
     evaluations = _evaluations(trace)
     taken = blocks["born"].isin([born for pile in found for born in pile.releases])
     of_evaluation = blocks[blocks["call"].isin(evaluations) & ~taken]
-    return [*found, *_piles(of_evaluation, process, ends_of_passes(trace, set(evaluations)), evaluating=True)]
+    return [*found, *_piles(of_evaluation, process, trace, ends_of_passes(trace, set(evaluations)), evaluating=True)]
 
 
 def _evaluations(trace: Trace) -> list[int]:
@@ -61,7 +62,7 @@ def _evaluations(trace: Trace) -> list[int]:
     ]
 
 
-def _piles(blocks: Blocks, process: int, marks: list[int], evaluating: bool) -> Iterator[Pile]:
+def _piles(blocks: Blocks, process: int, trace: Trace, marks: list[int], evaluating: bool) -> Iterator[Pile]:
     """`marks` has one tick in each round. The end of the record is one more."""
     if len(marks) < _LEAST_ROUNDS_HELD:
         return
@@ -82,7 +83,9 @@ def _piles(blocks: Blocks, process: int, marks: list[int], evaluating: bool) -> 
             releases = dict(zip(group["born"], group["born"], strict=True))
         else:
             continue
-        site = Site(row["file"], int(row["line"]))
+        # The script gets hold of what a model made where it calls the model.
+        called_at = site_of_call(trace, row["call"]) if row["phase"] in ("apply", "forward") else None
+        site = called_at or Site(row["file"], int(row["line"]))
         yield Pile(process, int(row["device"]), site, row["category"], float(rate), count, evaluating, releases)
 
 

@@ -29,7 +29,7 @@ def _without_main_threads_workspace(blocks: Blocks, devices: Sequence[int]) -> B
     lasting = blocks[is_lasting_workspace(blocks)]
     sizes = lasting.groupby("device")["size"]
     # The forward and the backward thread of a replica keep one each.
-    needed = max(sizes.sum().reindex(devices).min(), 2 * lasting["size"].max())
+    needed = max(sizes.sum().reindex(list(devices)).min(), 2 * lasting["size"].max())
     return blocks.drop(lasting.index[sizes.cumsum() > needed + MIB])
 
 

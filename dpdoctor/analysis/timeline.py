@@ -44,16 +44,19 @@ class Timeline:
         ]  # fmt: skip
         self.blocks = pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
         self._recorded_peaks = self._replay(self.blocks)
+        self._replayed: dict[tuple[Change, ...], list[float]] = {}
 
     def place_of(self, process: int, device: int) -> int:
         return self._places[process, device]
 
     def peaks(self, *changes: Change) -> list[int]:
         """Each GPU's peak, had these changes been made."""
-        blocks = self.blocks
-        for change in changes:
-            blocks = change(blocks)
-        moved = zip(self.run.devices, self._replay(blocks), self._recorded_peaks, strict=True)
+        if changes not in self._replayed:
+            blocks = self.blocks
+            for change in changes:
+                blocks = change(blocks)
+            self._replayed[changes] = self._replay(blocks)
+        moved = zip(self.run.devices, self._replayed[changes], self._recorded_peaks, strict=True)
         # As a difference, so that whatever the blocks do not explain stays in the peak.
         return [max(0, round(device.peak_allocated_bytes + after - before)) for device, after, before in moved]
 

@@ -26,6 +26,11 @@ class Evidence:
         """The GPU that this process knew by this number."""
         return self.run.devices[self.timeline.place_of(process, device)]
 
+    def could_matter(self, bytes_a_call: float, usage: Usage) -> bool:
+        """A cheap test before a replay. The previous step's bytes may be alive beside this one's."""
+        calls = sum(call.step == usage.typical.step for call in usage.calls)
+        return bytes_a_call > 0 and self.memory_severity(round(3 * calls * bytes_a_call)) is not None
+
     def memory_severity(self, saving: int) -> Severity | None:
         highest = self.run.highest_peak
         if saving >= max(0.1 * highest, 32 * MIB):

@@ -1,7 +1,7 @@
 """The whole batch is copied to one GPU before it is split.
 
 ## What it finds
-An input is moved from the host to a GPU, and then handed to the wrapper, which splits it.
+An input is moved from the host to a GPU, or made there from nothing, and then handed to the wrapper, which splits it.
 
 ## Why it matters
 That GPU's chunk is a view of the whole batch, so all of it stays there through the step, and the other
@@ -48,7 +48,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             for tensor, label in cures.uploaded_inputs(blocks, usage, usage.typical)
         ]
         inputs = [(tensor, site) for tensor, site in inputs if not _read_by_loss(evidence.run, usage, tensor.path)]
-        if not inputs:
+        if not evidence.could_matter(sum(tensor.bytes for tensor, _ in inputs), usage):
             continue
         cure = cures.inputs_from_host(usage, {site for _, site in inputs})
         severity = evidence.memory_severity(evidence.timeline.saving(cure))
@@ -57,12 +57,14 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         tensor, site = max(inputs, key=lambda found: found[0].bytes)
         home = tensor.device or 0
         message = (
-            f"The whole batch ({format_shape(tensor.shape.sizes)}, {format_size(tensor.bytes)}) is copied to "
+            f"The whole batch ({format_shape(tensor.shape.sizes)}, {format_size(tensor.bytes)}) is put on "
             f"{evidence.gpu(usage, home)} and split from there. That GPU works on "
             f"{format_size(tensor.bytes * shares(tensor).get(home, 0))} of it and holds all of it. "
             "Given a host tensor, the wrapper copies each chunk straight to its GPU."
         )
-        sites = sorted({site for _, site in inputs})
+        early = blocks[cures.preparation(blocks, usage, usage.typical) & blocks["uploaded"]]
+        early = early[early["size"] >= tensor.bytes / 8]
+        sites = sorted({site for _, site in inputs} | set(map(Site, early["file"], early["line"])))
         fix = "\n".join(_fix(evidence.run, usage, site) for site in sites)
         yield Diagnosis(severity, site, message, _FOR_TRAINER if under_trainer(usage.trace) else fix, cure)
 
@@ -95,6 +97,10 @@ def _read_by_loss(run: Run, usage: Usage, path: str) -> bool:
 def _fix(run: Run, usage: Usage, site: Site) -> str:
     statement, call = names.statement_at(run, site), names.wrapper_call(run, usage)
     moves = [found.func.value for found in names.calls_in(statement) if names.is_move(found)]  # type: ignore[attr-defined]
+    placed = [found for found in names.calls_in(statement) if any(word.arg == "device" for word in found.keywords)]
+    if statement is not None and len(placed) == 1 and not moves:
+        placed[0].keywords = [word for word in placed[0].keywords if word.arg != "device"]
+        return f"# line {site.line}\n{ast.unparse(statement)}"
     if statement is None or not moves:
         return (
             f"# line {site.line}: leave the batch on the host, and pass it to {names.wrapper_name(run, usage)} as it is"

@@ -44,12 +44,15 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         outputs = cures.loss_outputs(usage.typical)
         if not outputs or any(_ACROSS_SAMPLES.intersection(output.loss_ops) for output in outputs):
             continue
+        blocks = evidence.timeline.blocks
+        gathered, of_loss = cures.loss_rows(blocks, usage, usage.typical)
+        if not evidence.could_matter(blocks.loc[gathered | of_loss, "size"].sum(), usage):
+            continue
         cure = cures.loss_inside(usage)
         severity = evidence.memory_severity(evidence.timeline.saving(cure))
         if severity is None:
             continue
-        blocks = evidence.timeline.blocks
-        loss = blocks[cures.loss_rows(blocks, usage, usage.typical)[1]]
+        loss = blocks[of_loss]
         forward = loss[(loss["phase"] == "loss") & (loss["line"] > 0)].sort_values("size", ascending=False)
         sites = [Site(file, line) for file, line in zip(forward["file"], forward["line"], strict=True)]
         largest = max(outputs, key=lambda output: output.bytes)

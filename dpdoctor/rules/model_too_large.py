@@ -112,7 +112,7 @@ def _with_one_sample(blocks: Blocks, process: int, trace: Trace, usage: Usage | 
     # What was there before the first step, other than the model, is data or a checkpoint.
     is_model = blocks["category"].isin(["parameter", "buffer", "optimizer-state", "ddp-bucket"])
     blocks = blocks[is_model | ((blocks["step"] > 0) & ~blocks["category"].isin(["checkpoint", "other"]))]
-    split = usage and batch.batch_of(usage.typical)
+    split = batch.batch_of(usage.typical) if usage else None
     if usage and split:
         blocks = batch.with_chunks(usage, split, dict.fromkeys(split.chunks, 1))(blocks)
     else:
@@ -128,7 +128,7 @@ def _site(blocks: Blocks, trace: Trace, usage: Usage | None) -> Site | None:
     placed = blocks[(blocks["category"] == "parameter") & (blocks["line"] > 0)].nlargest(1, "size")
     if len(placed):
         return Site(placed["file"].iloc[0], int(placed["line"].iloc[0]))
-    return trace.out_of_memory and trace.out_of_memory.site
+    return trace.out_of_memory.site if trace.out_of_memory else None
 
 
 def _advice(evidence: Evidence, trace: Trace, usage: Usage | None, model: int, floor: float) -> tuple[str, str]:

@@ -72,7 +72,7 @@ def _diagnose(evidence: Evidence, found: list[Pile]) -> Iterator[Diagnosis]:
     last = pile.rounds + max(0, room_on(device) - device.peak_allocated_bytes) // rate + 1
     message = (
         f"What this line makes is kept: {pile.rounds} {units}' worth was alive at once, and GPU {device.index} grows "
-        f"by {format_size(rate)} a {unit}. Unless it is let go, that GPU's {format_size(room_on(device))} run out at "
+        f"by {format_size(rate)} a {unit}. If nothing limits it, that GPU's {format_size(room_on(device))} run out at "
         f"about {unit} {last:,}."
     )
     yield Diagnosis(severity, pile.site, message, _fix(run, pile), cure)

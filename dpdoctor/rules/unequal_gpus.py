@@ -65,7 +65,7 @@ class UnevenDataParallel(torch.nn.DataParallel):
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     # One split serves the whole job, so the wrapper with the most weights speaks for it.
     usage = max(evidence.usages, key=lambda usage: usage.trainable_bytes, default=None)
-    batch = usage and batch_of(usage.typical)
+    batch = batch_of(usage.typical) if usage else None
     if usage is None or batch is None or len(batch.chunks) < 2:
         return
     rooms = {device: room_on(evidence.device(usage.process, device)) for device in batch.chunks}

@@ -75,7 +75,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     message += f" Split among {len(devices)} GPUs, the highest peak would be {format_size(max(timeline.peaks(cure)))}"
     message += "." if saving(calls) > 0 else ", which is no lower: only speed could gain."
     fix = "\n".join(dict.fromkeys(_fix(run, trace, call, devices) for call in calls))
-    yield Diagnosis(severity or "note", site_of_call(trace, first.id), message, fix, cure)  # type: ignore[arg-type]
+    yield Diagnosis(severity or "note", site_of_call(trace, first.id), message, fix, cure)
 
 
 def _candidates(blocks: Blocks, trace: Trace) -> list[DirectCall]:

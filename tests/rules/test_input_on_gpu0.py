@@ -22,16 +22,16 @@ def test_the_inputs_stay_on_the_host_and_the_labels_still_move(tmp_path):
     assert_cured(before, run_source(tmp_path, swap(source, "clips, labels = clips", found.fix)), RULE)
 
 
-def test_a_dict_batch_that_is_moved_whole(tmp_path):
+def test_a_dict_batch_that_is_moved_whole_and_converted(tmp_path):
     source = """
     class Net(nn.Linear):
         def forward(self, clips, labels):
-            return F.cross_entropy(super().forward(clips.mean((2, 3))), labels, reduction="none")
+            return F.cross_entropy(super().forward(clips.mean((2, 3))), labels.long(), reduction="none")
 
     model = nn.DataParallel(Net(3, 7)).cuda()
     for step in range(3):
-        batch = {"clips": torch.empty(16, 3, 1024, 1024), "labels": torch.randint(7, (16,))}
-        batch = {key: value.cuda() for key, value in batch.items()}
+        batch = {"clips": torch.empty(16, 3, 1024, 1024, dtype=torch.uint8), "labels": torch.randint(7, (16,))}
+        batch = {key: value.cuda().float() for key, value in batch.items()}
         model(**batch).mean().backward()
     """
     before = run_source(tmp_path, source)

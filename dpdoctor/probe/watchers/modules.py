@@ -31,6 +31,7 @@ class Modules:
         self._open_call: tuple[int, Activity] | None = None
         self._hooks: list[RemovableHandle] = []
         self._wrapper_is_training: bool | None = None
+        self._wrapper_call_before: int | None = None
         self.direct_calls = DirectCalls(session)
         module_hooks.register_module_parameter_registration_hook(session.shielded(self._parameter_made))
         session.before_drain.append(self.recognise_state)
@@ -101,7 +102,10 @@ class Modules:
         if not torch.compiler.is_compiling() and self._open_call and self._open_call[0] == id(module):
             activity, self._open_call = self._open_call[1], None
             self._session.shielded(self.direct_calls.ended)(activity.call, output)
-            self._session.afterwards("loss", activity.call)
+            # If a wrapper inside the module ran, the loss may be working on that one's output.
+            calls = self._session.calls
+            is_wrappers = calls and calls[-1].id != self._wrapper_call_before
+            self._session.afterwards("loss", calls[-1].id if is_wrappers else activity.call)
             self._session.leave(activity)
 
     def _begin_call(self, module: nn.Module, args: Any) -> None:
@@ -119,4 +123,5 @@ class Modules:
         session.reach_point()
         if not session.timed:
             self.meet(module)
+        self._wrapper_call_before = session.calls[-1].id if session.calls else None
         self._open_call = id(module), session.enter("forward", call=self.direct_calls.began(module, args))

@@ -25,8 +25,8 @@ def watch(session: Session, wrappers: Wrappers) -> None:
 
     def note_contexts() -> None:
         if session.trace.rank is not None and session.backend.started:
-            devices = range(torch.cuda.device_count())
-            session.trace.contexts = [device for device in devices if torch._C._cuda_hasPrimaryContext(device)]
+            has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda device: False)
+            session.trace.contexts = list(filter(has_context, range(torch.cuda.device_count())))
 
     session.before_drain.append(session.shielded(note_contexts))
 
