@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from dpdoctor.backends.base import MemoryEvent, Reading, Stamp
+from dpdoctor.backends.simulated.blame import as_obstacle
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import Settings
@@ -19,7 +20,7 @@ _KERNELS = ("storage", "copies", "convolution", "attention", "recurrent", "trans
 _PARTS = (
     "kernels.generic", "kernels.sparse", "facade.runtime", "facade.streams", "facade.placement",
     "facade.legacy_types", "facade.storages", "facade.compilers", "facade.extensions", "facade.profilers",
-    "autocast", "communication", "distributed",
+    "facade.large_models", "autocast", "communication", "distributed",
 )  # fmt: skip
 
 
@@ -65,7 +66,8 @@ class SimulatedBackend:
     def describe(self, trace: Trace) -> None:
         trace.gpus = [self._describe(index) for index in range(len(machine.allocators))]
         trace.guesses = list(machine.guesses.values())
-        trace.out_of_memory, trace.obstacle = machine.out_of_memory, trace.obstacle or machine.obstacle
+        trace.out_of_memory = machine.out_of_memory
+        trace.obstacle = as_obstacle(trace.error) or machine.obstacle or trace.obstacle
 
     @staticmethod
     def _describe(index: int) -> Gpu:

@@ -82,6 +82,17 @@ def broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
     return copies
 
 
+def _scatter_into(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Any) -> list[Tensor]:
+    chunks = tensor.split_with_sizes([part.size(dim) for part in out], dim)
+    return [part.copy_(chunk) for part, chunk in zip(out, chunks, strict=True)]
+
+
+def _gather_into(tensors: Sequence[Tensor], out: Tensor, dim: int) -> Tensor:
+    for part, tensor in zip(out.split_with_sizes([t.size(dim) for t in tensors], dim), tensors, strict=True):
+        part.copy_(tensor)
+    return out
+
+
 def _groups(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
     """Places in `tensors`, by type. A group closes after the tensor that takes it past the limit."""
     open_groups: dict[torch.dtype, list[int]] = {}
@@ -141,6 +152,8 @@ def install() -> None:
     native: Any = torch._C
     native._scatter, native._gather = scatter, gather
     native._broadcast, native._broadcast_coalesced = broadcast, broadcast_coalesced
+    native._scatter_out, native._gather_out = _scatter_into, _gather_into
+    native._broadcast_out = lambda tensor, out: [copy.copy_(tensor) for copy in out]
     native._nccl_reduce = nccl_reduce
     # Its presence is how torch tells that NCCL is there.
     native._nccl_all_reduce = lambda *args: machine.refuse("torch.cuda.nccl.all_reduce", "it has no model")

@@ -139,6 +139,16 @@ def check_memory_statistics():
         torch.empty(2**39, dtype=torch.uint8, device="cuda")
 
 
+def check_communication_primitives():
+    from torch.nn.parallel import comm
+
+    x = torch.arange(4.0, device="cuda")
+    copies = comm.broadcast(x, [0, 1])
+    assert comm.reduce_add(copies, 1).device == GPU1 and comm.broadcast(x, out=[rand(4, device=1)])[0].sum() == 6
+    parts = comm.scatter(x, out=[rand(1), rand(3, device=1)])
+    assert comm.gather(parts, out=rand(4)).tolist() == comm.gather(parts, destination="cpu").tolist() == [0, 1, 2, 3]
+
+
 # Mistakes
 
 
@@ -193,6 +203,8 @@ def check_other_mistakes():
         F.cross_entropy(rand(2, 3), torch.zeros(2, dtype=torch.int32, device="cuda"))
     with raises(RuntimeError):
         F.embedding(rand(2), rand(3, 3))
+    with raises(RuntimeError, "without overflow"):
+        rand(2).half().masked_fill(rand(2) > 0, -1e9)
     with raises(RuntimeError, "cannot pin"):
         rand(2).pin_memory()
     with raises(RuntimeError, "generator"):
@@ -411,6 +423,14 @@ def check_checkpointing_routed_tokens():
         assert 50 < len(y) < 1500
 
 
+def check_backward_runs_on_the_gradients_device():
+    x = rand(4, device=1, requires_grad=True)
+    with torch.cuda.device(1):
+        y = checkpoint(lambda x: x * torch.ones(4).cuda(), x, use_reentrant=True)
+    y.sum().backward()
+    assert x.grad.device == GPU1
+
+
 def check_double_backward():
     critic = nn.Sequential(
         nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.LeakyReLU(), nn.InstanceNorm2d(4), nn.GroupNorm(2, 4), nn.SiLU(),
@@ -598,6 +618,19 @@ def check_attention_back_ends():
             F.scaled_dot_product_attention(x.float(), x.float(), x.float())
 
 
+def check_attention_keeps_the_order_of_its_operands():
+    x = rand(64, 2, 4, 32, dtype=torch.half).permute(1, 2, 0, 3)
+    assert F.scaled_dot_product_attention(x, x, x).stride() == x.stride()
+
+
+def check_temporaries():
+    x = rand(2048, 2048)
+    mask = x > 0
+    assert round(peak_of(mask.sum) / MIB) == 32
+    assert round(peak_of(lambda: x.masked_select(mask)) / MIB) == 40
+    assert round(peak_of(x.median) / MIB) in (128, 129, 130)
+
+
 def check_channels_last():
     model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Upsample(8))
     y = model.cuda().to(memory_format=torch.channels_last)(rand(2, 8, 10, 10))
@@ -609,7 +642,7 @@ def check_ctc_loss():
     scores = rand(20, 2, 5, requires_grad=True)
     for targets, lengths in [
         (torch.ones(2, 4, dtype=torch.long, device="cuda"), torch.tensor([[20, 18], [4, 3]], device="cuda")),
-        (torch.ones(7, dtype=torch.int32), torch.tensor([[20, 20], [4, 3]], dtype=torch.int32)),
+        (torch.ones(7, dtype=torch.int32), [[20, 20], [4, 3]]),
     ]:
         loss = F.ctc_loss(scores.log_softmax(2), targets, *lengths, zero_infinity=True)
         loss.backward()
@@ -704,6 +737,22 @@ def check_distributions():
             kinds.Bernoulli(x.sigmoid()), kinds.Beta(x[:4].exp(), x[:4].exp()),
         ):  # fmt: skip
             assert law.log_prob(law.sample()).mean().isfinite()
+
+
+def check_probabilities_stay_valid_at_any_depth():
+    layer = nn.Linear(16, 16).cuda()
+    for depth in range(20, 30):
+        x = rand(16, 16)
+        for _ in range(depth):
+            x = layer(x).tanh()
+        assert torch.distributions.Bernoulli(layer(x).sigmoid() * 0.5).sample().max() <= 1
+
+
+def check_masks_of_large_uploads_keep_their_share():
+    depth = torch.rand(8, 1024, 2048)
+    depth[:, :512] = 0
+    on_gpu = depth.cuda()
+    assert abs(len(on_gpu[on_gpu > 0]) / depth.numel() - 0.5) < 0.03
 
 
 def check_long_loops_keep_their_counters():

@@ -30,6 +30,7 @@ def install() -> None:
                 wrap(module, name)(_only_on_the_host(f"{module.__name__}.{name}"))
 
     when_imported("torch.utils.cpp_extension", _refuse_to_build)
+    when_imported("transformers.modeling_utils", _keep_plain_layers)
 
 
 def _links_to_cuda(path: str) -> bool:
@@ -58,3 +59,15 @@ def _refuse_to_build(module: ModuleType) -> None:
         ):
             machine.refuse(f"the CUDA extension {name}", _REASON)
         return original(name, sources, *args, **kwargs)
+
+
+def _keep_plain_layers(module: ModuleType) -> None:
+    """On seeing a GPU, Transformers swaps some layers for compiled kernels that it downloads."""
+
+    def without_kernels(original: Any, model: torch.nn.Module, use_kernels: Any, *args: Any, **kwargs: Any) -> Any:
+        if use_kernels and any(hasattr(layer, "kernel_layer_name") for layer in model.modules()):
+            machine.guess("kernel", "Transformers' own layers ran in place of kernels from the Hub")
+        return original(model, False, *args, **kwargs)
+
+    if hasattr(module.PreTrainedModel, "set_use_kernels"):
+        wrap(module.PreTrainedModel, "set_use_kernels")(without_kernels)

@@ -142,6 +142,7 @@ _NATIVE: dict[str, Callable[..., Any]] = {
     "_cuda_isCurrentStreamCapturing": lambda: False,
     "_cuda_getArchFlags": lambda: "sm_{}{}".format(*machine.model.capability),
     "_cuda_get_cudnn_benchmark_limit": lambda: 10,
+    "_cuda_getCompiledVersion": lambda: 13000,
     "_cuda_get_sync_debug_mode": lambda: 0,
     "_cuda_resetAccumulatedMemoryStats _accelerator_resetAccumulatedStats _cuda_ipc_collect _cuda_sleep "
     "_cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_attach_out_of_memory_observer "
@@ -194,6 +195,16 @@ def install() -> None:
     wrap(torch, "_use_cudnn_rnn_flatten_weight")(lambda _: True)
     wrap(torch, "_cudnn_rnn_flatten_weight")(lambda _, *args: recurrent.flatten_weights(*args))
     when_imported("torch.backends.cudnn.rnn", lambda module: wrap(module, "get_cudnn_mode")(lambda _, mode: mode))
+
+    @wrap(torch.autograd.function.BackwardCFunction, "apply")
+    def on_the_gradients_device(original: Any, node: Any, *gradients: Any) -> Any:
+        """Each device's real backward thread has it as its current one."""
+        previous = machine.thread.device
+        machine.thread.device = next((g.get_device() for g in gradients if getattr(g, "is_cuda", False)), previous)
+        try:
+            return original(node, *gradients)
+        finally:
+            machine.thread.device = previous
 
     @wrap(torch.autograd.graph, "_engine_run_backward", torch.autograd)
     def on_this_thread(original: Any, *args: Any, **kwargs: Any) -> Any:

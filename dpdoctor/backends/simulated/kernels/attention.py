@@ -117,9 +117,13 @@ def _heads_inside(like: Tensor, width: int) -> Tensor:
 
 
 def _shaped_like(like: Tensor, width: int, backend: Fused) -> Tensor:
-    if backend != "efficient" and like.stride(1) > like.stride(2):
-        return new_tensor(like.get_device(), (*like.shape[:3], width), like.dtype)
-    return _heads_inside(like, width)
+    """Flash and cuDNN store their results with the axes in the order of their operands'."""
+    if backend == "efficient":
+        return _heads_inside(like, width)
+    shape, strides, step = (*like.shape[:3], width), [1] * 4, width
+    for axis in sorted((2, 1, 0), key=like.stride):
+        strides[axis], step = step, step * shape[axis]
+    return new_tensor(like.get_device(), shape, like.dtype, strides)
 
 
 def _on_cpu(options: dict[str, Any], seed: int | None, *operands: Tensor | None) -> list[Tensor]:

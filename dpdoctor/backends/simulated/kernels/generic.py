@@ -16,14 +16,17 @@ from dpdoctor.backends.simulated.kernels.signature import Signature, map_tensors
 from dpdoctor.backends.simulated.kernels.storage import reshape_in_place
 from dpdoctor.backends.simulated.kernels.work import launch, precision_of
 from dpdoctor.backends.simulated.machine import machine
-from dpdoctor.backends.simulated.tensors import is_virtual, new_tensor
+from dpdoctor.backends.simulated.tensors import is_virtual, new_like, new_tensor
 from dpdoctor.backends.simulated.values import lazy
+from dpdoctor.backends.simulated.values.contents import View
 
 # CUDA has a kernel of its own for each of these, where other back ends get a slower recipe that holds more.
 _FUSED_ON_CUDA = (
     "native_layer_norm", "native_group_norm", "silu_backward", "mish_backward", "addr",
     "all.dims", "any.dims", "_fused_rms_norm",
 )  # fmt: skip
+# Their result starts out as large as their input, and keeps that memory.
+_SHRUNK_TO_FIT = {"binary_cross_entropy", "col2im", "im2col"}
 # These read only what their indices pick.
 _SPARSE_READERS = {"index_select", "index", "gather", "embedding", "nll_loss_forward", "nll_loss2d_forward"}
 
@@ -71,18 +74,22 @@ def _outs_are_sized(signature: Signature, values: list[Any]) -> bool:
     return all(out.numel() > 0 and (out.dim() > 0 or signature.structured) for out in outs)
 
 
-def _place(signature: Signature, values: list[Any], layouts: Any, device: int) -> list[Any]:
-    def allocate(layout: Any) -> Any:
-        if isinstance(layout, Layout):
-            return new_tensor(device, layout.shape, layout.dtype, layout.strides)
-        return [allocate(item) for item in layout] if isinstance(layout, list | tuple) else layout
+def _allocate(layout: Any, device: int, shrunk_from: torch.Tensor | None) -> Any:
+    if isinstance(layout, Layout) and shrunk_from is not None:
+        return reshape_in_place(new_like(shrunk_from), layout.shape, layout.strides)
+    if isinstance(layout, Layout):
+        return new_tensor(device, layout.shape, layout.dtype, layout.strides)
+    return [_allocate(item, device, shrunk_from) for item in layout] if isinstance(layout, list | tuple) else layout
 
+
+def _place(signature: Signature, values: list[Any], layouts: Any, device: int) -> list[Any]:
+    shrunk_from = values[0] if signature.name in _SHRUNK_TO_FIT else None
     returned = []
     each = [layouts] if len(signature.returns) == 1 else layouts or []
     for slot, layout in zip(signature.returns, each, strict=True):
         if slot is not None and isinstance(layout, Layout) and values[slot].shape != layout.shape:
             reshape_in_place(values[slot], layout.shape, layout.strides)
-        returned.append(allocate(layout) if slot is None else values[slot])
+        returned.append(_allocate(layout, device, shrunk_from) if slot is None else values[slot])
     return returned
 
 
@@ -99,6 +106,11 @@ def _run_on_cpu(signature: Signature, values: list[Any], device: int, complaint:
         if complaint:
             raise RuntimeError(complaint) from None
         machine.refuse(f"the op {signature.op}", "it has neither a shape rule nor a CPU kernel")
+    except (RuntimeError, IndexError) as error:
+        indices = [t for t in tensors_among(values) if is_virtual(t) and not t.is_floating_point()]
+        if complaint or all(View(tensor).exact for tensor in indices):
+            raise
+        machine.refuse(f"the op {signature.op}", f"it refused made-up values ({error}); try --values real")
     machine.clock.synchronise(device)
     if not exact and signature.data_dependent:
         machine.guess("branch" if isinstance(result, bool) else "shape", signature.name)
@@ -121,8 +133,14 @@ def _cuda_layout(signature: Signature) -> Any:
     return lambda found: layout_of(found.contiguous())
 
 
+def _refuse_kind(name: str, /, *args: Any, **kwargs: Any) -> None:
+    machine.refuse(name, "virtual GPUs have no kernels for them")
+
+
 def install() -> None:
     library("_").fallback(functools.partial(as_kernel, run_op), DEVICE_KEY)
+    for kind, name in {"NestedTensor": "nested tensors", "Quantized": "quantized tensors"}.items():
+        library("_").fallback(functools.partial(_refuse_kind, name), f"{kind}{DEVICE_KEY}")
     listed = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeExplicitAutograd")
     foreach = [name[6:] for name in listed if name.startswith("aten::_foreach_") and not name.endswith("out")]
     for name in (*_FUSED_ON_CUDA, *foreach):

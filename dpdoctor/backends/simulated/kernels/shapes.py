@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -132,6 +134,7 @@ def result_layouts(signature: Signature, values: list[Any]) -> Any:
     with contextlib.suppress(KeyError):
         _cache.move_to_end(key)
         return _cache[key]
+    modules = len(sys.modules)
     with lazy.on_cpu():
         metas = [_to_meta(value) for value in values]
         rule = _RULES.get(signature.name) if not signature.outs else None
@@ -140,6 +143,9 @@ def result_layouts(signature: Signature, values: list[Any]) -> Any:
         except Exception as error:
             is_missing = isinstance(error, NotImplementedError) or "meta" in str(error).lower()
             raise NoShapeRule(None if is_missing else str(error)) from None
+    if len(sys.modules) > modules:
+        # Some meta kernels import dynamo, which leaves a cycle that holds the whole stack and so the script's tensors.
+        gc.collect()
     layouts = _cache[key] = map_tensors(result, layout_of)
     if len(_cache) > _MOST_CACHED:
         _cache.popitem(last=False)

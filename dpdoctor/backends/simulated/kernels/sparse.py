@@ -18,6 +18,7 @@ from dpdoctor.backends.simulated.kernels.work import launch
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import CPU, is_virtual, new_like, new_tensor
 from dpdoctor.backends.simulated.values import lazy
+from dpdoctor.backends.tensors import size_of
 
 Tensor = torch.Tensor
 
@@ -141,10 +142,17 @@ def _multiply(matrix: Tensor, dense: Tensor) -> Any:
         return NotImplemented
     device, assemble, parts = dense.get_device(), _assembler(matrix), _parts(matrix)
     result, flops = new_tensor(device, (len(matrix), dense.shape[1]), dense.dtype), 2 * matrix._nnz() * dense.shape[1]
-    machine.unmodelled("sparse matrix product", [result])
+    # cuSPARSE writes by columns, and wants the matrix coalesced.
+    machine.use_briefly(device, size_of(result), *(map(size_of, parts) if matrix.is_sparse else ()))
     launch(device, [*parts, dense, result], flops)
     lazy.define("spmm", [result], lambda right, *left: [assemble(*left) @ right], [dense, *parts], flops=flops)
     return result
+
+
+def _product(matrix: Tensor, dense: Tensor) -> Any:
+    """Torch makes it an `addmm`, onto zeros."""
+    with machine.scratch(dense.get_device(), len(matrix) * dense.shape[-1] * dense.element_size()):
+        return _multiply(matrix, dense)
 
 
 def _multiply_add(start: Tensor, matrix: Tensor, dense: Tensor, beta: Any, alpha: Any) -> Any:
@@ -161,7 +169,7 @@ _IN_DENSE_OPS: dict[str, Callable[..., Any]] = {
     "add_.Tensor": lambda first, second, alpha: _add(first, second, alpha, first),
     "_coalesce": _coalesce,
     "sparse_mask": _mask,
-    "mm": _multiply,
+    "mm": _product,
     "addmm": _multiply_add,
 }
 

@@ -80,3 +80,17 @@ def _unscaled(gradient: Tensor, found_inf: Tensor, inverse_scale: Tensor) -> lis
 @kernel("_assert_async", "_assert_async.msg")
 def assert_later(condition: Tensor, message: str = "") -> None:
     """On CUDA a failure would surface at some later call. Made-up values must not cause one."""
+
+
+@kernel("_linalg_check_errors")
+def check_factorisation(info: Tensor, name: str, *, is_matrix: bool) -> None:
+    """A made-up matrix may be singular where the real one is not."""
+    values, exact = lazy.read(info)
+    machine.clock.synchronise(info.get_device())
+    if exact:
+        aten._linalg_check_errors(values, name, is_matrix=is_matrix)
+
+
+@kernel("quantize_per_tensor", "quantize_per_tensor.tensor_qparams", "quantize_per_channel")
+def quantize(*args: Any) -> None:
+    machine.refuse("quantized tensors", "virtual GPUs have no kernels for them")

@@ -123,12 +123,36 @@ def _sort(args: Arguments) -> Sequence[int]:
 
 
 def _index_put(args: Arguments) -> Sequence[int]:
-    """Accumulating sorts the places first."""
-    if not args["accumulate"]:
+    """A mask becomes a list of coordinates, unless it only fills. Accumulating sorts the places first."""
+    if not args["accumulate"] and args["values"].numel() == 1:
         return ()
-    counts = [count_true(i) if i.dtype == torch.bool else i.numel() for i in tensors_among(args["indices"])]
+    indices = list(tensors_among(args["indices"]))
+    counts = [count_true(index) if index.dtype == torch.bool else index.numel() for index in indices]
+    if not args["accumulate"]:
+        pairs = zip(indices, counts, strict=True)
+        return [count * index.dim() * _INDEX_BYTES for index, count in pairs if index.dtype == torch.bool]
     places = max(counts, default=0) * _INDEX_BYTES
     return *_contiguous_copies("values")(args), *[places] * 4, 2 * places
+
+
+def _masked_select(args: Arguments) -> Sequence[int]:
+    shape = torch.broadcast_shapes(args["self"].shape, args["mask"].shape)
+    return [count_true(args["mask"]) * shape.numel() // max(args["mask"].numel(), 1) * len(shape) * _INDEX_BYTES]
+
+
+def _median(args: Arguments) -> Sequence[int]:
+    """Without a dimension, it sorts everything."""
+    keys, indices = size_of(args["self"]), args["self"].numel() * _INDEX_BYTES
+    return () if "dim" in args else (keys, indices, indices, keys + indices)
+
+
+def _multinomial(args: Arguments) -> Sequence[int]:
+    return [size_of(args["self"])] * (3 if args["replacement"] and args["num_samples"] > 1 else 1)
+
+
+def _fourier(args: Arguments) -> Sequence[int]:
+    """Several axes, or an inverse that would destroy its input, take a copy. cuFFT's own workspace is left out."""
+    return [size_of(args["self"])] * (len(args["dim"]) - 1 + ("last_dim_size" in args))
 
 
 _RULES: dict[str, Rule] = {
@@ -139,9 +163,9 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["max_pool2d_with_indices_backward", "avg_pool2d_backward"], _image_copies("self", "grad_output")),
     **dict.fromkeys(["upsample_nearest2d", "upsample_nearest3d"], _image_copies("self")),
     **dict.fromkeys(["upsample_nearest2d_backward", "upsample_bilinear2d_backward"], _image_copies("grad_output")),
-    **dict.fromkeys(["im2col", "col2im", "topk", "roll"], _contiguous_copies("self")),
+    **dict.fromkeys(["im2col", "col2im", "topk", "adaptive_max_pool2d"], _contiguous_copies("self")),
     **dict.fromkeys(["linalg_vector_norm", "norm", "amax", "amin"], _reduction()),
-    **dict.fromkeys(["var", "std", "var_mean", "std_mean", "argmax", "argmin"], _reduction(4)),
+    **dict.fromkeys(["var", "std", "var_mean", "std_mean", "argmax", "argmin", "max", "min"], _reduction(4)),
     **dict.fromkeys(["mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"], _elementwise_loss),
     "_softmax": _contiguous_copies("self"),
     "_log_softmax": _contiguous_copies("self"),
@@ -158,15 +182,20 @@ _RULES: dict[str, Rule] = {
     "_ctc_loss_backward": _ctc_backward,
     "_cdist_backward": lambda args: [size_of(args["cdist"]) * args["x1"].shape[-1]],
     "count_nonzero": lambda args: [args["self"].numel(), args["self"].numel() * _INDEX_BYTES],
-    "multinomial": lambda args: [size_of(args["self"])],
+    "multinomial": _multinomial,
+    "masked_select": _masked_select,
+    "roll": lambda args: [size_of(args["self"])] * (len(args["shifts"]) > 1) + [*_contiguous_copies("self")(args)],
+    "randperm": lambda args: [args["n"] * _INDEX_BYTES] * 5,
+    **dict.fromkeys(["median", "nanmedian"], _median),
+    **dict.fromkeys(["_fft_r2c", "_fft_c2c", "_fft_c2r"], _fourier),
     "nms": _suppression,
     "_index_put_impl_": _index_put,
     "sort": _sort,
 }
 
 
-# cuFFT, cuSOLVER and other libraries' kernels size workspaces of their own.
-_WITHOUT_A_MODEL = ("_fft_", "linalg_", "_linalg_", "cholesky", "_cholesky", "triangular_solve", "geqrf", "ormqr")
+# cuSOLVER and other libraries' kernels size workspaces of their own.
+_WITHOUT_A_MODEL = ("linalg_", "_linalg_", "cholesky", "_cholesky", "triangular_solve", "geqrf", "ormqr")
 _MODELLED_LIBRARIES = ("aten", "torchvision")
 
 

@@ -6,6 +6,7 @@ Unlike training, they store the whole attention matrix whenever there is a mask.
 from __future__ import annotations
 
 import math
+import threading
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from dpdoctor.backends.simulated.tensors import is_virtual
 Tensor = torch.Tensor
 
 _PADDING_MASK = 1
+# The shape of the last padding mask that CUDA would have turned into a nested tensor.
+_nesting = threading.local()
 
 
 @kernel("_native_multi_head_attention")
@@ -40,16 +43,16 @@ def attend(
         return functional.linear(source, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
 
     query, key, value = map(split, (query, key, value), in_weight.chunk(3), in_bias.chunk(3))
-    weights = None
-    if mask is None and not need_weights and width // heads % 8 == 0:
-        mixed = functional.scaled_dot_product_attention(query, key, value)
+    weights = hidden = None
+    if mask is not None:
+        hidden = (mask[:, None, None] if mask_type == _PADDING_MASK else mask).bool()
+    is_nested = mask is not None and mask.shape == getattr(_nesting, "shape", None)
+    if (mask is None or is_nested) and not need_weights and width // heads % 8 == 0:
+        mixed = functional.scaled_dot_product_attention(query, key, value, None if hidden is None else ~hidden)
     else:
         query, key, value = (part.contiguous() for part in (query, key, value))
         weights = query.mul_((width // heads) ** -0.5) @ key.mT
-        del query, key
-        if mask is not None:
-            weights.masked_fill_((mask[:, None, None] if mask_type == _PADDING_MASK else mask).bool(), -math.inf)
-        weights = weights.softmax(-1)
+        weights = (weights if hidden is None else weights.masked_fill_(hidden, -math.inf)).softmax(-1)
         mixed = weights @ value
         weights = None if not need_weights else weights.mean(1) if average_weights else weights
     return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
@@ -79,10 +82,11 @@ def encode(source: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 def keep_the_padding(source: Tensor, mask: Tensor) -> bool:
     """CUDA would drop it and use nested tensors, which virtual GPUs do not have."""
     if is_virtual(source):
+        _nesting.shape = mask.shape
         machine.guess("kernel", "nn.TransformerEncoder kept the padding that CUDA drops in inference")
     return False
 
 
-@kernel("_nested_tensor_from_mask", "_nested_from_padded")
+@kernel("_nested_tensor_from_mask", "_nested_from_padded", "_nested_tensor_from_tensor_list")
 def refuse_nesting(*args: Any, **kwargs: Any) -> None:
     machine.refuse("nested tensors", "virtual GPUs have no kernels for them")

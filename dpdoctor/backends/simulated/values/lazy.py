@@ -13,9 +13,10 @@ import torch
 
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import CPU, is_virtual, locate
-from dpdoctor.backends.simulated.values import noise
+from dpdoctor.backends.simulated.values import noise, uploads
 from dpdoctor.backends.simulated.values.contents import (
     Known,
+    Piece,
     Repeating,
     Source,
     View,
@@ -101,14 +102,10 @@ def upload(target: torch.Tensor, values: torch.Tensor, exact: bool = True) -> No
         return
     size = extent_of(target)
     too_much = target.numel() > _MOST_FLOATS or (size > MIB // 4 and Known.bytes_held > _MOST_UPLOADED_BYTES)
+    too_much = too_much or uploads.is_partly_known(values)
     with on_cpu():
-        if too_much and target.is_floating_point() and not machine.settings.real_values:
-            corner = values
-            while corner.numel() > 1 << 16:
-                longest = max(range(corner.dim()), key=corner.size)
-                corner = corner.narrow(longest, 0, corner.size(longest) // 2)
-            sample = corner.flatten()[: (1 << 14) - 3].clone()
-            write(target, Repeating(target.dtype, lambda _: sample, False, Known(sample).fingerprint))
+        if too_much and target.is_floating_point() and target.element_size() > 1 and not machine.settings.real_values:
+            write(target, uploads.sample_of(values, target.dtype))
         else:
             place = _Place(target)
             write(target, Known(place.filled(values), exact and place.exact))
@@ -218,10 +215,14 @@ def define(
     largest = max([0, *(place.size for place in places), *(view.size // view.dtype.itemsize for view in views)])
     floats = all(place.dtype.is_floating_point or place.dtype.is_complex for place in places)
     affordable = flops <= _MOST_FLOPS and largest <= (_MOST_FLOATS if floats else _MOST_FOR_INTEGERS)
+    # Chains are best ended at a product, where any value is plausible.
+    affordable = affordable and not (flops and depth > _DEEPEST // 2)
     # A counter or a mask at the end of a long chain is worth computing now, which also ends the chain.
     at_once = machine.settings.real_values or (affordable and depth > _DEEPEST and (largest <= 64 or not floats))
+    if depth > _DEEPEST and not at_once:
+        depth = _end_chains(views)
 
-    if at_once or (affordable and depth <= _DEEPEST):
+    if at_once or affordable:
         exact = all(view.exact for view in views)
         computation = _Computation(compute, frozen, places, exact, seed)
         sources = [_Result(computation, i, exact, fingerprint + i, depth) for i in range(len(results))]
@@ -233,10 +234,18 @@ def define(
         return
     for index, result in enumerate(results):
         made_up = stand_in(frozen, result, fingerprint + index) if stand_in else None
-        if made_up is None and pointwise and depth <= _DEEPEST:
+        if made_up is None and pointwise:
             pattern = functools.partial(_on_samples, compute, frozen, index, seed)
             made_up = Repeating(result.dtype, pattern, False, fingerprint + index, depth)
         write(result, made_up or noise.plausible(name, frozen, result, fingerprint + index))
+
+
+def _end_chains(views: list[View]) -> int:
+    """Noise replaces the deepest inputs rather than the result, which so keeps the op's range. Gives the new depth."""
+    for view in views:
+        if view.depth >= _DEEPEST:
+            view.pieces = (Piece(0, view.size, noise.unrelated(view.dtype, view.numel, view.fingerprint)),)
+    return max(view.depth for view in views) + 1
 
 
 def define_gradients(

@@ -84,8 +84,8 @@ def plausible(name: str, args: Sequence[Any], result: torch.Tensor, fingerprint:
     dtype, first = result.dtype, args[0] if args else None
     if isinstance(first, list) and first:
         first = first[0]
-    if not isinstance(first, View) or first.depth > 40:
-        return _unrelated(result, fingerprint)
+    if not isinstance(first, View):
+        return unrelated(dtype, result.numel(), fingerprint)
     source: View = first
     folded = source.numel // max(result.numel(), 1)
 
@@ -93,27 +93,34 @@ def plausible(name: str, args: Sequence[Any], result: torch.Tensor, fingerprint:
         return Repeating(dtype, lambda _: summarise(source.sample()), False, fingerprint, source.depth + 1)
 
     if name in _INDEX_OPS and dtype == torch.int64 and source.dtype != torch.int64:
-        ranks = name in ("topk", "sort", "multinomial")
-        return uniform(dtype, fingerprint, 0, source.shape[-1] if ranks else folded)
-    if name in ("_softmax", "_log_softmax"):
+        if name in ("topk", "sort", "multinomial") and source.shape:
+            folded = source.shape[-1 if name == "multinomial" else args[2]]
+        return uniform(dtype, fingerprint, 0, folded)
+    if name in ("_softmax", "_log_softmax") and source.shape:
         share = 1 / max(source.shape[args[1]], 1)
         return constant(dtype, share, False) if name == "_softmax" else normal(dtype, fingerprint, 0.1, math.log(share))
+    if "linalg" in name and dtype == torch.int32:
+        # The status of a factorisation.
+        return constant(dtype, 0, False)
     if name in ("all", "any"):
         return from_sample(getattr(torch, name))
     if name == "sum":
         return from_sample(lambda sample: sample.double().mean() * folded)
+    if name.startswith(("var", "std")):
+        return positive(dtype, fingerprint)
     if name in _SUMMARIES:
         return from_sample(lambda sample: _SUMMARIES[name](sample.double()))
     if name.startswith("nll_loss") and result.dim() == 0:
         return from_sample(lambda sample: sample.float().mean().abs())
     if name.startswith(_REARRANGEMENTS) and (dtype == source.dtype or name == "copy"):
         return from_sample(lambda sample: sample)
-    return positive(dtype, fingerprint) if folded > 1 and "norm" in name else _unrelated(result, fingerprint)
+    return (
+        positive(dtype, fingerprint) if folded > 1 and "norm" in name else unrelated(dtype, result.numel(), fingerprint)
+    )
 
 
-def _unrelated(result: torch.Tensor, fingerprint: int) -> Source:
-    dtype = result.dtype
+def unrelated(dtype: torch.dtype, count: int, fingerprint: int) -> Source:
     if dtype.is_floating_point or dtype.is_complex:
         # Lone numbers are mostly losses and norms, whose roots and logarithms get taken.
-        return positive(dtype, fingerprint) if result.numel() == 1 else normal(dtype, fingerprint)
+        return positive(dtype, fingerprint) if count == 1 else normal(dtype, fingerprint)
     return uniform(dtype, fingerprint, 0, 2) if dtype != torch.bool else shaped(dtype, fingerprint, lambda x: x > 0)

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.simulator.names import checks_in
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("check", checks_in("cuda_api.py"))
+def test_virtual_gpus_behave_like_cuda(outcome, check):
+    failure = outcome("cuda_api.py", check)
+    assert failure is None, failure

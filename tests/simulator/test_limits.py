@@ -1,0 +1,122 @@
+"""What the simulator owns up to: its guesses, and what it cannot do."""
+
+import importlib.util
+import json
+import shutil
+
+import pytest
+
+from dpdoctor.backends.simulated.blame import as_obstacle
+from dpdoctor.record.trace import ScriptError
+from tests.support import dpdoctor, line_of, profile_file, write_script
+
+pytestmark = pytest.mark.simulator
+
+GUESSES = """
+    x = nn.Linear(1024, 1024).cuda()(torch.randn(512, 1024, device="cuda"))
+    labels = torch.arange(512, device="cuda")
+    assert len(labels[labels % 2 == 0]) == 256 and labels.sum().item() > 0  # exact
+    kept = x[x[:, 0] > 0]  # shape
+    if x.mean() > 100:  # branch
+        pass
+    print(x.sum().item())  # number
+    torch.compile(torch.sin)(x)  # compile
+    torch.linalg.qr(x)  # kernel
+    torch.linalg.qr(x[:4, :4])  # too small to matter
+"""
+
+REFUSALS = """
+    import importlib.util, sys
+    from torch.utils import cpp_extension
+
+    library = torch.library.Library("mine", "DEF")
+    library.define("fused(Tensor x) -> Tensor")
+    library.impl("fused", lambda x: x, "CUDA")
+    spec = importlib.util.spec_from_file_location("_bisect", sys.argv[1])
+    extension = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(extension)
+    assert extension.bisect_left([0, 1, 2], torch.tensor(2)) == 2
+
+    x = torch.ones(4, device="cuda")
+    for attempt in (
+        lambda: torch.ops.mine.fused(x),
+        lambda: extension.bisect_left([0, 1, 2], x[0]),
+        lambda: cpp_extension.load("warp", ["warp.cpp", "warp.cu"]),
+        lambda: torch.cuda.CUDAGraph(),
+        lambda: x.untyped_storage().resize_(0),
+        lambda: torch.from_dlpack(x),
+        lambda: torch.nested.nested_tensor([x, x[:2]]).relu(),
+    ):
+        try:
+            attempt()
+        except NotImplementedError as error:
+            print(error)
+    nn.DataParallel(type("Fused", (nn.Module,), {"forward": lambda _, x: torch.ops.mine.fused(x)})())(x)  # fatal
+"""
+
+
+def test_each_guess_is_recorded_with_its_line(tmp_path):
+    script = write_script(tmp_path, GUESSES)
+    guesses = profile_file(script, gpus=1).processes[0].guesses
+    kinds = ("shape", "branch", "number", "compile", "kernel")
+    assert {(guess.kind, guess.site.line) for guess in guesses} == {(k, line_of(script, f"# {k}")) for k in kinds}
+
+
+def test_real_values_leave_nothing_to_guess(tmp_path):
+    script = write_script(tmp_path, GUESSES.partition("    torch.compile")[0])
+    run = profile_file(script, gpus=1, real_values=True)
+    assert run.script.ending == "finished" and run.processes[0].guesses == []
+
+
+def test_what_cannot_be_simulated_is_named_and_not_blamed_on_the_script(tmp_path):
+    compiled = importlib.util.find_spec("_bisect")
+    if not compiled.has_location:
+        pytest.skip("needs a compiled module to pose as a CUDA extension")
+    extension = tmp_path / "extension.so"
+    shutil.copy(compiled.origin, extension)
+    with extension.open("ab") as file:
+        file.write(b"libc10_cuda.so")
+    script, record = write_script(tmp_path, REFUSALS), tmp_path / "run.json"
+
+    done = dpdoctor("profile", "--backend", "simulated", "--gpus", 2, "--json", record, script, extension)
+
+    assert done.returncode == 4, done.stderr
+    run = json.loads(record.read_text())
+    assert run["script"]["error"] is None
+    assert run["processes"][0]["obstacle"]["line"] == line_of(script, "# fatal")
+    named = [
+        "the op mine.fused", "the CUDA extension _bisect.bisect_left", "the CUDA extension warp", "CUDA graphs",
+        "resizing a storage", "handing a GPU tensor", "nested tensors",
+    ]  # fmt: skip
+    assert [what for what in named if f"dpdoctor cannot simulate {what}" not in done.stdout] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "excused"),
+    [
+        ("ImportError", "libc10_cuda.so: cannot open shared object file: No such file or directory", True),
+        ("FileNotFoundError", "[Errno 2] No such file or directory: 'nvidia-smi'", True),
+        ("RuntimeError", "Caught RuntimeError in replica 0\nFound no NVIDIA driver on your system.", True),
+        ("RuntimeError", "Expected all tensors to be on the same device, but found cuda:0 and cpu!", False),
+        ("OutOfMemoryError", "CUDA out of memory. Tried to allocate 2.00 GiB.", False),
+    ],
+)
+def test_the_want_of_a_driver_is_not_the_scripts_fault(kind, message, excused):
+    obstacle = as_obstacle(ScriptError(kind, message, "train.py", 3))
+    assert (obstacle is not None and obstacle.line == 3) == excused
+
+
+def test_a_large_model_is_built_on_a_small_host(tmp_path):
+    source = """
+    import psutil
+    from dpdoctor.backends.simulated.facade import large_models
+
+    large_models._INITIALISED_IN_FULL = 0
+    before = psutil.Process().memory_info().rss
+    model = nn.Sequential(*(nn.Linear(8192, 8192, bias=False) for _ in range(4)))
+    assert psutil.Process().memory_info().rss - before < 2**27
+    assert 0.9 < model.cuda()[0].weight.abs().max().item() * 8192**0.5 <= 1.001
+    assert torch.cuda.memory_allocated() == 2**30
+    """
+    run = profile_file(write_script(tmp_path, source), gpus=1)
+    assert run.script.ending == "finished", run.script.error
