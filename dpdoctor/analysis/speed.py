@@ -85,6 +85,11 @@ class Speed:
         size = sum(layer.parameter_bytes - layer.frozen_bytes for layer in (*lead.layers, *self.work.outside_layers))
         return _duration(self._plain_stages(1 / lead.replicas)) + self.link(2 * size * (1 - 1 / lead.replicas))
 
+    def gpu_time_saved(self, cured: Workload) -> float:
+        """By a cure that moves less. A slow host can hide copies behind its own work, but that is another fault."""
+        gpus_only = self.under(Conditions(host=0.0, planning=0.0))
+        return gpus_only.data_parallel() - gpus_only.doing(cured).data_parallel()
+
     def gain(self) -> float:
         return self.one_gpu() / self.data_parallel()
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from dpdoctor.analysis import ddp_port, names
-from dpdoctor.analysis.usage import Usage, under_trainer, usages
+from dpdoctor.analysis import names
+from dpdoctor.analysis.usage import Usage, is_trained, under_trainer, usages
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Layer, Loader
 
@@ -42,8 +42,18 @@ def one_gpu_code(run: Run, usage: Usage) -> str:
 def ddp_code(run: Run, usage: Usage) -> str:
     if under_trainer(usage.trace):
         return f"# Launch with torchrun --nproc-per-node {usage.replicas}: Trainer then uses DDP by itself."
-    port = ddp_port.port_of([other for other in usages(run) if other.process == usage.process])
-    return ddp_port.ddp_code(run, port or ddp_port.Port([usage], None), sharded=False)
+    ranks = usage.replicas
+    lines = [
+        f"# Launch with torchrun --nproc-per-node {ranks}, and give each rank 1/{ranks} of",
+        "# the batch (DistributedSampler), moved with .cuda().",
+        "import os",
+        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+        'torch.distributed.init_process_group("nccl")',
+    ]
+    for trained in (other for other in usages(run) if other.trace is usage.trace and is_trained(other.typical)):
+        model, module = names.wrapper_name(run, trained), names.wrapped_module(run, trained)
+        lines.append(f"{model} = torch.nn.parallel.DistributedDataParallel({module}.cuda())")
+    return "\n".join(lines)
 
 
 def buffers_code(run: Run, usage: Usage) -> str:

@@ -2,7 +2,7 @@
 
 ## What it finds
 A wrapper that is trained, with so many parameters that do not require gradients that handling them takes a
-real part of the step.
+real part of the step, or of the highest peak.
 
 ## Why it matters
 DataParallel broadcasts all parameters as one autograd node. Its backward pass makes a full-size gradient of
@@ -47,12 +47,10 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         frozen = sum(layer.frozen_bytes for layer in layers)
         if frozen < _LEAST_BYTES:
             continue
-        now, cured = speed.under(FAST_HOST), speed.under(FAST_HOST).doing(speed.work.changed(_as_buffers, usage))
-        saving, cure = now.data_parallel() - cured.data_parallel(), _without_zeros(usage, frozen)
-        severities = (
-            time_severity(saving, now.data_parallel()),
-            evidence.memory_severity(evidence.timeline.saving(cure)),
-        )
+        fast, cured = speed.under(FAST_HOST), speed.work.changed(_as_buffers, usage)
+        saving, cure = speed.gpu_time_saved(cured), _without_zeros(usage, frozen)
+        freed = evidence.timeline.saving(cure)
+        severities = time_severity(saving, fast.data_parallel()), evidence.memory_severity(freed)
         if not any(severities):
             continue
         largest = max(layers, key=lambda layer: layer.frozen_bytes)
@@ -63,7 +61,9 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{format_seconds(speed.link(frozen))} each way over {speed.costs.link.name}. As buffers they are only "
             "broadcast; DDP does neither."
         )
-        if cured.gain() < 1:
+        if severities[1]:
+            message += f" The zeros and their sum also add {format_size(freed)} to the highest peak."
+        if fast.doing(cured).gain() < 1:
             message += " Even with buffers, one GPU may be as fast."
         fix = buffers_code(evidence.run, usage)
         severity: Severity = "warning" if "warning" in severities else "note"

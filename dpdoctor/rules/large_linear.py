@@ -47,11 +47,10 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _diagnose(evidence: Evidence, usage: Usage, speed: Speed) -> Diagnosis | None:
-    # A slow host hides copies behind its own work, but that is a fault of its own and may be absent.
     fast = speed.under(FAST_HOST)
 
     def saving(group: list[Layer]) -> float:
-        return fast.data_parallel() - fast.doing(left_out.without(speed.work, usage, group)).data_parallel()
+        return speed.gpu_time_saved(left_out.without(speed.work, usage, group))
 
     group = max(left_out.candidates(usage), key=saving, default=None)
     severity = time_severity(saving(group), fast.data_parallel()) if group else None

@@ -1,6 +1,7 @@
 """Trains one of a few kinds of network that the cases lack."""
 
 import sys
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +32,7 @@ class Lstm(nn.Module):
         super().__init__()
         self.rnn, self.out = nn.LSTM(256, 1024, 2, batch_first=True), nn.Linear(1024, 10)
 
-    def forward(self, sequences: torch.Tensor) -> torch.Tensor:
+    def forward(self, sequences: torch.Tensor) -> Any:
         return self.out(self.rnn(sequences)[0][:, -1])
 
 
@@ -40,7 +41,7 @@ class Cell(nn.Module):
         super().__init__()
         self.read, self.carry, self.out = nn.Linear(32, 128), nn.Linear(128, 128), nn.Linear(128, 10)
 
-    def forward(self, sequences: torch.Tensor) -> torch.Tensor:
+    def forward(self, sequences: torch.Tensor) -> Any:
         state = sequences.new_zeros(len(sequences), 128)
         for item in sequences.unbind(1):
             state = (self.read(item) + self.carry(state)).tanh()
@@ -53,7 +54,7 @@ class Encoder(nn.Module):
         self.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True), 6)
         self.out = nn.Linear(768, 10)
 
-    def forward(self, sequences: torch.Tensor) -> torch.Tensor:
+    def forward(self, sequences: torch.Tensor) -> Any:
         with torch.autocast("cuda", torch.bfloat16):
             return self.out(self.body(sequences).mean(1)).float()
 

@@ -29,7 +29,8 @@ def list_layers(root: nn.Module, modules: Modules) -> list[Layer]:
     for path, module in root.named_modules():
         own = [p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
         buffers = [b for b in module.buffers(recurse=False) if not nn.parameter.is_lazy(b)]
-        if own or buffers:
+        # Under a parametrization, such as weight norm, a layer's weight belongs to a module inside it.
+        if own or buffers or isinstance(module, nn.Linear | _ConvNd):
             # Tied weights are sent once.
             fresh = [parameter for parameter in own if id(parameter) not in counted]
             counted.update(map(id, own))

@@ -1,0 +1,79 @@
+import re
+
+import pytest
+
+from dpdoctor.analysis.speed import speed_up
+from tests.rules.speed_support import rediagnosed, run_source, run_well, speed_rules, with_cures
+from tests.support import CASES, finding, line_of
+
+RULE = "too-small-to-split"
+
+SCRIPT = """
+    import sys
+
+    layers = nn.Sequential(nn.Linear(16, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 4))
+    nets = {"policy": nn.DataParallel(layers, [0, 1]).cuda()}
+    for _ in range(3):
+        nets["policy"](torch.randn(int(sys.argv[1]), 16)).sum().backward()
+"""
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    return run_source(tmp_path_factory.mktemp("small"), SCRIPT, 64)
+
+
+def test_fires_alone_on_the_wrappers_line(faulty):
+    path, run = faulty
+    found = finding(run, RULE)
+    assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))
+    assert "batch of 64" in found.message
+    assert speed_rules(run) == [RULE]
+    low, high = speed_up(run)
+    assert 0 < low < high < 1
+
+
+def test_one_gpu_cures_it_and_no_rule_asks_for_more(faulty):
+    path, run = faulty
+    cured = run_well(with_cures(path, finding(run, RULE)), 64)
+    assert [found.rule for found in cured.findings if found.severity != "note"] == []
+    assert speed_up(cured) is None
+
+
+def test_the_batch_that_it_names_cures_it(faulty):
+    path, run = faulty
+    batch = re.search(r"pay at a batch of about ([\d,]+)\.", finding(run, RULE).message)[1].replace(",", "")
+    larger = run_well(path, batch)
+    assert speed_rules(larger) == []
+    assert 1 < speed_up(larger)[1] <= 2
+
+
+def test_silent_if_the_batch_might_not_fit_on_one_gpu(faulty):
+    def change(run):
+        run.devices[0].limit_bytes = run.devices[0].peak_allocated_bytes + 1024
+
+    assert finding(rediagnosed(faulty[1], change), RULE) is None
+
+
+def long_apply(run):
+    next(phase for phase in run.phases if phase.name == "apply").seconds = 0.5
+
+
+def test_silent_if_the_gpus_did_work_that_was_not_counted(faulty):
+    run = rediagnosed(faulty[1], long_apply)
+    assert finding(run, RULE) is None
+    assert speed_up(run)[1] == 2
+
+
+def test_times_from_one_shared_card_are_no_evidence(faulty):
+    def change(run):
+        long_apply(run)
+        run.devices[1].uuid = run.devices[0].uuid
+
+    assert finding(rediagnosed(faulty[1], change), RULE)
+
+
+def test_says_that_a_gru_is_held_back_by_its_time_steps():
+    run = run_well(CASES / "speech_gru.py", "--steps", 2)
+    assert "GRU `rnn` runs 2,000 cells" in finding(run, RULE).message
+    assert speed_rules(run) == [RULE]
