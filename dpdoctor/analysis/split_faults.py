@@ -123,6 +123,11 @@ def _explains_crash(each: Inspected, tensor: SplitTensor) -> bool:
         return rows in named and batch.chunks[0] in named
     if rows == each.rows(batch) and (kind != "pairwise" or named.count(tensor.chunks[0]) + named.count(rows) < 3):
         return False
+    # Small numbers turn up in any message, so it must show the piece, or compare nothing else.
+    piece = each.piece(tensor)
+    runs = {tuple(named[start : start + len(piece)]) for start in range(len(named))}
+    if kind == "other" and runs.isdisjoint({piece, piece[::-1]}) and not set(named) <= {rows, *tensor.chunks}:
+        return False
     return tensor.chunks[0] < rows and rows in named and not set(tensor.chunks).isdisjoint(named)
 
 

@@ -89,9 +89,9 @@ def _fix(each: Inspected, result: Result, by_rows: bool) -> str:
     elif result.ignored_target is not None:
         count = f"({code.name_inside(targets[-1].path) if targets else 'targets'} != {result.ignored_target}).sum()"
     else:
-        count = "...  # how many values the mean is over, as a tensor"
+        count = "..."
     return (
-        f"# In {each.module_type}.forward, where `loss` is the mean:\n"
+        f"# In {each.module_type}.forward, where `loss` is a mean over `count` values:\n"
         f"count = {count}\nreturn (loss * count).view(1), count.view(1)\n"
         f"# In the training loop:\nsums, counts = {code.called}\nloss = sums.sum() / counts.sum()"
     )

@@ -48,17 +48,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _fix(run: Run, found: KeyMismatch) -> str:
-    given, wanted = found.given.split("."), found.wanted.split(".")
-    while given and wanted and given[-1] == wanted[-1]:
-        del given[-1], wanted[-1]
-    old, new = ("".join(f"{part}." for part in parts) for parts in (given, wanted))
-    key = (
-        f"key.replace({old!r}, {new!r}, 1)"
-        if old and new
-        else f"key.removeprefix({old!r})"
-        if old
-        else f"{new!r} + key"
-    )
+    key = _renaming(found)
     statement = parsed_at(run, found.site)
     call = call_named(statement, "load_state_dict")
     advice = "# From now on, save the wrapper's .module.state_dict(), and load before wrapping."
@@ -67,6 +57,20 @@ def _fix(run: Run, found: KeyMismatch) -> str:
     state = ast.unparse(call.args[0])
     call.args[0] = ast.Name("renamed")
     return f"renamed = {{{key}: value for key, value in {state}.items()}}\n{unparsed(statement)}\n{advice}"
+
+
+def _renaming(found: KeyMismatch) -> str:
+    """An expression that turns a `key` of the state dict into the module's."""
+    if found.given.endswith(f".{found.wanted}"):
+        return f"key.removeprefix({found.given.removesuffix(found.wanted)!r})"
+    if found.wanted.endswith(f".{found.given}"):
+        return f"{found.wanted.removesuffix(found.given)!r} + key"
+    if found.given.replace(".module.", ".", 1) == found.wanted:
+        return "key.replace('.module.', '.', 1)"
+    given, wanted = found.given.split("."), found.wanted.split(".")
+    while min(len(given), len(wanted)) > 1 and given[-1] == wanted[-1]:
+        del given[-1], wanted[-1]
+    return f"key.replace({'.'.join(given) + '.'!r}, {'.'.join(wanted) + '.'!r}, 1)"
 
 
 RULE = Rule("module-prefix", "correctness", check)

@@ -114,7 +114,6 @@ class Reads:
         return any(run in (rows, rows + 1) and run < length for run in self.runs) or self.indices == set(range(rows))
 
 
-@functools.cache
 def _watched(kind: Any) -> Any:
     class Watched(kind):  # type: ignore[misc]
         reads: Reads | None = None
@@ -134,10 +133,13 @@ def _watched(kind: Any) -> Any:
     return Watched
 
 
+_WATCHED_LIST, _WATCHED_TUPLE = _watched(list), _watched(tuple)
+
+
 def with_watched_lists(value: Any, path: str, reads: dict[str, Reads]) -> Any:
     """One replica's arguments, with the lists at the paths in `reads` swapped for ones that note their reads."""
-    if path in reads:
-        watched = _watched(type(value))(value)
+    if path in reads and type(value) in (list, tuple):
+        watched = (_WATCHED_LIST if type(value) is list else _WATCHED_TUPLE)(value)
         watched.reads = reads[path]
         return watched
     if not any(wanted.startswith(f"{path}[") for wanted in reads):

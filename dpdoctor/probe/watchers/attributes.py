@@ -30,7 +30,7 @@ class Attributes:
         assigning = session.shielded(self._assigning)
         for kind in _WRAPPERS:
 
-            def set_attribute(wrapper: nn.Module, name: str, value: Any, kind: Any = kind) -> None:
+            def set_attribute(wrapper: Any, name: str, value: Any, kind: Any = kind) -> None:
                 if not torch.compiler.is_compiling() and frames.user_file(sys._getframe(1).f_code.co_filename):
                     assigning(wrapper, name, value)
                 super(kind, wrapper).__setattr__(name, value)

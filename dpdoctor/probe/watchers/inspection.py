@@ -8,7 +8,7 @@ import re
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ class Inspector:
     def begin(self, call: Call) -> None:
         self._state.look_away()
         self._call, self._pass = call, Pass(call.id, call.site, loader=self._loaders.latest)
-        self._original: weakref.ref[nn.Module] | None = None
+        self._original: Callable[[], nn.Module | None] = lambda: None
         self._reused: set[str] = set()
         self._layers: ReplicaLayers | None = None
         self._reads: list[dict[str, Reads]] = []
@@ -78,7 +78,7 @@ class Inspector:
     ) -> Arguments | None:
         """Returns the inputs and keywords to use in place of these, if there are lists to watch."""
         found, call = self._pass, self._call
-        arguments = list(itertools.zip_longest(inputs, keywords or (), fillvalue={}))
+        arguments: list[Arguments] = list(itertools.zip_longest(inputs, keywords or (), fillvalue={}))
         given = [by_path(each) for each in arguments[: len(replicas)]]
         self._describe_arguments(given)
         found.wrapper, found.replicas = call.wrapper, len(replicas)
@@ -86,7 +86,7 @@ class Inspector:
             found.empty_replicas = sum(not _count(positional) for positional, _ in arguments)
         if torch.is_autocast_enabled("cuda"):
             found.autocast = dtype_name(torch.get_autocast_dtype("cuda"))
-        original = self._original and self._original()
+        original = self._original()
         chunks = tuple(found.tensors[0].chunks) if found.tensors else ()
         self._keep_if_new((found.site, call.wrapper, call.with_gradients, found.autocast, chunks))
         if not self._is_kept or self._session.timed or original is None or _is_compiled(original):
@@ -161,7 +161,7 @@ class Inspector:
         named = re.match(r"in replica (\d+) on device (\d+)", where)
         if named is None:
             return
-        replica, original = int(named[1]), self._original and self._original()
+        replica, original = int(named[1]), self._original()
         with self._lock:
             others = self._pass.failure.replicas if self._pass.failure else []
             if self._pass.failure is None or replica < min(others):

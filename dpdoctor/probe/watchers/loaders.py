@@ -6,7 +6,7 @@ import dis
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ class Loaders:
         batches, sampler = loader.batch_sampler, loader.sampler
         if type(batches) is BatchSampler:
             sampler, record.batch_size, record.drop_last = batches.sampler, batches.batch_size, batches.drop_last
-            if not isinstance(loader.dataset, IterableDataset) and hasattr(sampler, "__len__"):
+            if not isinstance(loader.dataset, IterableDataset) and isinstance(sampler, Sized):
                 record.samples = len(sampler)
         seed = None
         if isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__:

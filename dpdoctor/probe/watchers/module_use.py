@@ -59,7 +59,7 @@ class ModuleUse:
                 unwrapped(value, sys._getframe(1).f_globals.get("__name__"))
             return value
 
-        nn.DataParallel.__getattr__ = get_attribute  # type: ignore[method-assign,assignment]
+        nn.DataParallel.__getattr__ = get_attribute  # type: ignore[method-assign]
 
     @contextlib.contextmanager
     def replicas_running(self) -> Iterator[None]:

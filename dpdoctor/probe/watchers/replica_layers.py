@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
+import traceback
 from typing import Any
 
 import torch
@@ -44,7 +46,11 @@ class ReplicaLayers:
     def _original_ran(self, module: nn.Module) -> None:
         is_replicas_thread = threading.get_ident() != self._caller
         if self._pass.stray is None and is_replicas_thread and next(module.parameters(), None) is not None:
-            self._pass.stray = stray_module(module, self._original, frames.user_site())
+            stray = self._pass.stray = stray_module(module, self._original, frames.user_site())
+            # The line that calls the bound method, not one inside it.
+            stack = traceback.walk_stack(sys._getframe())
+            lines = ((frame.f_code.co_filename, line) for frame, line in stack if stray.name in frame.f_code.co_names)
+            stray.site = frames.first_user_site(lines) or stray.site
 
     def _note_input(self, module: nn.Module, path: str, shape: torch.Size) -> None:
         if isinstance(module, nn.RNNBase | nn.MultiheadAttention) and len(shape) == 3:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
-import linecache
 import re
 import traceback
 from collections.abc import Iterator
-from types import FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, Literal
 
 import torch
@@ -20,6 +20,8 @@ from dpdoctor.record.basics import Site
 from dpdoctor.record.passes import Stray
 
 Stack = list[tuple[FrameType, int]]
+
+_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
 def find_stray(error: BaseException, original: nn.Module, device: int) -> Stray | None:
@@ -70,17 +72,23 @@ def _foreign_module(stack: Stack, original: nn.Module, device: int) -> Stray | N
     return None
 
 
+def _names_up_to(code: CodeType, last_line: int) -> list[tuple[str, int]]:
+    """The attributes and outer variables that a function reads, each with its line, the latest first."""
+    lines = {offset: line for start, end, line in code.co_lines() if line for offset in range(start, end, 2)}
+    reads = [op for op in dis.get_instructions(code) if op.opname in _READS and op.offset in lines]
+    found = [(op.argval, lines[op.offset]) for op in reads if lines[op.offset] <= last_line]
+    return sorted(found, key=lambda pair: -pair[1])
+
+
 def _foreign_values(stack: Stack, device: int) -> Iterator[Stray]:
-    for depth, (frame, line) in reversed(list(enumerate(stack))):
+    for frame, line in reversed(stack):
         if frames.user_file(frame.f_code.co_filename) is None:
             continue
-        code, owner, site = frame.f_code, frame.f_locals.get("self"), _site(stack[: depth + 1])
+        code, owner = frame.f_code, frame.f_locals.get("self")
         attributes = vars(owner) if isinstance(owner, nn.Module) else {}
         outer = {**frame.f_globals, **{name: frame.f_locals.get(name) for name in code.co_freevars}}
-        # Of all that the function names, what the failing line names is the likeliest.
-        words = re.findall(r"\w+", linecache.getline(code.co_filename, line))
-        names = sorted((*code.co_names, *code.co_freevars), key=lambda name: name not in words)
-        for name in names:
+        for name, named_in in _names_up_to(code, line):
+            site = _site([(frame, named_in)])
             kind: Literal["attribute", "variable"] = "attribute" if name in attributes else "variable"
             value = attributes.get(name, outer.get(name))
             for _, tensor in tensors_in(value):
