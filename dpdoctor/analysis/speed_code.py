@@ -36,7 +36,7 @@ def one_gpu_code(run: Run, usage: Usage) -> str:
         return f"# Give the wrapper device_ids=[{usage.home}], and keep the targets on that GPU too."
     built.args = [found[1]]
     built.keywords = [ast.keyword(name, ast.parse(repr(value), mode="eval").body) for name, value in options.items()]
-    return f"# With one device the module is called directly; checkpoints keep their keys.\n{ast.unparse(statement)}"
+    return f"# One device: no splitting, and checkpoints keep their keys.\n{ast.unparse(statement)}"
 
 
 def ddp_code(run: Run, usage: Usage) -> str:
