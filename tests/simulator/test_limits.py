@@ -8,7 +8,7 @@ import pytest
 
 from dpdoctor.backends.simulated.blame import as_obstacle
 from dpdoctor.record.trace import ScriptError
-from tests.support import dpdoctor, line_of, profile_file, write_script
+from tests.support import MIB, dpdoctor, line_of, profile_file, write_script
 
 pytestmark = pytest.mark.simulator
 
@@ -23,6 +23,10 @@ GUESSES = """
     torch.compile(torch.sin)(x)  # compile
     torch.linalg.qr(x)  # kernel
     torch.linalg.qr(x[:4, :4])  # too small to matter
+    library = torch.library.Library("mine", "DEF")
+    library.define("fused(Tensor x) -> Tensor")
+    library.impl("fused", lambda x: x.new_empty(3, len(x)), "Meta")
+    assert torch.ops.mine.fused(x.detach()).shape == (3, 512)  # custom op
 """
 
 REFUSALS = """
@@ -58,8 +62,9 @@ REFUSALS = """
 def test_each_guess_is_recorded_with_its_line(tmp_path):
     script = write_script(tmp_path, GUESSES)
     guesses = profile_file(script, gpus=1).processes[0].guesses
-    kinds = ("shape", "branch", "number", "compile", "kernel")
-    assert {(guess.kind, guess.site.line) for guess in guesses} == {(k, line_of(script, f"# {k}")) for k in kinds}
+    expected = {(kind, line_of(script, f"# {kind}")) for kind in ("shape", "branch", "number", "compile", "kernel")}
+    expected.add(("kernel", line_of(script, "# custom op")))
+    assert {(guess.kind, guess.site.line) for guess in guesses} == expected
 
 
 def test_real_values_leave_nothing_to_guess(tmp_path):
@@ -89,6 +94,30 @@ def test_what_cannot_be_simulated_is_named_and_not_blamed_on_the_script(tmp_path
         "resizing a storage", "handing a GPU tensor", "nested tensors",
     ]  # fmt: skip
     assert [what for what in named if f"dpdoctor cannot simulate {what}" not in done.stdout] == []
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+def test_a_triton_kernel_is_named(tmp_path):
+    source = """
+    import triton
+
+    @triton.jit
+    def blend(x):
+        pass
+
+    blend[(1,)](torch.ones(4, device="cuda"))
+    """
+    run = profile_file(write_script(tmp_path, source), gpus=1)
+    assert run.script.ending == "obstructed" and "Triton kernel blend" in run.processes[0].obstacle.message
+
+
+def test_a_convolution_does_without_a_workspace_that_does_not_fit(tmp_path):
+    source = """
+    with torch.no_grad():
+        nn.Conv2d(64, 64, 3, padding=1).cuda()(torch.ones(64, 64, 56, 56, device="cuda"))
+    """
+    run = profile_file(write_script(tmp_path, source), gpus=1, gpu_memory=(110 * MIB,))
+    assert run.script.ending == "finished" and run.processes[0].out_of_memory is None
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 OFFSET_BITS = 40
 _MOST_NUMBERS = 1 << 22
 _MOST_GUESSES = 100
+_MOST_LENGTHS = 2000
 
 
 class NotSimulated(NotImplementedError):
@@ -79,6 +80,7 @@ class Machine:
         self._cards: list[int] | None = None
         self._events: list[MemoryEvent] = []
         self._last_number = 0
+        self._awaiting_length: Guess | None = None
         self._lock = threading.RLock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -143,6 +145,7 @@ class Machine:
         with self._lock:
             moment = self.moment()
             number = self._unused_number()
+            self._note_guessed_length(shape)
             storage = Storage(number, device, size, None)
             if size:
                 try:
@@ -215,6 +218,15 @@ class Machine:
             self.guesses[kind, detail, site].count += 1
         elif len(self.guesses) < _MOST_GUESSES:
             self.guesses[kind, detail, site] = Guess(kind, detail, site)
+        if kind == "shape":
+            self._awaiting_length = self.guesses.get((kind, detail, site))
+
+    def _note_guessed_length(self, shape: Shape | None) -> None:
+        """The first tensor made after a shape was guessed is the result, and its first axis is the guess."""
+        if self._awaiting_length is not None and shape is not None and shape.sizes:
+            lengths, self._awaiting_length = self._awaiting_length.lengths, None
+            if len(lengths) < _MOST_LENGTHS and shape.sizes[0] not in lengths:
+                lengths.append(shape.sizes[0])
 
     def unmodelled(self, op: str, tensors: Iterable[torch.Tensor]) -> None:
         """The op's kernel takes memory of its own, by no known rule. That only matters beside large tensors."""

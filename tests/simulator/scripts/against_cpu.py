@@ -170,6 +170,20 @@ def compare(layer, call):
     assert_same(found[1], expected[1], REAL_GRADIENTS)
 
 
+def check_the_parts_of_synchronised_batch_norm():
+    x, incoming, weight = torch.randn(6, 3, 4), torch.randn(6, 3, 4), torch.rand(3)
+    expected = F.batch_norm(x.requires_grad_(), None, None, weight, training=True)
+    expected.backward(incoming)
+
+    whole, incoming, weight = x.detach().cuda(), incoming.cuda(), weight.cuda()
+    counts = torch.tensor([16.0, 8.0], device="cuda")
+    halves = map(torch.stack, zip(*(torch.batch_norm_stats(part, 1e-5) for part in whole.split(4)), strict=True))
+    statistics = torch.batch_norm_gather_stats_with_counts(whole, *halves, None, None, 0.1, 1e-5, counts)
+    sums = torch.batch_norm_backward_reduce(incoming, whole, *statistics, weight, True, True, True)
+    gradient = torch.batch_norm_backward_elemt(incoming, whole, *statistics, weight, *sums[:2], counts.int())
+    assert_same([torch.batch_norm_elemt(whole, weight, None, *statistics, 1e-5), gradient], [expected, x.grad])
+
+
 def check_no_op_keeps_a_tensor_alive():
     def held():
         torch._C._cuda_clearCublasWorkspaces()

@@ -35,6 +35,8 @@ def install() -> None:
             machine.refuse("resizing a storage in place, as FSDP does", "virtual storages have a fixed size")
         return storage if storage.is_cuda else original(storage, size)
 
+    wrap(torch.UntypedStorage, "is_shared")(lambda original, storage: storage.is_cuda or original(storage))
+
     @wrap(torch.UntypedStorage, "_share_cuda_")
     def share(*args: Any) -> Any:
         machine.refuse("sending a GPU tensor to another process", "virtual GPU memory belongs to one process")

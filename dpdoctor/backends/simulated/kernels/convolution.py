@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from dpdoctor.backends.simulated.cudnn.convolution import Convolution, Direction, benchmark_bytes, workspace_bytes
 from dpdoctor.backends.simulated.kernels.devices import common_device
 from dpdoctor.backends.simulated.kernels.registry import kernel
-from dpdoctor.backends.simulated.kernels.work import launch, precision_of
+from dpdoctor.backends.simulated.kernels.work import launch, plan, precision_of
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import layout_for, new_tensor, strides_for
 from dpdoctor.backends.simulated.values import lazy, noise
@@ -66,6 +65,7 @@ class _Call:
         result = new_tensor(self.device, shape, self.source.dtype, strides_for(tuple(shape), self.layout))
         with machine.scratch(self.device, 0 if direction == "weight" else _copy_bytes(self.weight, self.layout)):
             if torch.backends.cudnn.enabled:
+                plan(self.device, self._problem)
                 self._take_workspace(direction)
         launch(self.device, [self.source, self.weight, result], self.flops, precision_of(result.dtype, "conv"))
         return result
@@ -76,8 +76,11 @@ class _Call:
             spike = min(held + benchmark_bytes(self._problem, direction), machine.capacity(self.device))
             machine.benchmark_peaks[self.device] = max(machine.benchmark_peaks[self.device], spike)
         # Short of memory, cuDNN falls back on a plan that needs less.
-        with contextlib.suppress(torch.OutOfMemoryError):
+        earlier = machine.out_of_memory
+        try:
             machine.use_briefly(self.device, workspace_bytes(self._problem, direction, machine.model.capability))
+        except torch.OutOfMemoryError:
+            machine.out_of_memory = earlier
 
 
 @kernel("convolution_overrideable")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpdoctor.backends.simulated.kernels import cublas, selection, temporaries
+from dpdoctor.backends.simulated.kernels import cublas, mistakes, selection, temporaries
 from dpdoctor.backends.simulated.kernels.devices import device_of
 from dpdoctor.backends.simulated.kernels.op_values import compute_now, define_results
 from dpdoctor.backends.simulated.kernels.registry import DEVICE_KEY, as_kernel, find_op, library, register
@@ -35,6 +35,7 @@ def run_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     signature = signature_of(op)
     values = signature.bind(args, kwargs)
     device = device_of(signature, values)
+    mistakes.check(signature, values)
     if signature.data_dependent:
         return _run_on_cpu(signature, values, device)
     try:

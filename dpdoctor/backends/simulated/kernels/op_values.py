@@ -22,9 +22,6 @@ _LAYER_WEIGHTS = {"mm": (1, None), "addmm": (2, 0)}
 def define_results(signature: Signature, values: list[Any], new: list[torch.Tensor], device: int, flops: int) -> None:
     written = [tensor for slot in signature.written for tensor in tensors_among(values[slot])]
     results = [*new, *written]
-    if signature.name in ("fill_", "masked_fill_") and not isinstance(values[-1], torch.Tensor):
-        # Raises as CUDA does if the type cannot hold the number, such as float16 and -1e9.
-        torch.empty(2, dtype=values[0].dtype, device=CPU).fill_(values[-1])
     if not machine.settings.real_values and _skip(signature, values, new, written):
         return
     if signature.name in ("fill_", "zero_") and _fill(values):

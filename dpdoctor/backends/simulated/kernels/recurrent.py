@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from dpdoctor.backends.simulated.cudnn import rnn as sizes
 from dpdoctor.backends.simulated.kernels.registry import AUTOGRAD_KEY, DEVICE_KEY, built_in, register
-from dpdoctor.backends.simulated.kernels.work import launch, precision_of
+from dpdoctor.backends.simulated.kernels.work import launch_cells, precision_of
 from dpdoctor.backends.simulated.machine import Storage, machine
 from dpdoctor.backends.simulated.tensors import locate, new_like, new_tensor
 from dpdoctor.backends.simulated.values import lazy, noise
@@ -23,8 +23,6 @@ from dpdoctor.backends.tensors import size_of
 Tensor = torch.Tensor
 
 _MODES = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN_TANH", "rnn_relu": "RNN_RELU"}
-# cuDNN runs the steps one after another, and each takes about this long however small it is.
-_STEP_SECONDS = 6e-6
 _dropout_states: dict[int, Storage] = {}
 
 
@@ -53,8 +51,8 @@ class _Layer:
 
     def launch(self, source: Tensor, weights: Sequence[Tensor], passes: int) -> int:
         flops = 2 * self.shape.rows * sum(weight.numel() for weight in weights)
-        launch(source.get_device(), [source, *weights], passes * flops, precision_of(source.dtype, "rnn"))
-        machine.clock.launch(source.get_device(), self.shape.steps * self.shape.layers * _STEP_SECONDS, True)
+        cells = self.shape.steps * self.shape.layers * (2 if self.shape.bidirectional else 1)
+        launch_cells(source.get_device(), cells, passes * flops, precision_of(source.dtype, "rnn"))
         return flops
 
 

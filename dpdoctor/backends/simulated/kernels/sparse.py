@@ -72,7 +72,7 @@ def _on_host(signature: Signature, values: list[Any], device: int) -> Any:
         launch(device, parts)
         return _assembler(found)(*parts)
 
-    copies = [CPU if isinstance(value, torch.device) else map_tensors(value, download) for value in values]
+    copies: list[Any] = [CPU if isinstance(value, torch.device) else map_tensors(value, download) for value in values]
     try:
         with lazy.on_cpu():
             result = signature.call(copies)

@@ -49,7 +49,8 @@ def _converted_input(args: Arguments) -> Sequence[int]:
 
 
 def _scan(args: Arguments) -> Sequence[int]:
-    tensor, result = args["self"], args.get("out", args["self"])
+    tensor = args["self"]
+    result: torch.Tensor = args.get("out", tensor)
     return (
         [tensor.numel() * result.element_size()] if tensor.dtype != result.dtype or not tensor.is_contiguous() else ()
     )
@@ -150,9 +151,9 @@ def _multinomial(args: Arguments) -> Sequence[int]:
     return [size_of(args["self"])] * (3 if args["replacement"] and args["num_samples"] > 1 else 1)
 
 
-def _fourier(args: Arguments) -> Sequence[int]:
-    """Several axes, or an inverse that would destroy its input, take a copy. cuFFT's own workspace is left out."""
-    return [size_of(args["self"])] * (len(args["dim"]) - 1 + ("last_dim_size" in args))
+def _real_fourier(args: Arguments) -> Sequence[int]:
+    """Several axes, or an inverse that would destroy its input, take a copy."""
+    return [size_of(args["self"])] if len(args["dim"]) > 1 or "last_dim_size" in args else ()
 
 
 _RULES: dict[str, Rule] = {
@@ -184,10 +185,11 @@ _RULES: dict[str, Rule] = {
     "count_nonzero": lambda args: [args["self"].numel(), args["self"].numel() * _INDEX_BYTES],
     "multinomial": _multinomial,
     "masked_select": _masked_select,
+    "masked_scatter_": lambda args: [args["self"].numel() * _INDEX_BYTES],
     "roll": lambda args: [size_of(args["self"])] * (len(args["shifts"]) > 1) + [*_contiguous_copies("self")(args)],
     "randperm": lambda args: [args["n"] * _INDEX_BYTES] * 5,
     **dict.fromkeys(["median", "nanmedian"], _median),
-    **dict.fromkeys(["_fft_r2c", "_fft_c2c", "_fft_c2r"], _fourier),
+    **dict.fromkeys(["_fft_r2c", "_fft_c2r"], _real_fourier),
     "nms": _suppression,
     "_index_put_impl_": _index_put,
     "sort": _sort,

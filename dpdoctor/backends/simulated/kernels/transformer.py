@@ -39,10 +39,10 @@ def attend(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    def split(source: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return functional.linear(source, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
-
-    query, key, value = map(split, (query, key, value), in_weight.chunk(3), in_bias.chunk(3))
+    query, key, value = (
+        functional.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for operands in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    )
     weights = hidden = None
     if mask is not None:
         hidden = (mask[:, None, None] if mask_type == _PADDING_MASK else mask).bool()
@@ -70,7 +70,7 @@ def encode(source: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
         hidden = torch._addmm_activation(layers[1], x.flatten(0, 1), layers[0].t(), use_gelu=gelu)
         return functional.linear(hidden, *layers[2:]).view(x.shape)
 
-    for block, weight, bias in [(attention, *norms[:2]), (feed_forward, *norms[2:])]:
+    for block, (weight, bias) in [(attention, norms[:2]), (feed_forward, norms[2:])]:
         if norm_first:
             source = block(functional.layer_norm(source, [width], weight, bias, eps)).add_(source)
         else:

@@ -18,6 +18,10 @@ _empty = torch.empty
 _on_gpus: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
 
 
+def _address(generator: Any) -> int:
+    return int(generator._cdata)
+
+
 class Generator(_CpuGenerator):
     """A CPU generator that says it is on a GPU."""
 
@@ -26,7 +30,7 @@ class Generator(_CpuGenerator):
     def __new__(cls, device: torch.device) -> Generator:
         generator = super().__new__(cls)
         generator._device = device
-        _on_gpus[generator._cdata] = generator
+        _on_gpus[_address(generator)] = generator
         generator.manual_seed(_DEFAULT_SEED)
         return generator
 
@@ -48,7 +52,7 @@ class Generator(_CpuGenerator):
 
 
 def draw_seed(device: int, generator: torch.Generator | None = None) -> int:
-    if generator is not None and generator._cdata not in _on_gpus:
+    if generator is not None and _address(generator) not in _on_gpus:
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     generator = generator or torch.cuda.default_generators[device]
     with torch._C.DisableTorchFunction():
