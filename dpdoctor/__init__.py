@@ -1,3 +1,30 @@
-"""A profiler and doctor for PyTorch DataParallel and DDP training."""
+"""A profiler and doctor for PyTorch DataParallel and DDP training. `docs/python.md` describes this API."""
+
+from __future__ import annotations
+
+import importlib
+
+# Not `typing`'s: this file is loaded into every process of the user's script, and should cost it nothing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dpdoctor.api.functions import load, profile
+    from dpdoctor.api.result import Result
+    from dpdoctor.api.watching import watch
+    from dpdoctor.errors import DpdoctorError
 
 __version__ = "0.1.0"
+__all__ = ["DpdoctorError", "Result", "load", "profile", "watch"]
+
+_HOMES = {
+    "DpdoctorError": "errors",
+    "Result": "api.result",
+    "load": "api.functions",
+    "profile": "api.functions",
+    "watch": "api.watching",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dpdoctor' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dpdoctor.{_HOMES[name]}"), name)

@@ -1,5 +1,6 @@
 """Exit codes, and the errors that carry them to the command line."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 
 
@@ -10,6 +11,10 @@ class ExitCode(IntEnum):
     SCRIPT_FAILED = 3
     NOT_MEASURED = 4
     INTERRUPTED = 130
+
+
+def gravest(codes: Iterable[ExitCode]) -> ExitCode:
+    return min(codes, key=[130, 2, 3, 4, 1, 0].index, default=ExitCode.DONE)
 
 
 class DpdoctorError(Exception):

@@ -47,3 +47,8 @@ def format_shape(shape: Sequence[int]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def parse_sizes(text: str | None) -> tuple[int, ...]:
+    # A comma inside a number, as in 11,000MiB, is not one between sizes.
+    return () if text is None else tuple(map(parse_size, re.sub(r"(?<=\d),(?=\d{3}\D)", "", text).split(",")))

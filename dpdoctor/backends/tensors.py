@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpdoctor.hooks.patch import Function, wrap
+from dpdoctor.hooks.patch import Function, replace, wrap
 from dpdoctor.record.basics import Shape
 
 
@@ -48,9 +48,9 @@ def wrap_tensor_method(name: str) -> Callable[[Function], Function]:
         original = getattr(torch.Tensor, name)
         wrap(torch.Tensor, name)(around)
         # A lazy module's parameters refuse every method that is not on this list.
-        allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
-        if original in allowed:
-            allowed.append(getattr(torch.Tensor, name))
+        lazy: Any = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
+        if original in lazy._allowed_methods:
+            replace(lazy, "_allowed_methods", [*lazy._allowed_methods, getattr(torch.Tensor, name)])
         return around
 
     return install

@@ -32,7 +32,7 @@ def command(
     """
     request, progress = given.request, ProgressLines()
     if request.words and request.words[0].endswith(".json"):
-        if len(request.words) != 2 or given.json_path or dp or ddp or single:
+        if len(request.words) != 2 or given.outputs.paths or dp or ddp or single:
             raise BadInput("Saved runs are compared two at a time, with no options.", "Write: compare A.json B.json")
         first, second = request.words
         show(changes.render(first, load_run(first), second, load_run(second)), sys.stdout)
@@ -45,5 +45,5 @@ def command(
     chosen = {name for name, asked in {"dp": dp, "ddp": ddp or ddp_script, "single": single}.items() if asked}
     strategies = chosen if dp or ddp or single else {"dp", "ddp", "single"}
     comparison = compare(request, given.options, Choices(strategies, batch, ddp_script), progress)
-    deliver(comparison, given.json_path)
+    deliver(comparison, given.outputs)
     raise typer.Exit(exit_code(comparison))

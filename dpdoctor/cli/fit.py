@@ -17,5 +17,5 @@ def command(given: Invocation) -> None:
     """
     result = fit(given.request, given.options, ProgressLines())
     hint_at_misplaced_options(result.run, given.option_names)
-    deliver(result, given.json_path)
+    deliver(result, given.outputs)
     raise typer.Exit(exit_code(result.run))

@@ -10,9 +10,10 @@ from typing import Any
 import typer
 
 from dpdoctor.cli import options as opt
-from dpdoctor.cli.output import check_writable
+from dpdoctor.cli.output import Outputs
 from dpdoctor.cli.target import OWN_OPTIONS, TARGET
-from dpdoctor.workflows.plan import Options
+from dpdoctor.units import parse_sizes
+from dpdoctor.workflows.plan import Options, parse_steps
 from dpdoctor.workflows.targets import Request
 
 
@@ -20,7 +21,7 @@ from dpdoctor.workflows.targets import Request
 class Invocation:
     request: Request
     options: Options
-    json_path: str | None
+    outputs: Outputs
     option_names: set[str]
 
 
@@ -37,6 +38,10 @@ def _read(
     values: opt.Values = opt.ValuesChoice.plausible,
     timeout: opt.Timeout = None,
     json_path: opt.Json = None,
+    html: opt.Html = None,
+    markdown: opt.Markdown = None,
+    csv: opt.Csv = None,
+    trace: opt.Trace = None,
     allow_writes: opt.AllowWrites = False,
     model: opt.Model = None,
     inputs: opt.Input = None,
@@ -47,9 +52,9 @@ def _read(
         backend=backend.value,
         gpus=gpus,
         gpu_model=gpu_model,
-        gpu_memory=opt.parse_sizes(gpu_memory),
+        gpu_memory=parse_sizes(gpu_memory),
         link=link,
-        steps=opt.parse_steps(steps),
+        steps=parse_steps(steps),
         shorten=shorten,
         ignore=tuple(name.strip() for given in ignore or () for name in given.split(",")),
         allow_writes=allow_writes,
@@ -57,10 +62,8 @@ def _read(
         timeout=timeout,
     )
     words = context.meta[TARGET]
-    check_writable(json_path, words)
-    return Invocation(
-        Request(words, model, inputs or (), loss, optimizer), options, json_path, context.meta[OWN_OPTIONS]
-    )
+    outputs = Outputs.checked(words, json=json_path, html=html, markdown=markdown, csv=csv, trace=trace)
+    return Invocation(Request(words, model, inputs or (), loss, optimizer), options, outputs, context.meta[OWN_OPTIONS])
 
 
 def with_run_options(command: Callable[..., None]) -> Callable[..., None]:

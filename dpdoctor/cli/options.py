@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from enum import Enum
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
-
-from dpdoctor.errors import BadInput
-from dpdoctor.units import parse_size
 
 
 class BackendChoice(str, Enum):
@@ -59,6 +55,10 @@ Timeout = Annotated[
 Json = Annotated[
     str | None, typer.Option("--json", metavar="FILE", help="Write the run as JSON; - is standard output.")
 ]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Write one self-contained page.")]
+Markdown = Annotated[str | None, typer.Option(metavar="FILE", help="Write Markdown, for a pull request or a forum.")]
+Csv = Annotated[str | None, typer.Option(metavar="FILE", help="Write the figures as CSV.")]
+Trace = Annotated[str | None, typer.Option(metavar="FILE", help="Write a trace that opens in Perfetto.")]
 AllowWrites = Annotated[bool, typer.Option("--allow-writes", help="Turn the write guard off.")]
 Model = Annotated[
     str | None, typer.Option(metavar="FILE.py:NAME", help="In place of a script: a function, class or module to train.")
@@ -75,16 +75,3 @@ Loss = Annotated[
 Optimizer = Annotated[
     str | None, typer.Option(metavar="NAME", help="For --model: sgd, momentum, adam (the default) or adamw.")
 ]
-
-
-def parse_steps(text: str | None) -> int | Literal["all"] | None:
-    if text is None or text == "all":
-        return None if text is None else "all"
-    if not (text.isascii() and text.isdigit() and int(text) > 0):
-        raise BadInput(f"--steps {text!r} is not a number of steps.", "Give 1 or more, or `all`.")
-    return int(text)
-
-
-def parse_sizes(text: str | None) -> tuple[int, ...]:
-    # A comma inside a number, as in 11,000MiB, is not one between sizes.
-    return () if text is None else tuple(map(parse_size, re.sub(r"(?<=\d),(?=\d{3}\D)", "", text).split(",")))

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
-from typing import TextIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, TextIO
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 from dpdoctor.errors import BadInput, DpdoctorError
-from dpdoctor.record.files import to_json, write_whole
+from dpdoctor.record.files import write_whole
 from dpdoctor.record.results import Comparison, Fit
 from dpdoctor.record.run import Run
-from dpdoctor.reports import comparison, fit, terminal
-from dpdoctor.reports.text import as_encodable, inert
+from dpdoctor.reports import comparison, fit, formats, terminal
+from dpdoctor.reports.text import as_encodable, defused, inert
 
 _WIDEST = 100
 _SECONDS_BETWEEN_STEP_LINES = 2.0
@@ -35,10 +37,10 @@ def show(parts: Iterable[RenderableType], stream: TextIO, wrap: bool = True) -> 
         for part in parts:
             console.print(part, soft_wrap=not wrap)
     lines = (line.replace("\xa0", " ").rstrip(" ") for line in captured.get().split("\n"))
-    _write(stream, as_encodable("\n".join(lines), console.encoding))
+    write(stream, as_encodable("\n".join(map(defused, lines)), console.encoding))
 
 
-def _write(stream: TextIO, text: str) -> None:
+def write(stream: TextIO, text: str) -> None:
     try:
         stream.write(text)
         stream.flush()
@@ -67,7 +69,7 @@ class ProgressLines:
         show([inert(f"dpdoctor: {text}", "dim")], sys.stderr, wrap=False)
 
 
-def check_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
+def check_writable(path: str | None, inputs: Iterable[str]) -> None:
     """Before the run, so that a long one is not lost to a typing slip."""
     if path is None or path == "-":
         return
@@ -80,7 +82,8 @@ def check_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
         os.path.exists(path) and os.path.exists(i) and os.path.samefile(path, i) for i in inputs
     ):
         raise BadInput(
-            f"--json {path} would overwrite a script or its input.", "Put a file name after --json, such as run.json."
+            f"Writing {path} would overwrite a script or its input.",
+            "Put a file name after the option, as in --json run.json.",
         )
     if os.path.exists(path) and not os.access(path, os.W_OK):
         raise BadInput(f"Cannot write {path}: it is read-only.", "Choose another file.")
@@ -91,23 +94,57 @@ def check_writable(path: str | None, inputs: Iterable[str] = ()) -> None:
             raise BadInput(f"Cannot write {path}: {error.strerror}.", "Choose another place.") from None
 
 
-def deliver(result: Run | Comparison | Fit, json_path: str | None, with_traceback: bool = False) -> None:
-    """The file is written first, so that it is there even if printing fails."""
-    failure = None
-    if json_path == "-":
-        _write(sys.stdout, to_json(result))
-    elif json_path is not None:
-        try:
-            write_whole(json_path, to_json(result))
-        except OSError as error:
-            failure = DpdoctorError(f"Cannot write {json_path}: {error.strerror}.", "Any earlier file there is intact.")
-    stream = sys.stderr if json_path == "-" else sys.stdout
-    width = _console(stream).width
-    if isinstance(result, Comparison):
-        show(comparison.render(result, width), stream)
-    elif isinstance(result, Fit):
-        show(fit.render(result, width), stream)
-    else:
-        show(terminal.render(result, width, with_traceback), stream)
-    if failure:
-        raise failure
+@dataclass(frozen=True)
+class Outputs:
+    """The files asked for, by format. One of them may be `-`, standard output."""
+
+    paths: dict[str, str]
+
+    @classmethod
+    def checked(cls, inputs: Sequence[str], **given: str | None) -> Outputs:
+        paths = {name: path for name, path in given.items() if path is not None}
+        for path in paths.values():
+            check_writable(path, inputs)
+        places = [path if path == "-" else os.path.realpath(path) for path in paths.values()]
+        if len(set(places)) < len(places):
+            raise BadInput("Two outputs would go to the same place.", "Give each its own file.")
+        return cls(paths)
+
+    @property
+    def takes_stdout(self) -> bool:
+        return "-" in self.paths.values()
+
+    @property
+    def screen(self) -> TextIO:
+        return sys.stderr if self.takes_stdout else sys.stdout
+
+    @property
+    def script_output(self) -> Literal["stderr", "inherit"]:
+        return "stderr" if self.takes_stdout else "inherit"
+
+    @contextlib.contextmanager
+    def saving(self, text_of: Callable[[str], str]) -> Iterator[None]:
+        """Files are written before the block prints, and a failure to write one is raised after it."""
+        failure = None
+        for name, path in self.paths.items():
+            try:
+                if path == "-":
+                    write(sys.stdout, as_encodable(text_of(name), sys.stdout.encoding))
+                else:
+                    write_whole(path, text_of(name))
+            except OSError as error:
+                failure = DpdoctorError(f"Cannot write {path}: {error.strerror}.", "Any earlier file there is intact.")
+        yield
+        if failure:
+            raise failure
+
+
+def deliver(result: Run | Comparison | Fit, outputs: Outputs, with_traceback: bool = False) -> None:
+    with outputs.saving(lambda name: formats.text_of(result, name)):
+        width = _console(outputs.screen).width
+        if isinstance(result, Comparison):
+            show(comparison.render(result, width), outputs.screen)
+        elif isinstance(result, Fit):
+            show(fit.render(result, width), outputs.screen)
+        else:
+            show(terminal.render(result, width, with_traceback), outputs.screen)

@@ -15,7 +15,7 @@ def command(given: Invocation) -> None:
     all that follows is the script's. For a model with no training loop, give --model and --input instead.
     """
     target = given.request.target(given.options)
-    run = profile(target, given.options, ProgressLines(), "stderr" if given.json_path == "-" else "inherit")
+    run = profile(target, given.options, ProgressLines(), given.outputs.script_output)
     hint_at_misplaced_options(run, given.option_names)
-    deliver(run, given.json_path)
+    deliver(run, given.outputs)
     raise typer.Exit(exit_code(run))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import linecache
 import textwrap
 import tokenize
 import warnings
@@ -39,7 +40,8 @@ def read_source(file: str) -> str:
         with tokenize.open(file) as source:
             return source.read()
     except (OSError, SyntaxError, UnicodeError):
-        return ""
+        # A notebook's cells exist only there.
+        return "".join(linecache.getlines(file))
 
 
 def _simple_statements(text: str) -> dict[int, tuple[int, int]]:

@@ -130,6 +130,9 @@ def _start(command: list[str], job: Job, exchange: Exchange) -> subprocess.Popen
     boot = str(Path(__file__).with_name("boot"))
     search_path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, **job.environment, "PYTHONPATH": search_path, FOLDER_VARIABLE: exchange.folder}
+    if job.settings.backend == "simulated":
+        # The order of a set of strings can decide the order of allocations.
+        environment.setdefault("PYTHONHASHSEED", "0")
     quiet = subprocess.DEVNULL if job.output == "discard" else None
     try:
         return subprocess.Popen(

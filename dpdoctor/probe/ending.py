@@ -8,6 +8,7 @@ import gc
 import io
 import os
 import re
+import socket
 import sys
 import time
 import traceback
@@ -25,8 +26,14 @@ _LONGEST_MESSAGE = 20_000
 _RELAYED = re.compile(r"Caught \w+ in (replica|DataLoader worker|pin memory thread)")
 
 
+def new_trace() -> Trace:
+    return Trace(socket.gethostname(), os.getpid(), sys.version.split()[0])
+
+
 class Ending:
-    def __init__(self, exchange: Exchange, trace: Trace) -> None:
+    """With no exchange, the trace stays in this process."""
+
+    def __init__(self, exchange: Exchange | None, trace: Trace) -> None:
         self.trace = trace
         # Brings the trace up to date; its argument says whether this is the last time.
         self.gather: Callable[[bool], None] = lambda last: None
@@ -50,7 +57,7 @@ class Ending:
             # Hydra and torch's spawn catch the script's error, print it and exit.
             cause = sys.exc_info()[1]
             if status and cause is not None and not isinstance(cause, SystemExit):
-                self.trace.error = self._describe(cause)
+                self.fail(cause)
             original(status)
 
         @wrap(os, "_exit")
@@ -63,6 +70,8 @@ class Ending:
 
     def announce(self) -> None:
         trace = self.trace
+        if self._exchange is None:
+            return
         with contextlib.suppress(OSError):
             self._exchange.write_status(Status(trace.pid, trace.steps, trace.rank is not None, trace.ending))
 
@@ -72,7 +81,8 @@ class Ending:
         if trace.gpus or trace.error or trace.obstacle or trace.steps:
             trace.saved_at = time.time()
             try:
-                self._exchange.write_trace(trace)
+                if self._exchange is not None:
+                    self._exchange.write_trace(trace)
             except OSError as error:
                 print(f"dpdoctor: cannot save its record: {error.strerror}", file=sys.stderr)
             self.announce()
@@ -96,7 +106,7 @@ class Ending:
                 file.flush()  # type: ignore[union-attr]
         self.finish("stopped")
         parent = os.getppid()
-        while os.getppid() == parent and os.path.isdir(self._exchange.folder):
+        while os.getppid() == parent and self._exchange and os.path.isdir(self._exchange.folder):
             with contextlib.suppress(BaseException):
                 time.sleep(0.5)
         self._exit_now(0)
@@ -110,8 +120,11 @@ class Ending:
         # The interpreter sets this for an uncaught error even when the script has its own excepthook.
         error = getattr(sys, "last_value", None)
         if error is not None:
-            self.trace.error = self._describe(error)
+            self.fail(error)
         self.finish("finished")
+
+    def fail(self, error: BaseException) -> None:
+        self.trace.error = self._describe(error)
 
     def _describe(self, error: BaseException) -> ScriptError:
         described = describe_error(error)

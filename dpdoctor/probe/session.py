@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -52,6 +52,8 @@ class Session:
         self.driver_thread = threading.get_ident()
         # Watchers add to these: what to do before each drain, and how far the optimizers have got.
         self.before_drain: list[Callable[[], None]] = []
+        # And what to do with an object that was made before the probe came.
+        self.adopters: dict[type, Callable[[Any], object]] = {}
         self.optimizers: Callable[[], Iterable[OptimizerProgress]] = list
         self._ledger = Ledger()
         self._lock = threading.RLock()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 import sys
 import warnings
 from types import ModuleType
@@ -11,10 +10,9 @@ from types import ModuleType
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.imports import on_failure, when_imported
-from dpdoctor.probe import guard
-from dpdoctor.probe.ending import Ending
+from dpdoctor.probe import guard, seeding
+from dpdoctor.probe.ending import Ending, new_trace
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
-from dpdoctor.record.trace import Trace
 
 
 def start() -> None:
@@ -27,10 +25,13 @@ def start() -> None:
     frames.count_as_users(settings.user_paths)
     if settings.write_guard:
         guard.install(exchange.scratch(_rank()), exempt=[exchange.probe_files])
-    trace = Trace(socket.gethostname(), os.getpid(), sys.version.split()[0])
+    trace = new_trace()
     ending = Ending(exchange, trace)
     ending.watch()
     on_failure(lambda module, error: ending.give_up(_explain(module, error)))
+    if settings.backend == "simulated" or settings.strategy is not None:
+        # Ranks that share out a loader's batches must shuffle alike, and like the other strategies.
+        seeding.seed_process(0 if settings.strategy and settings.strategy.shard_loaders else _rank())
     if settings.strategy is not None:
         from dpdoctor.probe.strategy import surroundings
 

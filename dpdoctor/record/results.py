@@ -1,9 +1,10 @@
-"""What `compare` and `fit` write."""
+"""What `compare`, `fit` and `check` make of their runs."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from dpdoctor.errors import ExitCode, gravest
 from dpdoctor.record.run import Run
 
 # In the order in which they are shown.
@@ -59,3 +60,28 @@ class Fit:
     cured_batch: int | None = None
     # Memory hardly grows with the batch, so no limit was found.
     unbounded: bool = False
+
+
+@dataclass(frozen=True)
+class Breach:
+    """One way in which a run failed the gate."""
+
+    limit: str
+    exit_code: ExitCode
+    # The value beside the limit, and then what lies behind it.
+    message: str
+    cause: str = ""
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass
+class Judgement:
+    run: Run
+    breaches: list[Breach]
+    # The limits that were held, in a few words each.
+    passed: dict[str, str]
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return gravest(breach.exit_code for breach in self.breaches)

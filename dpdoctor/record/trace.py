@@ -238,6 +238,8 @@ class Guess:
     detail: str
     site: Site | None
     count: int = 1
+    # For a shape: the lengths that were guessed.
+    lengths: list[int] = field(default_factory=list)
 
 
 @dataclass

@@ -23,3 +23,8 @@ def as_encodable(text: str, encoding: str) -> str:
     except UnicodeEncodeError:
         return text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
     return text
+
+
+def defused(line: str) -> str:
+    """CI runners obey such lines in a log, and wrapping can bring the user's text to the start of one."""
+    return re.sub(r"^((?:\s|\x1b\[[\d;]*m)*)::", r"\1\\::", line).replace("##[", "##\\[").replace("##vso[", "##vso\\[")

@@ -77,12 +77,12 @@ def _is_silenced(run: Run, rule: Rule, diagnosis: Diagnosis) -> bool:
     return rule.name in (*run.setup.ignored_rules, *commented)
 
 
-def check_comments(file: str, source: str, first_line: int = 1) -> None:
+def check_comments(file: str, source: str) -> None:
     for line, name in ignored_in(source):
         try:
             find_rule(name)
         except BadInput as error:
-            raise BadInput(f"{file}:{first_line + line - 1}: {error.cause}", error.way_out) from None
+            raise BadInput(f"{file}:{line}: {error.cause}", error.way_out) from None
 
 
 def _finding(rule: Rule, diagnosis: Diagnosis, evidence: Evidence) -> Finding:

@@ -22,6 +22,7 @@ from dpdoctor.record.basics import Site
 from dpdoctor.record.run import FORMAT, Run, Script, Setup
 from dpdoctor.record.trace import Block, ScriptError, Trace
 from dpdoctor.workflows.plan import Plan
+from dpdoctor.workflows.secrets import mask_secrets
 
 _MOST_WRITES_LISTED = 1000
 
@@ -46,6 +47,7 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
         dataclasses.replace(write, path=_shown(write.path)) for write in outcome.diverted_writes[:_MOST_WRITES_LISTED]
     ]
     _shorten_paths(run, target, outcome.generated_path)
+    mask_secrets(run)
     run.devices = merge_devices(run.processes)
     run.imbalance = imbalance([d.peak_allocated_bytes for d in run.devices], [d.in_job for d in run.devices])
     run.phases = summarise_phases(run)

@@ -175,3 +175,11 @@ def _room_on(cards: list[Card], gpus: int, model: GpuModel) -> list[int]:
     spare = cards[0].total_bytes or model.memory_bytes
     free = [spare if card.free_bytes is None else card.free_bytes for card in cards] + [spare] * gpus
     return [max(size - model.context_bytes, 2 * MIB) for size in free[:gpus]]
+
+
+def parse_steps(text: str | None) -> int | Literal["all"] | None:
+    if text is None or text == "all":
+        return None if text is None else "all"
+    if not (text.isascii() and text.isdigit() and len(text) < 18 and int(text) > 0):
+        raise BadInput(f"--steps {text!r} is not a number of steps.", "Give 1 or more, or `all`.")
+    return int(text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dpdoctor.errors import DpdoctorError, ExitCode
@@ -87,14 +87,19 @@ def profile(target: Target, options: Options, progress: Progress, output: runner
     return bench.diagnose(bench.observe(job), job)
 
 
-def _check_ignored_rules(target: Target, options: Options) -> None:
-    sources = {path: read_source(path) for path in target.user_paths if os.path.isfile(path)}
-    if options.ignore or any(next(ignored_in(source), None) for source in sources.values()):
-        from dpdoctor.rules.engine import check_comments, find_rule
+def check_rule_names(names: Iterable[str]) -> None:
+    for name in names:
+        from dpdoctor.rules.engine import find_rule
 
-        for name in options.ignore:
-            find_rule(name)
-        for path, source in sources.items():
+        find_rule(name)
+
+
+def _check_ignored_rules(target: Target, options: Options) -> None:
+    check_rule_names(options.ignore)
+    for path in filter(os.path.isfile, target.user_paths):
+        if next(ignored_in(source := read_source(path)), None):
+            from dpdoctor.rules.engine import check_comments
+
             check_comments(os.path.relpath(path), source)
 
 

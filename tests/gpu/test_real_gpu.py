@@ -63,7 +63,8 @@ def test_the_figures_add_up_to_what_nvidia_smi_shows(tmp_path):
             model(torch.randn(16384, 4096, device="cuda")).sum().backward()
         torch.cuda.synchronize()
         query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        print("smi", subprocess.check_output([*query, "-i", f"GPU-{torch.cuda.get_device_properties(0).uuid}"], text=True))
+        card = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+        print("smi", subprocess.check_output([*query, "-i", card], text=True))
         """,
     )
     neighbour = "import torch; x = torch.ones(2**28, device='cuda'); print(flush=True); input()"

@@ -41,6 +41,8 @@ class CudaBackend:
         self._peaks: dict[int, Counter[str]] = defaultdict(Counter)
         self._out_of_memory: OutOfMemory | None = None
         self._broken = False
+        # CUDA graphs that outlive the probe hold the addresses of cuBLAS's workspaces.
+        self.graphs_may_run = False
         # Not before: starting CUDA would fix CUDA_VISIBLE_DEVICES before the script has set it.
         torch.cuda._lazy_call(self._start)
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
@@ -139,7 +141,7 @@ class CudaBackend:
 
     def _find_cublas_workspaces(self) -> list[Recognition]:
         """Nothing marks them in the history, but they are what goes when torch is told to drop them."""
-        if self._broken:
+        if self._broken or self.graphs_may_run:
             return []
         torch._C._cuda_clearCublasWorkspaces()
         return [

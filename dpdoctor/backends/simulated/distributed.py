@@ -6,6 +6,7 @@ of everything else really travel, over gloo, and that also keeps the ranks in st
 
 from __future__ import annotations
 
+import datetime
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -201,6 +202,8 @@ def _let_the_reducer_pin_memory() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         library("aten").impl(op, unpinned, "CPU", with_keyset=True)
+    # It then checks that it got some. Scripts ask through `Tensor.is_pinned`, which the facade answers.
+    library("aten").impl("is_pinned", lambda tensor, device=None: in_backward(), "CPU")
 
 
 def install() -> None:
@@ -208,6 +211,9 @@ def install() -> None:
         return
     c10d: Any = dist.distributed_c10d
     dist.Backend.register_backend("dpdoctor", VirtualGroup, devices=["cuda", "cpu"])
+    c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
+    # It would warn that it has no timer for this back end.
+    wrap(torch._C._distributed_c10d.Logger, "set_runtime_stats_and_log")(lambda *_: None)
     wrap(c10d, "is_nccl_available", dist)(lambda _: True)
 
     @wrap(torch.nn.parallel.DistributedDataParallel, "__init__")

@@ -1,12 +1,10 @@
-"""What is arranged before the script's first line: its seeds, and which GPU is its `cuda:0`."""
+"""Makes a rank's own GPU the script's `cuda:0`, before the script's first line."""
 
 from __future__ import annotations
 
 import os
-import random
 from typing import Any
 
-from dpdoctor.hooks.imports import when_imported
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.trace import Trace
@@ -15,11 +13,6 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def arrange(strategy: Strategy, rank: int, trace: Trace) -> None:
-    # Ranks that share out a loader's batches must shuffle alike, and like the other strategies.
-    seed = 0 if strategy.shard_loaders else rank
-    random.seed(seed)
-    when_imported("numpy.random", lambda module: module.seed(seed))
-    when_imported("torch", lambda torch: torch.default_generator.manual_seed(seed))
     if strategy.distinct_cards and rank:
         _rotate_cards(rank, strategy.ranks)
     else:

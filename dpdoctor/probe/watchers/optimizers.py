@@ -74,6 +74,7 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 def watch(session: Session) -> None:
     optimizers = _Optimizers(session)
     session.optimizers = optimizers.progress
+    session.adopters[Optimizer] = optimizers.record_of
     session.before_drain.append(optimizers.recognise_state)
 
     @wrap(Optimizer, "__init__")

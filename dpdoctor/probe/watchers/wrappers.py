@@ -24,7 +24,7 @@ class Wrappers:
         self._by_module: dict[int, tuple[weakref.ref[nn.Module], Wrapper]] = {}
         # Told of each module that is wrapped.
         self.listeners: list[Callable[[nn.Module, Wrapper], None]] = []
-        built = session.shielded(self._built)
+        built = session.adopters[nn.DataParallel] = session.shielded(self._built)
 
         @wrap(nn.DataParallel, "__init__")
         def note_wrapper(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:

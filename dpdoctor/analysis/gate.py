@@ -1,0 +1,179 @@
+"""Judges a run against limits. What cannot be shown to hold does not pass, and no estimate decides."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from dpdoctor.analysis.devices import blocks_at_peak
+from dpdoctor.errors import ExitCode
+from dpdoctor.record.results import Breach, Judgement
+from dpdoctor.record.run import Device, Run
+from dpdoctor.units import MIB, format_size
+
+_GAP_THAT_NEVER_FAILS = 64 * MIB
+_MOST_GUESSED = 0.05
+_FAILS = ExitCode.GATE_FAILED
+
+Place = tuple[str, str | None, int | None]
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_imbalance: float = 1.5
+    max_peak: int | None = None
+    fail_on: Literal["error", "warning", "never"] = "error"
+    max_growth: float = 0.05
+    allow_guesses: bool = False
+
+
+def judge(run: Run, limits: Limits, baseline: Run | None) -> Judgement:
+    breaches = list(_unlike_baseline(run, baseline)) if baseline else []
+    breaches += _no_verdict_possible(run, limits)
+    if breaches:
+        return Judgement(run, breaches, {})
+    top = max(run.devices, key=lambda device: device.peak_allocated_bytes)
+    breaches = [*_imbalance(run, top, limits), *_findings(run, limits)]
+    balance = "one GPU" if run.imbalance is None else f"{run.imbalance:.2f}, limit {limits.max_imbalance:g}"
+    if (run.imbalance or 0) > limits.max_imbalance:
+        balance += f", but the gap is under {format_size(_GAP_THAT_NEVER_FAILS)}"
+    held = {"max-imbalance": balance, "fail-on": f"nothing at the level {limits.fail_on}"}
+    if limits.max_peak is not None:
+        held["max-peak"] = f"{format_size(top.peak_allocated_bytes)}, limit {format_size(limits.max_peak)}"
+        if top.peak_allocated_bytes > limits.max_peak:
+            message = f"GPU {top.index} peaks at {held['max-peak']}."
+            breaches.append(Breach("max-peak", _FAILS, message, *_cause(run, top, [])))
+    if baseline is not None:
+        held["max-growth"] = f"no GPU grew by more than {limits.max_growth:.1%}"
+        breaches += _growth(run, baseline, limits)
+    failed = {breach.limit for breach in breaches}
+    return Judgement(run, breaches, {limit: text for limit, text in held.items() if limit not in failed})
+
+
+def _unlike_baseline(run: Run, baseline: Run) -> Iterator[Breach]:
+    def set_up(one: Run) -> dict[str, object]:
+        script = next((word for word in one.script.argv if word.endswith(".py")), " ".join(one.script.argv[:2]))
+        name = script.replace("\\", "/").rpartition("/")[2]
+        return {"memory": one.memory_basis, "GPUs": len(one.devices), "model": one.setup.gpu_model, "script": name}
+
+    then, now = set_up(baseline), set_up(run)
+    unlike = [f"{key} {then[key]} then, {now[key]} now" for key in now if then[key] != now[key] and run.devices]
+    if not baseline.steps or baseline.script.ending not in ("finished", "stopped"):
+        unlike.append("its script did not train")
+    if unlike:
+        message = f"The baseline is from another set-up: {'; '.join(unlike)}."
+        yield Breach("baseline", ExitCode.BAD_INPUT, message, "Save a new one with `check --json`.")
+
+
+def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
+    script = run.script
+    obstacle = next((trace.obstacle for trace in run.processes if trace.obstacle), None)
+    if script.ending == "interrupted":
+        yield Breach("script", ExitCode.INTERRUPTED, "The run was interrupted.")
+    elif script.error is not None or script.ending in ("failed", "timed-out"):
+        error = script.error
+        cause = next((f"{f.rule}: {f.message}" for f in run.findings if f.severity == "error"), "")
+        message = f"The script failed with {error.type}." if error else "The script ran out of time."
+        yield Breach("script", ExitCode.SCRIPT_FAILED, message, cause, error and error.file, error and error.line)
+    elif script.ending == "obstructed" and obstacle is not None:
+        yield Breach("script", ExitCode.NOT_MEASURED, obstacle.message, "", obstacle.file, obstacle.line)
+    elif not run.highest_peak or not run.steps:
+        seen = "No training step was seen." if run.highest_peak else "The script never used a GPU."
+        yield Breach("script", ExitCode.NOT_MEASURED, seen, "There is nothing to hold against the limits.")
+    elif not limits.allow_guesses:
+        yield from _guessed(run)
+
+
+def _guessed(run: Run) -> Iterator[Breach]:
+    """A block is guessed if one of its axes has a length that made-up values decided."""
+    for device in run.devices:
+        size, sites = 0, []
+        for process, index in device.seen_as.items():
+            trace = run.processes[process]
+            guesses = {length: guess for guess in trace.guesses for length in guess.lengths if length > 1}
+            for block in blocks_at_peak(trace, trace.gpus[index]) if guesses else ():
+                is_fixed = block.step == 0 or block.role is not None or block.phase in ("replicate", "scatter")
+                found = [guesses[n] for n in block.shape.sizes if n in guesses] if block.shape and not is_fixed else []
+                size += block.size if found else 0
+                sites += [guess.site for guess in found[:1] if guess.site]
+        if size > _MOST_GUESSED * device.peak_allocated_bytes:
+            share = size / device.peak_allocated_bytes
+            message = f"Shapes that made-up values decided hold {share:.0%} of GPU {device.index}'s peak."
+            cause = "Accept that with --allow-guesses, or compute them with --values real."
+            yield Breach("guesses", ExitCode.NOT_MEASURED, message, cause, *(sites[0] if sites else (None, None)))
+            return
+
+
+def _imbalance(run: Run, top: Device, limits: Limits) -> Iterator[Breach]:
+    others = [device for device in run.devices if device is not top and device.in_job]
+    # With no others in the job, the GPUs that the script was shown are the idle ones.
+    idle = [device for device in others or run.devices if device is not top and not device.peak_allocated_bytes]
+    if idle or (not others and len(run.devices) > 1):
+        numbers = ", ".join(str(device.index) for device in idle)
+        message = f"Idle GPUs: {numbers}." if idle else "No wrapper splits the job among its GPUs."
+        found = next((f for f in run.findings if f.severity != "note" and f.kind != "speed"), None)
+        cause = (
+            (f"{found.rule}: {found.message}", found.file, found.line)
+            if found
+            else ("For one GPU, give --gpus 1.", None, None)
+        )
+        yield Breach("max-imbalance", _FAILS, message, *cause)
+    elif others:
+        mean = sum(device.peak_allocated_bytes for device in others) / len(others)
+        ratio = top.peak_allocated_bytes / mean
+        if ratio > limits.max_imbalance and top.peak_allocated_bytes - mean >= _GAP_THAT_NEVER_FAILS:
+            message = (
+                f"The imbalance is {ratio:.2f}, limit {limits.max_imbalance:g}: GPU {top.index} peaks at "
+                f"{format_size(top.peak_allocated_bytes)} and the others at {format_size(mean)}."
+            )
+            yield Breach("max-imbalance", _FAILS, message, *_cause(run, top, others))
+
+
+def _findings(run: Run, limits: Limits) -> Iterator[Breach]:
+    levels = {"never": (), "error": ("error",), "warning": ("error", "warning")}[limits.fail_on]
+    for finding in run.findings:
+        rests_on_estimate = finding.basis == "estimated" or (finding.kind == "speed" and finding.basis != "measured")
+        if finding.severity in levels and not rests_on_estimate:
+            message = f"{finding.severity}[{finding.rule}]"
+            yield Breach("fail-on", _FAILS, message, finding.message, finding.file, finding.line)
+
+
+def _growth(run: Run, baseline: Run, limits: Limits) -> Iterator[Breach]:
+    pairs = zip(run.devices, baseline.devices, strict=True)
+    grown = [
+        (now, then)
+        for now, then in pairs
+        if now.peak_allocated_bytes > (1 + limits.max_growth) * then.peak_allocated_bytes
+    ]
+    if grown:
+        now, then = max(grown, key=lambda pair: pair[0].peak_allocated_bytes - pair[1].peak_allocated_bytes)
+        message = (
+            f"GPU {now.index} grew from {format_size(then.peak_allocated_bytes)} to "
+            f"{format_size(now.peak_allocated_bytes)}, limit {limits.max_growth:.1%}."
+        )
+        yield Breach("max-growth", _FAILS, message, *_excess(now, [then], "than in the baseline"))
+
+
+def _cause(run: Run, top: Device, others: list[Device]) -> Place:
+    cures = [finding for finding in run.findings if finding.kind == "memory" and finding.saves_bytes]
+    if not cures:
+        return _excess(top, others, "than the others" if others else "")
+    best = max(cures, key=lambda finding: finding.saves_bytes or 0)
+    return f"{best.rule}: its cure frees {format_size(best.saves_bytes or 0)}.", best.file, best.line
+
+
+def _excess(device: Device, references: list[Device], against: str) -> Place:
+    """By category, since an edit moves the lines."""
+    excess: Counter[str] = Counter()
+    for row in device.at_peak:
+        excess[row.category] += row.bytes
+    for reference in references:
+        for row in reference.at_peak:
+            excess[row.category] -= row.bytes // len(references)
+    if not device.at_peak:
+        return "", None, None
+    row = max(device.at_peak, key=lambda row: (excess[row.category], row.bytes))
+    more = f" more {against}" if against else ""
+    return f"It holds {format_size(excess[row.category])}{more} in the category {row.category}.", row.file, row.line

@@ -1,0 +1,43 @@
+"""Measuring a few steps in the process that is already running them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from dpdoctor.api.result import Result
+from dpdoctor.launch.nvml import Nvml, Sampler
+from dpdoctor.launch.runner import Outcome
+from dpdoctor.launch.target import Target
+from dpdoctor.probe.ending import new_trace
+from dpdoctor.workflows.assemble import assemble
+from dpdoctor.workflows.plan import Options, make_plan
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[Result]:
+    """Measure the block's training steps on real GPUs. The result fills in when the block ends, however it ends.
+
+    Nothing is stopped and no write is held back. The allocator's peak counters are reset.
+    """
+    from dpdoctor.probe import in_process
+    from dpdoctor.rules.engine import diagnose
+
+    in_process.check_can_watch()
+    nvml, result, target = Nvml(), Result(None), Target(["dpdoctor.watch()"], [""])
+    plan = make_plan(Options("cuda", steps="all", allow_writes=True), target, nvml.cards(), None)
+    trace = new_trace()
+    sampler = Sampler(nvml, {os.getpid()})
+    try:
+        with sampler, in_process.probing(plan.settings, trace):
+            yield result
+    finally:
+        for usage in sampler.usage.values():
+            # What the card held before the block was mostly this process's own.
+            usage.used_before_bytes = 0
+        run = assemble(
+            target, plan, Outcome("exited", trace.pid, int(bool(trace.error)), [trace], [], sampler.usage, None)
+        )
+        diagnose(run)
+        result._finished = run

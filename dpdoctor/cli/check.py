@@ -1,0 +1,82 @@
+"""dpdoctor check"""
+
+import os
+from typing import Annotated
+
+import typer
+
+from dpdoctor.cli.invocation import Invocation
+from dpdoctor.cli.output import Outputs, ProgressLines, complain, show, write
+from dpdoctor.errors import BadInput, ExitCode, gravest
+from dpdoctor.record.results import Judgement
+from dpdoctor.reports import formats, gate
+from dpdoctor.workflows.check import plan_checks
+from dpdoctor.workflows.project import read_settings
+
+
+def command(
+    given: Invocation,
+    max_imbalance: Annotated[
+        str | None, typer.Option(metavar="RATIO", help="Default: 1.5. Gaps under 64 MiB never fail.")
+    ] = None,
+    max_peak: Annotated[str | None, typer.Option(metavar="SIZE", help="The most that any GPU may allocate.")] = None,
+    fail_on: Annotated[
+        str | None, typer.Option(metavar="error|warning|never", help="Findings that fail. Default: error.")
+    ] = None,
+    baseline: Annotated[str | None, typer.Option(metavar="RUN.json", help="An earlier run to compare with.")] = None,
+    max_growth: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="Over the baseline, on any GPU. Default: 5%.")
+    ] = None,
+    allow_guesses: Annotated[
+        bool, typer.Option("--allow-guesses", help="Accept shapes that made-up values decided.")
+    ] = False,
+    junit: Annotated[str | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+) -> None:
+    """Fail a build when a GPU holds too much. Needs no GPU.
+
+    TARGET is as for `profile`, or a saved RUN.json. With none, it checks the targets under [tool.dpdoctor] in
+    pyproject.toml, where the limits can live too.
+    """
+    limits = {
+        "max-imbalance": max_imbalance, "max-peak": max_peak, "fail-on": fail_on, "baseline": baseline,
+        "max-growth": max_growth, "allow-guesses": allow_guesses or None,
+    }  # fmt: skip
+    # Absolute, since a project's targets run in the project's folder.
+    paths = {
+        name: path if path == "-" else os.path.abspath(path)
+        for name, path in {**given.outputs.paths, "junit": junit}.items()
+        if path
+    }
+    outputs = Outputs.checked([*given.request.words, *filter(None, [baseline])], **paths)
+    checks = plan_checks(
+        given.request, given.options, read_settings(limits, "--"), ProgressLines(), outputs.script_output
+    )
+    if len(checks) > 1 and given.outputs.paths:
+        raise BadInput(
+            f"--{next(iter(given.outputs.paths))} holds one run, and there are {len(checks)} targets.", "Name one."
+        )
+
+    judgements: list[Judgement] = []
+    for check in checks:
+        judgements.append(check.judge())
+        if judgements[-1].exit_code == ExitCode.INTERRUPTED:
+            break
+    with outputs.saving(
+        lambda name: gate.junit(judgements) if name == "junit" else formats.text_of(judgements[0].run, name)
+    ):
+        for judgement in judgements:
+            show(gate.render(judgement), outputs.screen)
+            if os.environ.get("GITHUB_ACTIONS") == "true":
+                _tell_github(judgement, outputs)
+    raise typer.Exit(gravest(judgement.exit_code for judgement in judgements))
+
+
+def _tell_github(judgement: Judgement, outputs: Outputs) -> None:
+    inside = os.path.relpath(os.getcwd(), os.environ.get("GITHUB_WORKSPACE", "."))
+    write(outputs.screen, gate.annotations(judgement, "" if inside == "." else f"{inside}/"))
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(path, "a", encoding="utf-8") as summary:
+                summary.write(gate.step_summary(judgement))
+        except OSError as error:
+            complain(f"Cannot write the step summary: {error.strerror}.", "")

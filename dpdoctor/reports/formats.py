@@ -1,0 +1,21 @@
+"""A result as the text of a file, in each format that can be asked for."""
+
+from __future__ import annotations
+
+from dpdoctor.record.files import to_json
+from dpdoctor.record.results import Comparison, Fit
+from dpdoctor.record.run import Run
+
+
+def text_of(result: Run | Comparison | Fit, name: str) -> str:
+    if name == "json":
+        return to_json(result)
+    from dpdoctor.reports import html, markdown, perfetto, spreadsheet
+
+    if name in ("html", "markdown"):
+        return html.page(result) if name == "html" else markdown.markdown(result)
+    if isinstance(result, Comparison):
+        run = result.runs.get("dp") or next(iter(result.runs.values()))
+    else:
+        run = result.run if isinstance(result, Fit) else result
+    return perfetto.trace_events(run) if name == "trace" else spreadsheet.csv_text(run)

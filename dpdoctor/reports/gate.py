@@ -1,0 +1,97 @@
+"""The gate's outcome: a few lines on a terminal, GitHub's annotations and summary, and JUnit XML."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from xml.etree import ElementTree
+
+from rich.console import RenderableType
+
+from dpdoctor.errors import ExitCode
+from dpdoctor.record.results import Breach, Judgement
+from dpdoctor.reports import markdown, terminal, wording
+from dpdoctor.reports.text import inert
+
+
+def _name(judgement: Judgement) -> str:
+    return shlex.join(judgement.run.script.argv)
+
+
+def _outcome(judgement: Judgement) -> str:
+    return "FAILED" if judgement.breaches else "PASSED"
+
+
+def _details(judgement: Judgement, breach: Breach) -> list[str]:
+    error = judgement.run.script.error
+    said = (
+        wording.out_of_memory(judgement.run) or wording.summary_of(error) if error and breach.limit == "script" else ""
+    )
+    return [text for text in (breach.cause, said) if text]
+
+
+def render(judgement: Judgement) -> Iterator[RenderableType]:
+    run = judgement.run
+    where = f" ({wording.heading(run)[0]})" if run.devices else ""
+    style = "bold red" if judgement.breaches else "bold green"
+    lines: terminal.Section = [inert(_outcome(judgement), style) + inert(f" {_name(judgement)}{where}")]
+    for breach in judgement.breaches:
+        place = f"At {wording.place(breach.file, breach.line)}." if breach.file else ""
+        lines.append(terminal.indented(inert(f"{breach.limit}: ", "bold") + inert(breach.message)))
+        texts = filter(None, [*_details(judgement, breach), place])
+        lines += [terminal.indented(terminal.indented(inert(text))) for text in texts]
+    lines += [terminal.indented(inert(f"{limit}: ok, {text}", "dim")) for limit, text in judgement.passed.items()]
+    return terminal.spaced([lines])
+
+
+def annotations(judgement: Judgement, prefix: str) -> str:
+    """`prefix` leads from the repository's root to the folder that the run's paths are relative to."""
+
+    def escaped(text: str, is_property: bool = False) -> str:
+        text = inert(text).plain.replace("%", "%25")
+        return text.replace(":", "%3A").replace(",", "%2C") if is_property else text
+
+    lines = []
+    for breach in judgement.breaches:
+        file = breach.file and (breach.file if breach.file.startswith("/") else prefix + breach.file)
+        place = f"file={escaped(file, True)},line={breach.line}," if file and breach.line else ""
+        message = escaped(" ".join([breach.message, *_details(judgement, breach)]))
+        lines.append(f"::error {place}title=dpdoctor {breach.limit}::{message}\n")
+    return "".join(lines)
+
+
+def step_summary(judgement: Judgement) -> str:
+    lines = [f"## dpdoctor check {_outcome(judgement).lower()}: {markdown.escape(_name(judgement))}", ""]
+    for breach in judgement.breaches:
+        texts = [breach.message, *_details(judgement, breach), wording.place(breach.file, breach.line)]
+        lines.append(f"- **{breach.limit}**: {markdown.escape(' '.join(texts).strip())}")
+    lines += [f"- {limit}: ok, {markdown.escape(text)}" for limit, text in judgement.passed.items()]
+    report = markdown.markdown(judgement.run)
+    return "\n".join([*lines, "", "<details><summary>The report</summary>", "", report, "</details>", "", ""])
+
+
+def junit(judgements: Sequence[Judgement]) -> str:
+    def text(value: str) -> str:
+        # XML cannot hold control characters, even escaped.
+        return inert(value).plain.replace("\ufffe", "?").replace("\uffff", "?")
+
+    root = ElementTree.Element("testsuites", name="dpdoctor check")
+    for judgement in judgements:
+        name = text(_name(judgement))
+        kinds = ["failure" if b.exit_code == ExitCode.GATE_FAILED else "error" for b in judgement.breaches]
+        counts = {
+            "tests": len(kinds) + len(judgement.passed),
+            "failures": kinds.count("failure"),
+            "errors": kinds.count("error"),
+        }
+        suite = ElementTree.SubElement(root, "testsuite", {"name": name, **{key: str(n) for key, n in counts.items()}})
+        for breach, kind in zip(judgement.breaches, kinds, strict=True):
+            place = {"file": text(breach.file), "line": str(breach.line)} if breach.file else {}
+            title = f"{breach.limit} {breach.message}" if breach.limit == "fail-on" else breach.limit
+            case = ElementTree.SubElement(suite, "testcase", {"classname": name, "name": text(title), **place})
+            details = [*_details(judgement, breach), wording.place(breach.file, breach.line)]
+            ElementTree.SubElement(case, kind, message=text(breach.message)).text = "\n".join(map(text, details))
+        for limit in judgement.passed:
+            ElementTree.SubElement(suite, "testcase", classname=name, name=limit)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

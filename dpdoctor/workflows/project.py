@@ -1,0 +1,137 @@
+"""Reads `[tool.dpdoctor]` from pyproject.toml. A setting there is written as its option is."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import shlex
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dpdoctor.errors import BadInput
+from dpdoctor.units import parse_size, parse_sizes
+from dpdoctor.workflows.plan import parse_steps
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def _number(text: object, least: float, example: str) -> float:
+    try:
+        number = float(str(text))
+    except ValueError:
+        number = math.nan
+    if not least <= number < math.inf:
+        raise BadInput(f"{text!r} is not a number of {least:g} or more.", f"Write it like {example}.")
+    return number
+
+
+def _percentage(text: object) -> float:
+    if not str(text).strip().endswith("%"):
+        raise BadInput(f"{text!r} is not a percentage.", "Write it like 5%.")
+    return _number(str(text).strip()[:-1], 0, "5%") / 100
+
+
+def _one_of(*choices: str) -> Callable[[object], object]:
+    def read(value: object) -> object:
+        if value not in choices:
+            raise BadInput(f"{value!r} is not one of {', '.join(choices)}.")
+        return value
+
+    return read
+
+
+def _exactly(kind: type, described: str) -> Callable[[object], Any]:
+    def read(value: object) -> Any:
+        if type(value) is not kind or (kind is int and value < 1):  # type: ignore[operator]
+            raise BadInput(f"{value!r} is not {described}.")
+        return value
+
+    return read
+
+
+_text = _exactly(str, "text")
+_READERS: dict[str, Callable[[Any], object]] = {
+    "max-imbalance": lambda value: _number(value, 1, "1.5"),
+    "max-peak": lambda value: parse_size(str(value)),
+    "fail-on": _one_of("error", "warning", "never"),
+    "baseline": _text,
+    "max-growth": _percentage,
+    "allow-guesses": _exactly(bool, "true or false"),
+    "ignore": lambda value: tuple(map(_text, _exactly(list, "a list")(value))),
+    "backend": _one_of("auto", "cuda", "simulated"),
+    "gpus": _exactly(int, "a whole number above zero"),
+    "gpu-model": _text,
+    "gpu-memory": lambda value: parse_sizes(str(value)),
+    "link": _text,
+    "steps": lambda value: parse_steps(str(value)),
+    "shorten": _exactly(int, "a whole number above zero"),
+    "timeout": lambda value: _number(value, 0, "600"),
+}
+
+
+def read_settings(given: Mapping[str, object], prefix: str, also_known: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The values by their Python names. `prefix` says where a key came from."""
+    settings = {}
+    for key, value in given.items():
+        if key in also_known or value is None:
+            continue
+        if key not in _READERS:
+            (nearest,) = difflib.get_close_matches(key, [*_READERS, *also_known], 1, 0)
+            raise BadInput(f"{prefix}{key} is not a setting.", f"Did you mean {nearest}?")
+        try:
+            settings[key.replace("-", "_")] = _READERS[key](value)
+        except BadInput as error:
+            raise BadInput(f"{prefix}{key}: {error.cause}", error.way_out) from None
+    return settings
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    settings: dict[str, Any] = field(default_factory=dict)
+    # Each target's words, and the settings that are its own.
+    targets: list[tuple[list[str], dict[str, Any]]] = field(default_factory=list)
+
+
+def find_project() -> Project:
+    """The nearest pyproject.toml with a `[tool.dpdoctor]` table, from here up to the repository's root."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        path = folder / "pyproject.toml"
+        if path.is_file() and (table := _table_in(path)) is not None:
+            return _project(folder, table, f"{path}: tool.dpdoctor.")
+        if (folder / ".git").exists():
+            break
+    return Project(Path.cwd())
+
+
+def _table_in(path: Path) -> Any:
+    try:
+        tool = tomllib.loads(path.read_bytes().decode("utf-8-sig")).get("tool")
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInput(f"Cannot read {path}: {error}.", "It must be TOML, saved as UTF-8.") from None
+    return tool.get("dpdoctor") if isinstance(tool, dict) else None
+
+
+def _project(folder: Path, table: Any, prefix: str) -> Project:
+    if not isinstance(table, dict) or not isinstance(table.get("targets", []), list):
+        raise BadInput(f"{prefix[:-1]} must be a table, and its targets a list.")
+
+    def anchored(settings: dict[str, Any]) -> dict[str, Any]:
+        return settings | ({"baseline": str(folder / settings["baseline"])} if "baseline" in settings else {})
+
+    project = Project(folder, anchored(read_settings(table, prefix, ("targets",))))
+    for entry in table.get("targets", []):
+        own = entry if isinstance(entry, dict) else {"run": entry}
+        settings = anchored(read_settings(own, f"{prefix}targets.", ("run",)))
+        try:
+            project.targets.append((shlex.split(_text(own.get("run"))), settings))
+        except (BadInput, ValueError):
+            example = '"train.py --batch 8" or {run = "train.py", max-peak = "8GiB"}'
+            raise BadInput(f"{prefix}targets has {entry!r}, which is not a target.", f"Write {example}.") from None
+    return project

@@ -1,0 +1,102 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import dpdoctor
+from tests.fake_cuda import FakeCuda
+from tests.support import CASES, SPLITGPU, environment, write_script
+
+
+def test_profile_gives_frames_and_a_file_that_loads_again(tmp_path):
+    result = dpdoctor.profile(CASES / "language_model.py", ["--batch", 16], backend="simulated", gpus=2, steps=2)
+    assert (result.backend, result.steps, result.error) == ("simulated", 2, None)
+    assert result.memory.groupby("gpu")["bytes"].sum().tolist() == result.peaks
+    assert result.phases.set_index("name").loc["gather", "bytes"] == 8 * 256 * 32000 * 4
+    assert "loss-on-output-device" in result.findings["rule"].tolist()
+    assert repr(result).startswith("PREDICTED") and "loss-on-output-device" in result._repr_html_()
+    result.save(tmp_path / "run.json")
+    assert dpdoctor.load(tmp_path / "run.json").memory.equals(result.memory)
+
+
+@pytest.mark.parametrize("options", [{"args": "--batch 4"}, {"gpus": 0}, {"gpu_memory": "much"}, {"backend": "tpu"}])
+def test_bad_input_raises_our_error(options):
+    with pytest.raises(dpdoctor.DpdoctorError):
+        dpdoctor.profile(CASES / "tiny_model.py", **options)
+
+
+def torch_as_it_stands():
+    owners = [
+        module for name, module in sys.modules.items() if name.partition(".")[0] == "torch" or name in ("os", "sys")
+    ]
+    owners += [torch.Tensor, torch.nn.Module, torch.nn.DataParallel, torch.optim.Optimizer, torch.optim.SGD]
+    owners += [torch.utils.data.DataLoader, torch.nn.parallel.DistributedDataParallel]
+    functions = {
+        (id(o), name): value
+        for o in owners
+        for name, value in list(vars(o).items())
+        if type(value).__name__ in ("function", "builtin_function_or_method")
+    }
+    hooks = vars(torch.nn.modules.module)
+    return functions, {name: dict(table) for name, table in hooks.items() if name.startswith("_global_") and table}
+
+
+def test_watch_counts_steps_of_objects_made_earlier_and_undoes_every_hook(monkeypatch):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    FakeCuda(monkeypatch)
+    doubles = {"is_available": lambda: True, "init": lambda: None, "reset_peak_memory_stats": lambda device: None}
+    for name, double in {**doubles, "_lazy_call": lambda call: call()}.items():
+        monkeypatch.setattr(torch.cuda, name, double)
+    functions, hooks = torch_as_it_stands()
+    with pytest.raises(KeyError), dpdoctor.watch() as run:
+        for _ in range(3):
+            model(torch.randn(2, 4)).sum().backward()
+            optimizer.step()
+        with pytest.raises(dpdoctor.DpdoctorError, match="not ready"):
+            run.steps  # noqa: B018
+        raise KeyError("mine")
+    assert (run.steps, run.error) == (3, "KeyError: 'mine'")
+    assert "optimizer" in run.phases["name"].tolist()
+    after, hooks_after = torch_as_it_stands()
+    assert {key: after.get(key) for key in functions} == functions and hooks_after == hooks
+    assert not [
+        f
+        for f in after.values()
+        if "dpdoctor" in getattr(getattr(f, "__code__", None), "co_filename", "").split("/")[-3:]
+    ]
+
+
+@pytest.mark.gpu
+def test_watch_measures_a_cells_steps_on_real_gpus(tmp_path):
+    source = """
+        import dpdoctor
+        model = nn.DataParallel(nn.Linear(256, 32000)).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        def train():
+            for step in range(5):
+                optimizer.zero_grad()
+                scores = model(torch.randn(4096, 256))
+                loss = F.cross_entropy(scores, torch.randint(32000, (4096,)).cuda())
+                loss.backward()
+                optimizer.step()
+        train()
+        for _ in range(2):
+            with dpdoctor.watch() as run:
+                train()
+            assert run.steps == 5 and run.peaks == [torch.cuda.max_memory_allocated(gpu) for gpu in range(2)]
+            assert {"scatter", "replicate", "apply", "gather", "reduce", "optimizer"} <= set(run.phases["name"])
+            assert {"parameter", "optimizer-state", "gathered-output"} <= set(run.memory["category"])
+            assert "unattributed" not in set(run.memory["category"])
+            assert "loss-on-output-device" in set(run.findings["rule"])
+        train()
+        print(run)
+    """
+    done = subprocess.run(
+        [SPLITGPU, "2", sys.executable, write_script(tmp_path, source)],
+        env=environment(),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "MEASURED" in done.stdout and "probe failed" not in done.stdout, done.stderr
