@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from dpdoctor.analysis.inspected import Inspected, is_device_error, sizes_named, split_sizes
 from dpdoctor.record.basics import Shape
-from dpdoctor.record.passes import SequenceLayer, SplitTensor, WholeArgument
+from dpdoctor.record.passes import Result, SequenceLayer, SplitTensor, WholeArgument
 
 _SHAPE_ERRORS = ("RuntimeError", "ValueError", "AssertionError", "IndexError")
 
@@ -28,7 +28,8 @@ class Unsplit(NamedTuple):
 def starved_replica(each: Inspected) -> Literal["none", "one"] | None:
     """How many samples the replica had, where having so few is what made the pass fail."""
     crash, chunks = each.crash, each.chunks
-    if crash is None or not chunks or any(each.rows(t) != sum(chunks) for t in each.seen.tensors if t.chunks):
+    others = [tensor for tensor in each.seen.tensors if tensor.chunks and each.rows(tensor) != sum(chunks)]
+    if crash is None or not chunks or not all(_is_one_for_each_gpu(each, tensor) for tensor in others):
         return None
     if crash.phase == "apply" and crash.replicas and min(crash.replicas) >= len(chunks):
         return "none"
@@ -45,23 +46,35 @@ def starved_replica(each: Inspected) -> Literal["none", "one"] | None:
     return "one" if crash.replicas == alone or loses_a_dimension else None
 
 
-def cut_along_time(each: Inspected) -> SequenceLayer | None:
+def cut_along_time(each: Inspected) -> tuple[SplitTensor, SequenceLayer] | None:
     """A layer whose time axis has a replica's share of the rows, while its batch axis has what nobody split."""
-    batch, layers = each.batch, each.seen.sequence_layers
-    if batch is None or len(batch.chunks) < 2 or len(batch.shape.sizes) < 2 or each.seen.dim not in (0, 1):
+    layers, dim = each.seen.sequence_layers, each.seen.dim
+    tensors = [tensor for tensor in each.seen.tensors if tensor.chunks]
+    if not layers or dim not in (0, 1) or any(layer.batch == t.chunks[0] for layer in layers for t in tensors):
         return None
-    share, other = batch.chunks[0], batch.shape.sizes[1 - each.seen.dim]
-    if any(layer.batch == share for layer in layers):
+    layer = layers[0]
+    for tensor in tensors:
+        share = tensor.chunks[0]
+        if len(tensor.shape.sizes) < 2 or share == each.rows(tensor) or layer.batch != tensor.shape.sizes[1 - dim]:
+            continue
+        # A layer may run over a shortened sequence, but a true batch is a whole number of shares.
+        if layer.steps == share or (layer.steps < share and layer.batch % share and tensor is each.batch):
+            return tensor, layer
+    return None
+
+
+def joined_along_time(each: Inspected) -> Result | None:
+    """The main output has its batch second, and the script then failed over the size of the batch."""
+    error, chunks, calls = each.trace.error, each.chunks, each.trace.calls
+    if error is None or each.seen.failure or not each.seen.results or not calls or calls[-1].id != each.seen.call:
         return None
-    # A layer may run over a shortened sequence, but a batch is never smaller than a whole number of shares.
-    return next(
-        (
-            layer
-            for layer in layers[:1]
-            if layer.batch == other and (layer.steps == share or (layer.steps < share and other % share))
-        ),
-        None,
-    )
+    result = each.seen.results[0]
+    shapes = [shape.sizes for shape in result.shapes if shape and len(shape.sizes) == 3]
+    if each.seen.dim != 0 or len(chunks) < 2 or [sizes[1] for sizes in shapes] != chunks or shapes[0][0] == chunks[0]:
+        return None
+    named = sizes_named(error.message)
+    is_about_the_batch = "must be of size batch_size" in error.message or {sum(chunks), chunks[0]} <= set(named)
+    return result if error.type in _SHAPE_ERRORS and is_about_the_batch else None
 
 
 def cut_tensor(each: Inspected) -> Cut | None:

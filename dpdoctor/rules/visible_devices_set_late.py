@@ -33,7 +33,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for trace in evidence.run.processes:
         late = trace.observations.late_visibility
         # A process that only starts others sets it for them.
-        if late is None or not (trace.wrappers or trace.steps):
+        if late is None or not (trace.wrappers or trace.steps or any(gpu.peak_allocated_bytes for gpu in trace.gpus)):
             continue
         seen = late.before if late.before is not None else ",".join(str(gpu.index) for gpu in trace.gpus)
         if late.after.replace(" ", "") == seen.replace(" ", ""):

@@ -2,7 +2,8 @@
 
 ## What it finds
 A recurrent or attention layer in a replica whose time axis has the length of the replica's chunk, while its
-batch axis has the size of a dimension that was not split.
+batch axis has the size of a dimension that was not split. Also a time-major output that was joined along time,
+where the script then fails on its size.
 
 ## Why it matters
 Each GPU gets a stretch of every sequence and starts it from an empty state. The outputs are joined into the
@@ -22,9 +23,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import added_up, inspected
+from dpdoctor.analysis.inspected import Inspected, added_up, inspected, split_sizes
 from dpdoctor.analysis.rewriting import PassCode, with_keyword
-from dpdoctor.analysis.split_faults import cut_along_time
+from dpdoctor.analysis.split_faults import cut_along_time, joined_along_time
+from dpdoctor.record.passes import Result
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.units import format_shape
@@ -33,13 +35,16 @@ from dpdoctor.units import format_shape
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for each in inspected(evidence.run):
-        layer, batch = cut_along_time(each), each.batch
-        if layer is None or batch is None:
+        if (result := joined_along_time(each)) is not None:
+            yield _about_output(each, result)
+        if (cut := cut_along_time(each)) is None:
             continue
+        batch, layer = cut
+        chunks = split_sizes(each.rows(batch), each.seen.gpus or len(batch.chunks))
         code, dim = PassCode(each), each.seen.dim
         message = (
             f"`{code.name(batch.path)}` ({format_shape(batch.shape.sizes)}) is cut along dimension {dim} into "
-            f"{added_up(batch.chunks)}, and that is time: `{layer.path}` ({layer.type}, batch_first="
+            f"{added_up(chunks)}, and that is time: `{layer.path}` ({layer.type}, batch_first="
             f"{layer.batch_first}) runs {layer.steps} steps of all {layer.batch} sequences on each GPU. No context "
             f"crosses from one stretch to the next."
         )
@@ -51,6 +56,20 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"batch_first={not layer.batch_first}."
         )
         yield Diagnosis("error", each.seen.site, message, fix)
+
+
+def _about_output(each: Inspected, result: Result) -> Diagnosis:
+    steps, rows, features = next(shape.sizes for shape in result.shapes if shape)
+    message = (
+        f"Each replica returns {format_shape((steps, rows, features))}, with its batch second, and gather joins "
+        f"these along time. The result is {format_shape((steps * each.seen.replicas, rows, features))}, not "
+        f"{format_shape((steps, sum(each.chunks), features))}."
+    )
+    fix = (
+        f"# In {each.module_type}.forward, put the batch first:\nreturn output.transpose(0, 1)\n"
+        f"# In the training loop, turn it back:\n{PassCode(each).called}{result.path}.transpose(0, 1)"
+    )
+    return Diagnosis("error", each.seen.site, message, fix)
 
 
 RULE = Rule("wrong-split-dimension", "correctness", check)

@@ -73,6 +73,26 @@ FAULTS = {
         ["`steps` to 1", "still 0"],
         {"self.steps += 1": "pass", "out = ": "model.module.steps += 1\nout = "},
     ),
+    "stateful_rnn": Fault(
+        "state-lost-in-forward",
+        net("""
+                self.rnn, self.state = nn.GRUCell(16, 4), None
+            def forward(self, x):
+                output = self.rnn(x, self.state)
+                self.state = output.detach()
+                return output
+        """)
+        + CALL,
+        "self.state = output",
+        ["still None"],
+        {
+            "forward(self, x)": "forward(self, x, state)",
+            "(x, self.state)": "(x, state)",
+            "self.state = output": "state = output",
+            "return output": "return output, state",
+            "out = model(x)": "state = None\noutput, state = model(x, state)",
+        },
+    ),
     "bfloat16": Fault(
         "autocast-dtype-lost",
         net("""

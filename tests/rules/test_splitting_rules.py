@@ -144,6 +144,35 @@ FAULTS = {
         ["40 × 12 × 16", "10 + 10 + 10 + 10", "`self_attn`", "all 12 sequences"],
         {"(encoder)": "(encoder, dim=1)"},
     ),
+    "language_model_with_a_state": Fault(
+        "wrong-split-dimension",
+        net("""
+                self.rnn = nn.LSTM(16, 16, 2)
+            def forward(self, x, state):
+                return self.rnn(x, state)
+        model = nn.DataParallel(Net()).cuda()
+        out = model(torch.randn(36, 20, 16), (torch.zeros(2, 20, 16), torch.zeros(2, 20, 16)))
+        """),
+        "out = ",
+        ["9 + 9 + 9 + 9", "all 20 sequences"],
+        {"(Net())": "(Net(), dim=1)"},
+        crashes=True,
+    ),
+    "time_major_output": Fault(
+        "wrong-split-dimension",
+        net("""
+            def forward(self, x):
+                output = self.layer(x).permute(1, 0, 2)
+                return output
+        model = nn.DataParallel(Net()).cuda()
+        x, target = torch.randn(12, 7, 16), torch.randn(12, 4).cuda()
+        error = model(x)[-1] - target
+        """),
+        "model(x)",
+        ["28 × 3 × 4, not 7 × 12 × 4"],
+        {"return output": "return output.transpose(0, 1)", "model(x)": "model(x).transpose(0, 1)"},
+        crashes=True,
+    ),
     "foreseen_last_batch": Fault(
         "batch-too-small",
         NORMALISED.format(samples=1607, last_step=1),

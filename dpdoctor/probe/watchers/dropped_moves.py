@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import itertools
 import sys
 import traceback
@@ -16,10 +15,10 @@ import torch
 from dpdoctor.backends.tensors import shape_of, wrap_tensor_method
 from dpdoctor.hooks import frames
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.bytecode import next_instruction
 from dpdoctor.record.observations import DroppedMove
 
 _MOST_REMEMBERED = 32
-_POP_TOP, _CACHE = dis.opmap["POP_TOP"], dis.opmap.get("CACHE")
 
 
 class DroppedMoves:
@@ -41,7 +40,7 @@ class DroppedMoves:
         caller: FrameType | None = sys._getframe()
         while caller is not None and frames.is_ours(caller.f_code.co_filename):
             caller = caller.f_back
-        if caller is None or not frames.user_file(caller.f_code.co_filename) or not _discards_result(caller):
+        if caller is None or not frames.user_file(caller.f_code.co_filename) or next_instruction(caller) != "POP_TOP":
             return
         if tensor.get_device() != result.get_device():
             self._dropped.append((weakref.ref(tensor), DroppedMove(frames.user_site(), shape_of(tensor))))
@@ -61,9 +60,3 @@ def _tensors_of(frame: FrameType) -> list[torch.Tensor]:
     for value in [value for value in values if type(value) in (list, tuple, dict)]:
         values += itertools.islice(value.values() if type(value) is dict else value, _MOST_REMEMBERED)
     return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _discards_result(frame: FrameType) -> bool:
-    code = frame.f_code.co_code
-    following = (code[offset] for offset in range(frame.f_lasti + 2, len(code), 2))
-    return next((op for op in following if op != _CACHE), None) == _POP_TOP

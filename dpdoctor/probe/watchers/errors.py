@@ -7,10 +7,9 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._utils import ExceptionWrapper
 
-from dpdoctor.backends.tensors import shape_of
+from dpdoctor.backends.tensors import shape_of, tensors_in
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.ending import describe_error, hide_our_frames
 from dpdoctor.probe.session import Session
@@ -23,9 +22,9 @@ def watch(session: Session, inspector: Inspector, examiners: Sequence[Callable[[
 
     def note_backward_root(error: BaseException) -> None:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            root = frame.f_locals.get("self") if frame.f_code.co_name == "backward" else None
-            if isinstance(root, torch.Tensor):
-                session.trace.observations.backward_root = shape_of(root)
+            root = frame.f_locals.get("tensors") if frame.f_globals.get("__name__") == "torch.autograd" else None
+            for _, tensor in tensors_in(root):
+                session.trace.observations.backward_root = shape_of(tensor)
 
     def examine(error: BaseException | None) -> None:
         for examiner in (note_backward_root, *examiners) if isinstance(error, Exception) else ():

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from dpdoctor.backends.tensors import tensors_in
 from dpdoctor.hooks import frames
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.bytecode import next_instruction
 from dpdoctor.record.basics import Site
 from dpdoctor.record.observations import LostState
 from dpdoctor.record.passes import Pass
@@ -52,6 +54,8 @@ class ReplicaState:
         self._pass: Pass | None = None
         self._parts: dict[int, tuple[str, nn.Module, nn.Module]] = {}
         self._early_reads: dict[tuple[int, str], set[_Place]] = defaultdict(set)
+        # Early reads that went straight into a call.
+        self._passed_on: set[tuple[int, str]] = set()
         self._writes: dict[tuple[int, str], tuple[_Place, Site | None]] = {}
         self._set_attribute = nn.Module.__setattr__
 
@@ -88,6 +92,7 @@ class ReplicaState:
         finally:
             self._pass, self._parts, self._writes = None, {}, {}
             self._early_reads.clear()
+            self._passed_on.clear()
 
     def await_reads(self) -> None:
         """From the end of a forward pass until `look_away`."""
@@ -115,6 +120,8 @@ class ReplicaState:
             return
         if (id(replica), name) not in self._writes:
             self._early_reads[id(replica), name].add(_Place(code, frame.f_lineno))
+            if next_instruction(frame).startswith(("CALL", "PRECALL", "KW_NAMES")):
+                self._passed_on.add((id(replica), name))
         # `next(self.parameters(), None)` is ready for there to be none. Without a default it fails aloud.
         asks_for_all = name in ("parameters", "named_parameters") and "next" not in code.co_names
         if asks_for_all and next(self._parts[id(replica)][2].parameters(), None) is not None:
@@ -134,7 +141,8 @@ class ReplicaState:
             return
         is_buffer = name in original._buffers
         record = LostState(wrapper, f"{path}.{name}".lstrip("."), site, None, is_buffer, _words(old), _words(new))
-        if _is_carried(old, new, reads, write):
+        is_rnn_state = old is None and key in self._passed_on and len(reads) == 1 and _is_state_of(replica, new)
+        if is_rnn_state or _is_carried(old, new, reads, write):
             self._report(record)
         elif len(self._suspects) < _MOST_SUSPECTS:
             own_code = {write.code, *(read.code for read in reads)}
@@ -178,6 +186,11 @@ def _is_carried(old: Any, new: Any, reads: set[_Place], write: _Place) -> bool:
         return write in reads and len(reads) > 1 and not is_flag_or_limit
     states = new if isinstance(new, tuple | list) else [new]
     return write in reads and any(isinstance(state, torch.Tensor) and state.grad_fn is not None for state in states)
+
+
+def _is_state_of(module: nn.Module, value: Any) -> bool:
+    sizes = {part.hidden_size for part in module.children() if isinstance(part, nn.RNNBase | nn.RNNCellBase)}
+    return any(tensor.dim() > 1 and tensor.size(-1) in sizes for _, tensor in tensors_in(value))
 
 
 def _words(value: Any) -> str:
