@@ -191,7 +191,7 @@ def check_other_mistakes():
         rand(2).numpy()
     with raises(TypeError, "to numpy"):
         np.asarray(rand(2))
-    with raises(RuntimeError, "Input type (torch.FloatTensor) and weight type"):
+    with raises(RuntimeError, "weight"):
         nn.Conv2d(3, 4, 3).cuda()(torch.ones(4, 3, 64, 64))
     with raises(RuntimeError, "cannot be multiplied"):
         rand(2, 3) @ rand(2, 3)
@@ -274,7 +274,7 @@ def check_save_and_load():
         file = io.BytesIO()
         torch.save({"x": x, "view": x[2:]}, file, _use_new_zipfile_serialization=zipped)
         for place, expected in [(None, GPU1), ("cpu", "cpu"), (GPU0, GPU0), ({"cuda:1": "cuda:0"}, GPU0)]:
-            loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)
+            loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place, weights_only=zipped)
             assert loaded["x"].device == torch.device(expected) and loaded["view"].tolist() == [2, 3, 4, 5]
             assert loaded["view"].data_ptr() == loaded["x"].data_ptr() + 8
     assert saved_and_loaded(x.cpu(), map_location=lambda storage, _: storage.cuda(1)).tolist() == x.tolist()
