@@ -1,0 +1,95 @@
+"""A run as one table, with a row for each figure. `docs/sharing.md` describes the columns."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterator
+
+from dpdoctor.record.run import Run
+from dpdoctor.reports import plain
+
+COLUMNS = (
+    "section", "name", "basis", "host", "gpu", "bytes", "seconds", "file", "line", "blocks", "shape", "dtype",
+    "severity", "message",
+)  # fmt: skip
+
+_Row = dict[str, object]
+
+
+def csv_text(run: Run) -> str:
+    text = io.StringIO()
+    # Quoting all text also keeps it whole where the spreadsheet splits at semicolons.
+    writer = csv.DictWriter(text, COLUMNS, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writeheader()
+    for row in (*_memory(run), *_phases(run), *_findings(run)):
+        writer.writerow({column: _inert(cell) for column, cell in row.items()})
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    if not isinstance(cell, str):
+        return cell
+    text = plain.visible(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _memory(run: Run) -> Iterator[_Row]:
+    for device in run.devices:
+        gpu: _Row = {"basis": run.memory_basis, "host": device.host, "gpu": device.index}
+        peaks = {
+            "allocated": device.peak_allocated_bytes,
+            "reserved": device.peak_reserved_bytes,
+            "needed": device.needed_bytes,
+            "nvidia-smi": device.nvml_peak_bytes,
+        }
+        for name, size in peaks.items():
+            if size is not None:
+                yield {**gpu, "section": "peak", "name": name, "bytes": size}
+        for row in device.at_peak:
+            yield {
+                **gpu,
+                "section": "holding",
+                "name": row.category,
+                "bytes": row.bytes,
+                "file": row.file,
+                "line": row.line,
+                "blocks": row.blocks or None,
+                "shape": row.shape and "x".join(map(str, row.shape.sizes)),
+                "dtype": row.shape and row.shape.dtype,
+            }
+
+
+def _phases(run: Run) -> Iterator[_Row]:
+    basis = "estimated" if run.backend == "simulated" else "shared-card" if run.shares_one_card else "measured"
+    for phase in run.phases:
+        named: _Row = {"name": phase.name, "basis": basis}
+        yield {**named, "section": "phase", "seconds": phase.seconds, "bytes": phase.bytes}
+        for share in phase.devices:
+            device = run.devices[share.device]
+            gpu: _Row = {"host": device.host, "gpu": device.index}
+            yield {**named, **gpu, "section": "gpu-phase", "seconds": share.seconds, "bytes": share.bytes}
+
+
+def _findings(run: Run) -> Iterator[_Row]:
+    for finding in run.findings:
+        yield {
+            "section": "finding",
+            "name": finding.rule,
+            "basis": finding.basis,
+            "bytes": finding.saves_bytes,
+            "seconds": finding.saves_seconds,
+            "file": finding.file,
+            "line": finding.line,
+            "severity": finding.severity,
+            "message": finding.message,
+        }
+    if failure := plain.failure(run):
+        error = run.script.error
+        yield {
+            "section": "failure",
+            "name": run.script.ending,
+            "file": error and error.file,
+            "line": error and error.line,
+            "message": " ".join([failure.headline, *failure.details]),
+        }
