@@ -49,11 +49,11 @@ def test_a_comparison_a_refusal_a_fit_and_an_empty_run():
     assert "never used a GPU" in markdown(saved_runs.never_used_a_gpu())
 
 
-@pytest.mark.parametrize(
-    "text",
-    r"""# a;- a;+ a;1. a;12) a;2024. a;> a;===;---;___;_a_;__init__.py;a_b_;*a*;~~a~~;a\;\|""".split(";")
-    + ["<b>", "<http://a.b>", "![a](b)", "[a]: b", "&lt;", "```", "a | b", "::error::a", "    a"],
-)
+BLOCK_STARTS = ["# a", "- a", "+ a", "1. a", "12) a", "2024. a", "> a", "===", "---", "___", "```", "    a", "[a]: b"]
+INLINE = ["_a_", "__init__.py", "a_b_", "*a*", "~~a~~", "a\\", "\\|", "a | b", "<b>", "<http://a.b>", "![a](b)", "&lt;"]
+
+
+@pytest.mark.parametrize("text", [*BLOCK_STARTS, *INLINE, "::error::a"])
 def test_escaped_text_reads_back_the_same_in_a_paragraph_and_a_cell(text):
     for source in escape(text), f"| {escape(text)} |\n|--|":
         assert {part.type for part in inline_parts(source)} == {"text"}
