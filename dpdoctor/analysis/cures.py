@@ -64,6 +64,10 @@ def loss_inside(usage: Usage) -> Change:
                 part = whole.assign(device=device, size=whole["size"] * share)
                 # Elsewhere, the gradient's copy that Gather sends is on the timeline already.
                 parts.append(freed_by(part, (part["phase"] == "loss-backward") & (device != output.device), handover))
+            if len(forward):
+                # The wrapper holds the chunks until it returns, which is now after the loss.
+                chunks = usage.rows(blocks) & (blocks["call"] == call.id) & (blocks["phase"] == "scatter")
+                blocks = blocks.assign(died=blocks["died"].mask(chunks, blocks["died"].clip(lower=forward.max() + 0.5)))
             blocks = joined(blocks[~(gathered | loss)], *parts)
         return blocks
 
@@ -145,6 +149,7 @@ def inputs_from_host(usage: Usage, lines: set[tuple[str, int]] | None = None) ->
                 blocks.loc[label, "size"] = row["size"] * shares(tensor).get(tensor.device or 0, 0.0)
                 if len(twins):
                     blocks.loc[label, ["born", "died"]] = [twins["born"].min(), twins["died"].max()]
+                    blocks.loc[label, "phase"], blocks.loc[label, "call"] = "scatter", call.id
         return blocks
 
     return change

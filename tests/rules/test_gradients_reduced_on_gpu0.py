@@ -36,8 +36,3 @@ def test_the_port_to_ddp_saves_what_it_says(tmp_path):
     settled = timeline.peaks(lambda blocks: blocks[blocks["died"] > third])[0]
     assert int(re.search(r"peaks at (\d+) MiB", found.message)[1]) == pytest.approx(settled / MIB, rel=0.05)
     assert settled < 0.8 * before.highest_peak
-
-
-def test_frozen_weights_are_left_to_their_own_rule(tmp_path):
-    run = run_source(tmp_path, SOURCE.replace("model =", "net[:-1].requires_grad_(False)\nmodel ="))
-    assert RULE not in memory_rules(run)

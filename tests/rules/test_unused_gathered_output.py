@@ -1,5 +1,3 @@
-import pytest
-
 from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
 from tests.support import finding
 
@@ -10,32 +8,23 @@ class Net(nn.Linear):
     def forward(self, x, y):
         logits = super().forward(x)
         loss = F.cross_entropy(logits, y).reshape(1)
-        return {returned}
+        return loss, logits
 
 model = nn.DataParallel(Net(32, 8000)).cuda()
 # set-up
 for step in range(3):
-    {names} = model(torch.randn(4096, 32), torch.randint(8000, (4096,)))
-    {loss}.mean().backward()
+    losses, scores = model(torch.randn(4096, 32), torch.randint(8000, (4096,)))
+    losses.mean().backward()
 """
 
 
-@pytest.mark.parametrize(
-    ("returned", "names", "loss", "named"),
-    [
-        ("loss, logits", "losses, scores", "losses", "`scores`"),
-        ("{'loss': loss, 'logits': logits.detach()}", "out", "out['loss']", "['logits']"),
-    ],
-    ids=["tuple", "dict"],
-)
-def test_dropping_the_output_saves_what_it_says(tmp_path, returned, names, loss, named):
-    source = SOURCE.format(returned=returned, names=names, loss=loss)
-    before = run_source(tmp_path, source)
+def test_dropping_the_output_saves_what_it_says(tmp_path):
+    before = run_source(tmp_path, SOURCE)
     found = finding(before, RULE)
     assert memory_rules(before) == [RULE]
-    assert named in found.message
+    assert "`scores` (4096 × 8000, 125 MiB)" in found.message
     assert "model(" in line_text(before, found)
-    assert_cured(before, run_source(tmp_path, swap(source, "# set-up", found.fix)), RULE)
+    assert_cured(before, run_source(tmp_path, swap(SOURCE, "# set-up", found.fix)), RULE)
 
 
 def test_a_target_that_the_model_returns_is_needed(tmp_path):

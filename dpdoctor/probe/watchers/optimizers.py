@@ -61,7 +61,7 @@ def _packages_on_stack() -> set[str]:
     """Whoever builds the optimizer on the script's behalf runs the training loop too."""
     packages = {
         str(frame.f_globals.get("__name__")).partition(".")[0]
-        for frame, _ in traceback.walk_stack(sys._getframe())
+        for frame, _ in traceback.walk_stack(sys._getframe(1))
         if frames.user_file(frame.f_code.co_filename) is None
     }
     return packages - {"torch", "dpdoctor", "__main__", *sys.stdlib_module_names}
