@@ -50,7 +50,7 @@ def _converted_input(args: Arguments) -> Sequence[int]:
 
 def _scan(args: Arguments) -> Sequence[int]:
     tensor = args["self"]
-    result: torch.Tensor = args.get("out", tensor)
+    result = args["out" if "out" in args else "self"]
     return (
         [tensor.numel() * result.element_size()] if tensor.dtype != result.dtype or not tensor.is_contiguous() else ()
     )
