@@ -51,7 +51,8 @@ class BatchSearch:
             return next((batch for batch in (2, 1) if batch not in self.failed), None)
         too_large = min((batch for batch in self.failed if batch > best), default=None)
         ceiling = self._full_at("allocated")
-        highest = min(filter(None, [too_large and too_large - 1, ceiling and max(int(ceiling), best)]), default=None)
+        bounds = [too_large - 1 if too_large else None, max(int(ceiling), best) if ceiling else None]
+        highest = min(filter(None, bounds), default=None)
         # If this one fails, the search is over.
         just_above = int(best * (1 + _CLOSE_ENOUGH)) + 1
         if self.unbounded or (highest is not None and highest < just_above):

@@ -76,7 +76,9 @@ def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
         error = script.error
         cause = next((f"{f.rule}: {f.message}" for f in run.findings if f.severity == "error"), "")
         message = f"The script failed with {error.type}." if error else "The script ran out of time."
-        yield Breach("script", ExitCode.SCRIPT_FAILED, message, cause, error and error.file, error and error.line)
+        yield Breach(
+            "script", ExitCode.SCRIPT_FAILED, message, cause, *((error.file, error.line) if error else (None, None))
+        )
     elif script.ending == "obstructed" and obstacle is not None:
         yield Breach("script", ExitCode.NOT_MEASURED, obstacle.message, "", obstacle.file, obstacle.line)
     elif not run.highest_peak or not run.steps:

@@ -73,7 +73,7 @@ def command(
 
 def _tell_github(judgement: Judgement, outputs: Outputs) -> None:
     inside = os.path.relpath(os.getcwd(), os.environ.get("GITHUB_WORKSPACE", "."))
-    write(outputs.screen, gate.annotations(judgement, "" if inside == "." else f"{inside}/"))
+    write(outputs.screen, gate.github_annotations(judgement, "" if inside == "." else f"{inside}/"))
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(path, "a", encoding="utf-8") as summary:

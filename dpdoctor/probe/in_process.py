@@ -84,7 +84,7 @@ def _is_ours(hook: object) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("dpdoctor.")
 
 
-def _watch_optimizer_classes(base: type) -> None:
+def _watch_optimizer_classes(base: type[Optimizer]) -> None:
     """Torch wraps a class's `step` once, when the first of its kind is built, which may have been earlier."""
     for kind in base.__subclasses__():
         step = vars(kind).get("step")

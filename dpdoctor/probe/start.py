@@ -51,6 +51,8 @@ def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exc
     ending.trace.torch = str(torch.__version__)
     check_torch(ending.trace.torch, settings.backend)
     frames.count_as_library(torch.__path__[0])
+    # The hooks that torch.compile warns of are ours.
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
     from dpdoctor.backends.choice import install_backend
     from dpdoctor.probe import watchers
     from dpdoctor.probe.session import Session

@@ -34,7 +34,10 @@ class Turns:
     def begins_anew(self, point: int, looped_loader: object = None) -> bool:
         """`looped_loader` is the iterator, if this point is a `for` statement's fetch from a loader."""
         again = point in self._passed_before_training
-        if again and looped_loader is None and self._loop_over_loader() is not None:
+        if looped_loader is not None and self.trained and self._loop_over_loader() is None:
+            # Another loop has begun.
+            again = True
+        elif again and looped_loader is None and self._loop_over_loader() is not None:
             self._repeats += 1
             again = self._repeats > _MOST_REPEATS_ON_ONE_BATCH * len(self._passed)
         if again:

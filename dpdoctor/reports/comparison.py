@@ -82,7 +82,7 @@ def _ddp_options(comparison: Comparison) -> Section:
         return []
     plain = comparison.runs["ddp"].highest_peak
     rows = [
-        [option, format_size(peak), f"frees {format_size(plain - peak)}" if peak < plain else "no change"]
+        [option, format_size(peak), f"frees {format_size(plain - peak)}" if peak < 0.998 * plain else "no change"]
         for option, peak in comparison.ddp_options.items()
     ]
     return tables.table("DDP's highest peak with further options (replayed)", [""] * 3, rows, range(1, 2))

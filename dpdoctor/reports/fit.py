@@ -23,11 +23,11 @@ def render(fit: Fit, width: int) -> Iterator[RenderableType]:
         ]
         for trial in sorted(fit.trials, key=lambda trial: trial.batch)
     ]
-    answer: terminal.Section = [inert(line, "" if number else "bold") for number, line in enumerate(_answer(fit))]
+    answer: terminal.Section = [inert(line, "" if number else "bold") for number, line in enumerate(answer_of(fit))]
     yield from terminal.spaced([tables.table("Batches tried", ["", ""], rows, range(1)) if rows else [], answer])
 
 
-def _answer(fit: Fit) -> list[str]:
+def answer_of(fit: Fit) -> list[str]:
     run = fit.run
     if fit.batch is None or not run.devices:
         return [

@@ -44,7 +44,7 @@ def render(judgement: Judgement) -> Iterator[RenderableType]:
     return terminal.spaced([lines])
 
 
-def annotations(judgement: Judgement, prefix: str) -> str:
+def github_annotations(judgement: Judgement, prefix: str) -> str:
     """`prefix` leads from the repository's root to the folder that the run's paths are relative to."""
 
     def escaped(text: str, is_property: bool = False) -> str:

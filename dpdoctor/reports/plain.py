@@ -115,7 +115,7 @@ def comparison_grids(comparison: Comparison) -> list[Grid]:
 
 
 def fit_answer(fit: Fit) -> list[str]:
-    return fit_report._answer(fit)
+    return fit_report.answer_of(fit)
 
 
 def fit_grids(fit: Fit) -> list[Grid]:

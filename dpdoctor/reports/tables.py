@@ -149,8 +149,8 @@ def totals(run: Run) -> list[RenderableType]:
         headers, rows = headers[:2], [row[:2] for row in rows]
     labelled = ([label, *row] for label, row in zip(labels, rows, strict=True))
     needed = wording.card_needed(run)
-    figures = table("Peaks, in MiB", ["", *headers], labelled, range(1, 7))
-    return [*figures, *([Padding(inert(needed), (0, 0, 0, 2), expand=False)] if needed else [])]
+    shown = table("Peaks, in MiB", ["", *headers], labelled, range(1, 7))
+    return [*shown, *([Padding(inert(needed), (0, 0, 0, 2), expand=False)] if needed else [])]
 
 
 def chunks(run: Run) -> list[RenderableType]:

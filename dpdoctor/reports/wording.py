@@ -40,6 +40,8 @@ def highest(run: Run) -> Device:
 def heading(run: Run) -> list[str]:
     cards = Counter(device.name.removeprefix("NVIDIA ") for device in run.devices)
     hardware = " + ".join(f"{count} × {name}" for name, count in cards.items())
+    if run.shares_one_card:
+        hardware = f"one {next(iter(cards))} shown as {len(run.devices)}"
     basis = "MEASURED on" if run.backend == "cuda" else "PREDICTED for"
     parts = [f"{basis} {hardware}", shlex.join(run.script.argv), counted(run.steps, "step")]
     call = main_call(run)

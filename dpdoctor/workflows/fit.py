@@ -27,7 +27,7 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     bench = Bench.prepare(request.target(options, 1), options, progress)
     gpus, search = bench.plan.gpus, BatchSearch()
     runs: dict[int, Run] = {}
-    trials = []
+    trials: list[Trial] = []
     while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
         job = bench.job(request.target(options, each * gpus), "discard")
         run = runs[each] = bench.observe(job)

@@ -53,7 +53,9 @@ class Bench:
         """The run's figures, with no findings yet."""
         measures = job.settings.backend == "cuda"
         quiet = job.output == "discard"
-        outcome = runner.run(job, self.nvml if measures else None, lambda n: quiet or self.progress(f"step {n} done"))
+        outcome = runner.run(
+            job, self.nvml if measures else None, lambda n: None if quiet else self.progress(f"step {n} done")
+        )
         run = assemble(job.target, self.plan, outcome)
         run.setup.ignored_rules = list(self.options.ignore)
         if measures and self.nvml.problem:

@@ -70,7 +70,7 @@ def test_the_report_fits_80_columns_in_a_pipe_and_needs_no_torch(file):
         [sys.executable, "-c", modules, "report", file], capture_output=True, text=True, env=environment(), check=True
     )
     lines = done.stdout.splitlines()
-    assert lines[1].startswith("MEASURED on 4 × H200")
+    assert lines[1].startswith("MEASURED on one H200 shown as 4")
     assert "GPU 0 peaks at 4,292 MiB, 6.3× the others. One change frees 3,250 MiB." in lines[:6]
     assert "not multi-GPU times" in done.stdout
     assert max(map(len, lines)) <= 80 and "\x1b" not in done.stdout

@@ -43,6 +43,24 @@ SCRIPT = """
     assert attributes() == before and not plain._forward_hooks and not plain.module._forward_pre_hooks
     assert b"dpdoctor" not in pickle.dumps(plain)
     copy.deepcopy(plain)(torch.randn(8, 4))
+
+    # A reference cycle through a frame would hold the script's tensors until the next collection.
+    def other_ways():
+        optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+        for x in torch.utils.data.DataLoader(torch.randn(16, 4), 8):
+            optimizer.zero_grad()
+            (plain.module(x.cuda()).sum() + lazy(x.to("cuda")).sum() + plain(x).sum()).backward()
+            optimizer.step()
+        with torch.no_grad():
+            plain.eval()(x)
+
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    gc.collect()
+    other_ways()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.collect()
+    cycles = [found for found in gc.garbage if type(found).__name__ in ("frame", "Tensor")]
+    assert not cycles, [getattr(found, "f_code", "a tensor") for found in cycles]
 """
 
 
@@ -78,6 +96,6 @@ def test_each_form_is_one_call_with_all_its_phases(profiled, call, width, chunks
 
 def test_several_wrappers_share_one_step(profiled):
     run = profiled[1]
-    assert run.steps == 3
+    assert run.steps == 5
     moved = {phase.name: phase.bytes for phase in run.phases}
     assert moved["replicate"] == moved["reduce"] == 4 * 5 * (1 + 2 + 3 + 4 + 5)

@@ -20,7 +20,7 @@ def shown(text):
 
 def test_a_run_has_its_verdict_figures_source_and_cure():
     text = markdown(saved_runs.measured())
-    assert "MEASURED on 4 × H200" in text
+    assert "MEASURED on one H200 shown as 4" in text
     assert "**GPU 0 peaks at 4,292 MiB, 6.3× the others." in text
     assert "| gathered-output | 1,000 MiB | \\- | language_model.py:41 |" in text
     assert "42 │ loss = F.cross_entropy(" in text

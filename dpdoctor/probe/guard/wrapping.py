@@ -61,7 +61,7 @@ def wrap_on_import(module: str, name: str, wrap: Callable[[Any], Function]) -> N
         owner: Any = loaded
         for part in owners:
             owner = getattr(owner, part, None)
-        original = getattr(owner, attribute, None)
+        original: Any = getattr(owner, attribute, None)
         # A stub or a mock may stand where the real library would.
         if owner is None or not isinstance(getattr(original, "__name__", None), str):
             return

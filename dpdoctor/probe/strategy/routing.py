@@ -58,7 +58,7 @@ class _Router:
             if any(id(parameter) in self._synchronised or nn.parameter.is_lazy(parameter) for parameter in parameters):
                 return None
             if not dist.is_initialized():
-                store = dist.FileStore(self._rendezvous, self._strategy.ranks)
+                store = dist.FileStore(self._rendezvous, self._strategy.ranks)  # type: ignore[attr-defined]
                 dist.init_process_group("nccl", store=store, rank=self._rank, world_size=self._strategy.ranks)
             tolerant = self._strategy.tolerant
             options = {"find_unused_parameters": True, "broadcast_buffers": False} if tolerant else {}

@@ -130,6 +130,7 @@ def _calling_site(root: nn.Module) -> Site | None:
     """The user's line that called into the module, whichever of its methods it called."""
     kinds = {kind for part in {type(part) for part in root.modules()} for kind in part.__mro__} - {nn.Module}
     codes = {member.__code__ for kind in kinds for member in vars(kind).values() if isinstance(member, FunctionType)}
-    stack = list(traceback.walk_stack(sys._getframe()))
+    # Not this frame: a list that it holds and that holds it would keep every caller's tensors alive.
+    stack = list(traceback.walk_stack(sys._getframe(1)))
     outermost = max((depth for depth, (frame, _) in enumerate(stack) if frame.f_code in codes), default=0)
     return frames.first_user_site((frame.f_code.co_filename, line) for frame, line in stack[outermost + 1 :])

@@ -48,7 +48,7 @@ class ReplicaLayers:
         if self._pass.stray is None and is_replicas_thread and next(module.parameters(), None) is not None:
             stray = self._pass.stray = stray_module(module, self._original, frames.user_site())
             # The line that calls the bound method, not one inside it.
-            stack = traceback.walk_stack(sys._getframe())
+            stack = traceback.walk_stack(sys._getframe(1))
             lines = ((frame.f_code.co_filename, line) for frame, line in stack if stray.name in frame.f_code.co_names)
             stray.site = frames.first_user_site(lines) or stray.site
 
