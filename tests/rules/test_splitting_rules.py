@@ -91,15 +91,15 @@ FAULTS = {
     "rows_vanish": Fault(
         "non-batch-tensor-split",
         net("""
-            def forward(self, x, scale):
+            def forward(self, scale, x):
                 return self.layer(x) * scale
         model = nn.DataParallel(Net()).cuda()
         x, scale = torch.randn(32, 16), torch.ones(1, 4)
-        out = model(x, scale)
+        out = model(scale, x)
         """),
-        "model(x, scale",
+        "model(scale, x",
         ["`scale` (1 × 4)", "24 of its 32 rows"],
-        {"model(x, scale)": "model(x, torch.cat([scale] * len(model.device_ids)))\nassert len(out) == 32"},
+        {"model(scale, x)": "model(torch.cat([scale] * len(model.device_ids)), x)\nassert len(out) == 32"},
     ),
     "lstm_state": Fault(
         "non-batch-tensor-split",

@@ -73,7 +73,7 @@ class _Passes:
 
     def _advance(self, name: str) -> None:
         # Subclasses scatter several times, or replicate first. Only applying ends a call's preparation.
-        if name != "gather" and ("apply" in self._done or not self._is_current()):
+        if name != "gather" and ("apply" in self._done or not self._is_current(name)):
             self.session.driver_thread = threading.get_ident()
             self.session.reach_point()
             self._call = Call(self._call.id + 1, self.session.step, frames.user_site(), torch.is_grad_enabled())
@@ -83,10 +83,11 @@ class _Passes:
             self._done = set()
         self._done.add(name)
 
-    def _is_current(self) -> bool:
-        """A wrapper with one device scatters and never applies."""
+    def _is_current(self, phase: str) -> bool:
+        """A wrapper with one device only scatters. One with several may still have just one chunk to apply."""
         calls = self.session.calls
-        return bool(calls) and calls[-1] is self._call and len(self._call.devices) != 1
+        goes_on = len(self._call.devices) != 1 or "replicate" in {phase, *self._done}
+        return bool(calls) and calls[-1] is self._call and goes_on
 
     def name_tensors(self, *groups: tuple[str, Any]) -> None:
         self._paths = {id(t): path for prefix, group in groups for path, t in tensors_in(group, prefix)}
