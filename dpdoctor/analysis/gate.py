@@ -84,6 +84,8 @@ def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
     elif not run.highest_peak or not run.steps:
         seen = "No training step was seen." if run.highest_peak else "The script never used a GPU."
         yield Breach("script", ExitCode.NOT_MEASURED, seen, "There is nothing to hold against the limits.")
+    elif limits.fail_on != "never" and (bug := next((note for note in run.notes if "bug in dpdoctor" in note), None)):
+        yield Breach("fail-on", ExitCode.NOT_MEASURED, "Findings may be missing.", bug)
     elif not limits.allow_guesses:
         yield from _guessed(run)
 

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import importlib
 import pkgutil
+from collections.abc import Iterator
 
 from dpdoctor import rules
 from dpdoctor.analysis.devices import imbalance
@@ -38,27 +39,16 @@ def find_rule(name: str) -> Rule:
 
 
 def diagnose(run: Run) -> None:
-    """Fills in the run's findings and outlook."""
+    """Fills in the run's findings, its outlook and its speed-up."""
     evidence = Evidence(run, Timeline(run), list(usages(run)))
     cures: list[tuple[bool, Change]] = []
     for rule in all_rules():
-        try:
-            found = [(diagnosis, _finding(rule, diagnosis, evidence)) for diagnosis in rule.check(evidence)]
-        except Exception as error:
-            # The figures and the other rules still stand.
-            run.notes.append(f"The rule {rule.name} failed, which is a bug in dpdoctor: {error!r}")
-            continue
-        run.silenced += [finding for diagnosis, finding in found if _is_silenced(run, rule, diagnosis)]
-        found = [pair for pair in found if not _is_silenced(run, rule, pair[0])]
-        run.findings += [finding for _, finding in found]
-        cures += [
-            (rule.restructures, diagnosis.cure)
-            for diagnosis, _ in found
-            if diagnosis.cure and diagnosis.severity != "note" and rule.kind == "memory"
-        ]
-    with contextlib.suppress(Exception):
-        # The speed rules use the same model, and have noted its failure.
-        run.speed_up = list(speed_up(run) or ()) or None
+        with _noting_failure(run, f"The rule {rule.name}"):
+            for diagnosis in rule.check(evidence):
+                silenced = _is_silenced(run, rule, diagnosis)
+                (run.silenced if silenced else run.findings).append(_finding(rule, diagnosis, evidence))
+                if diagnosis.cure and diagnosis.severity != "note" and rule.kind == "memory" and not silenced:
+                    cures.append((rule.restructures, diagnosis.cure))
     step = sum(phase.seconds for phase in run.phases) or 1.0
 
     def rank(finding: Finding) -> tuple[int, float]:
@@ -66,9 +56,21 @@ def diagnose(run: Run) -> None:
         return _SEVERITIES.index(finding.severity), -gain
 
     run.findings.sort(key=rank)
-    if cures:
-        peaks = evidence.timeline.peaks(*(cure for _, cure in sorted(cures, key=lambda pair: pair[0])))
-        run.outlook = Outlook(max(peaks), imbalance(peaks, [device.in_job for device in run.devices]))
+    with _noting_failure(run, "The estimate of the speed-up"):
+        run.speed_up = list(speed_up(run) or ()) or None
+    with _noting_failure(run, "The replay of all cures together"):
+        if cures:
+            peaks = evidence.timeline.peaks(*(cure for _, cure in sorted(cures, key=lambda pair: pair[0])))
+            run.outlook = Outlook(max(peaks), imbalance(peaks, [device.in_job for device in run.devices]))
+
+
+@contextlib.contextmanager
+def _noting_failure(run: Run, what: str) -> Iterator[None]:
+    """The figures and the other findings still stand."""
+    try:
+        yield
+    except Exception as error:
+        run.notes.append(f"{what} failed, which is a bug in dpdoctor: {error!r}")
 
 
 def _is_silenced(run: Run, rule: Rule, diagnosis: Diagnosis) -> bool:

@@ -97,5 +97,6 @@ def test_each_form_is_one_call_with_all_its_phases(profiled, call, width, chunks
 def test_several_wrappers_share_one_step(profiled):
     run = profiled[1]
     assert run.steps == 5
-    moved = {phase.name: phase.bytes for phase in run.phases}
-    assert moved["replicate"] == moved["reduce"] == 4 * 5 * (1 + 2 + 3 + 4 + 5)
+    for phase in ("replicate", "reduce"):
+        spans = [span for span in run.processes[0].spans if (span.step, span.phase) == (2, phase)]
+        assert sum(span.moved_bytes[1] for span in spans) == 4 * 5 * (1 + 2 + 3 + 4 + 5)

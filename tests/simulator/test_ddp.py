@@ -110,3 +110,25 @@ def test_two_nodes_on_loopback_merge_into_one_report(tmp_path):
 
     twice = dpdoctor("report", "node0.json", "node0.json", cwd=tmp_path)
     assert twice.returncode == 2 and "Rank 0 is in more than one" in twice.stderr
+
+
+def test_lightnings_relaunch_is_followed_and_its_checkpoints_are_held_back(tmp_path):
+    pytest.importorskip("lightning")
+    source = """
+        import lightning
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(8, 8)
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        lightning.Trainer(max_epochs=99, devices=2).fit(Net(), torch.utils.data.DataLoader(torch.randn(24, 8), 4))
+    """
+    write_script(tmp_path, source)
+    done = dpdoctor("profile", "--backend", "simulated", "--gpus", 2, "--json", "-", "train.py", cwd=tmp_path)
+    run = json.loads(done.stdout)
+    assert (done.returncode, run["steps"], [trace["rank"] for trace in run["processes"]]) == (0, 5, [0, 1])
+    assert any(write["path"].endswith(".ckpt") for write in run["diverted_writes"])
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]

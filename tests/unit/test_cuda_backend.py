@@ -1,6 +1,5 @@
 """The cuda back end with no GPU."""
 
-
 import pytest
 import torch
 

@@ -1,0 +1,30 @@
+import re
+
+import pytest
+
+from dpdoctor.reports.rule_docs import manual_page
+from dpdoctor.rules.engine import all_rules
+from tests.support import ROOT, dpdoctor
+
+
+def test_the_rules_page_is_what_the_docstrings_say():
+    page = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
+    assert page == manual_page(), "run `make docs`"
+    assert re.findall(r"^### (.*)", page, re.M) == ["What it finds", "Why it matters", "Example", "Cure"] * len(
+        all_rules()
+    )
+
+
+def test_rules_are_listed_and_explained():
+    listed = dpdoctor("rules").stdout
+    assert all(rule.name in listed for rule in all_rules())
+    assert "Why it matters" in dpdoctor("rules", "large-linear").stdout
+    unknown = dpdoctor("rules", "large-liner")
+    assert unknown.returncode == 2 and "Did you mean large-linear?" in unknown.stderr
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    targets = [link.partition("#")[0] for link in re.findall(r"\]\(([^)]+)\)", text) if "://" not in link]
+    assert [target for target in targets if not (page.parent / target).exists()] == []
