@@ -64,7 +64,7 @@ def _unlike_baseline(run: Run, baseline: Run) -> Iterator[Breach]:
         unlike.append("its script did not train")
     if unlike:
         message = f"The baseline is from another set-up: {'; '.join(unlike)}."
-        yield Breach("baseline", ExitCode.BAD_INPUT, message, "Save a new one with `check --json`.")
+        yield Breach("baseline", ExitCode.BAD_INPUT, message, "Save a new one with `dpdoctor profile --json FILE`.")
 
 
 def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:

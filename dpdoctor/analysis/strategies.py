@@ -22,10 +22,18 @@ def ran(run: Run) -> bool:
 
 
 def samples_per_step(run: Run) -> int | None:
-    """The usual step's, over all processes."""
+    return _usual([trace.samples_by_step for trace in run.processes])
+
+
+def wrapped_rows_per_step(run: Run) -> int | None:
+    return _usual([trace.wrapped_rows_by_step for trace in run.processes])
+
+
+def _usual(counts: list[dict[int, int]]) -> int | None:
+    """The commonest total of a step over all processes, and the largest of equally common ones."""
     steps: Counter[int] = Counter()
-    for trace in run.processes:
-        steps.update(trace.samples_by_step)
+    for by_step in counts:
+        steps.update(by_step)
     return max(Counter(steps.values()).items(), key=lambda pair: pair[::-1])[0] if steps else None
 
 

@@ -119,7 +119,9 @@ def port_steps(comparison: Comparison, dp: Run, tolerant: bool) -> list[str]:
         )
     samples = comparison.arms["ddp"].samples_per_step
     each = f"{samples // ranks} samples" if samples else f"1/{ranks} of the batch"
-    if trace.loaders:
+    if trace.loaders and trace.loaders[0].samples is None:
+        steps.append(f"{at(trace.loaders[0].built_at)}let each rank load its own part of the data, {each} a batch.")
+    elif trace.loaders:
         steps.append(
             f"{at(trace.loaders[0].built_at)}give the loader a DistributedSampler and a batch of {each}, and call the "
             "sampler's set_epoch(epoch) in every epoch."

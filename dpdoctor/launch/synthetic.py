@@ -38,10 +38,14 @@ OPTIMIZERS = {
 LOSSES = {
     "mse": ["targets = torch.zeros(output.shape, dtype=output.dtype)", "loss = F.mse_loss(output, targets.cuda())"],
     "cross-entropy": [
-        "# Images have their classes on the second axis; all else has them last.",
-        "output = output if output.dim() > 3 else output.flatten(0, -2)",
-        "targets = torch.randint(output.shape[1], (len(output), *output.shape[2:]))",
-        "loss = F.cross_entropy(output, targets.cuda())",
+        "if output.dim() < 2:",
+        "    # No classes: one number a sample, or a loss already.",
+        "    loss = output.mean()",
+        "else:",
+        "    # Images have their classes on the second axis; all else has them last.",
+        "    output = output if output.dim() > 3 else output.flatten(0, -2)",
+        "    targets = torch.randint(output.shape[1], (len(output), *output.shape[2:]))",
+        "    loss = F.cross_entropy(output, targets.cuda())",
     ],
     "mean": ["loss = output.float().mean()"],
 }

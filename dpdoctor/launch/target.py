@@ -58,6 +58,8 @@ def _check_script(path: str) -> None:
         raise BadInput(f"{path} cannot be read.", "Check its permissions.")
     if path.endswith(".ipynb"):
         raise BadInput(f"{path} is a notebook.", f"Export it first: jupyter nbconvert --to script {path}")
+    if path.endswith(".json"):
+        raise BadInput(f"{path} is not a script.", "`report` shows a saved run. `check` takes one, after its options.")
     if path.endswith(".sh"):
         raise BadInput(f"{path} is a shell script.", f"Run it as a command: -- bash {path}")
 

@@ -39,6 +39,7 @@ class Ending:
         self.gather: Callable[[bool], None] = lambda last: None
         # The first error that torch caught in another thread in order to raise a copy in the caller's.
         self.relayed: ScriptError | None = None
+        self.launcher_pid: int | None = None
         self._exchange = exchange
         self._owner = os.getpid()
         self._exit_now = os._exit
@@ -72,6 +73,7 @@ class Ending:
         trace = self.trace
         if self._exchange is None:
             return
+        self._exit_if_orphaned()
         with contextlib.suppress(OSError):
             self._exchange.write_status(Status(trace.pid, trace.steps, trace.rank is not None, trace.ending))
 
@@ -105,11 +107,20 @@ class Ending:
             with contextlib.suppress(Exception):
                 file.flush()  # type: ignore[union-attr]
         self.finish("stopped")
-        parent = os.getppid()
-        while os.getppid() == parent and self._exchange and os.path.isdir(self._exchange.folder):
+        while True:
+            self._exit_if_orphaned()
             with contextlib.suppress(BaseException):
                 time.sleep(0.5)
-        self._exit_now(0)
+
+    def _exit_if_orphaned(self) -> None:
+        """Only the first process dies with a launcher that is killed; its ranks would hold their GPUs for ever."""
+        if self.launcher_pid is not None and os.name == "posix":
+            try:
+                os.kill(self.launcher_pid, 0)
+            except ProcessLookupError:
+                self._exit_now(ExitCode.INTERRUPTED)
+            except PermissionError:
+                pass
 
     def give_up(self, reason: str) -> NoReturn:
         self.trace.obstacle = ScriptError("CannotAttach", reason)

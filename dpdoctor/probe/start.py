@@ -27,6 +27,7 @@ def start() -> None:
         guard.install(exchange.scratch(_rank()), exempt=[exchange.probe_files])
     trace = new_trace()
     ending = Ending(exchange, trace)
+    ending.launcher_pid = settings.launcher_pid
     ending.watch()
     on_failure(lambda module, error: ending.give_up(_explain(module, error)))
     if settings.backend == "simulated" or settings.strategy is not None:

@@ -53,6 +53,7 @@ class Settings:
     # Files under these count as the user's even inside site-packages.
     user_paths: list[str] = field(default_factory=list)
     strategy: Strategy | None = None
+    launcher_pid: int = field(default_factory=os.getpid)
     # The rest is for simulated GPUs only.
     gpus: int = 0
     gpus_are_fixed: bool = False

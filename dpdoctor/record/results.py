@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from dpdoctor.errors import ExitCode, gravest
 from dpdoctor.record.run import Run
+from dpdoctor.units import format_size
 
 # In the order in which they are shown.
 STRATEGIES = {"single": "one GPU", "dp": "DataParallel", "ddp": "DDP"}
@@ -46,6 +47,14 @@ class Trial:
     batch: int
     fits: bool
     peak_allocated_bytes: int
+    # The script ran, but never with a batch this large.
+    not_taken: bool = False
+
+    @property
+    def outcome(self) -> str:
+        if self.fits:
+            return f"fits, at {format_size(self.peak_allocated_bytes)}"
+        return "the script made no batch that large" if self.not_taken else "runs out of memory"
 
 
 @dataclass

@@ -165,6 +165,12 @@ class Run:
         """Not if the script caught the error and went on."""
         return self.script.error is not None and any(map(died_of_memory, self.processes))
 
+    @property
+    def met_out_of_memory(self) -> bool:
+        """Also if the script caught the error. On real GPUs cuDNN catches some itself, which do no harm."""
+        caught = any(trace.out_of_memory for trace in self.processes)
+        return self.ran_out_of_memory or (caught and (self.backend == "simulated" or not self.steps))
+
     def excerpt(self, site: Site | None) -> Excerpt | None:
         return next((found for found in self.excerpts if (found.file, found.line) == site), None)
 

@@ -274,6 +274,8 @@ class Trace:
     loaders: list[Loader] = field(default_factory=list)
     # For `compare`: the samples that went through the model in each of the first steps.
     samples_by_step: dict[int, int] = field(default_factory=dict)
+    # And the rows that all calls of wrapped models took together.
+    wrapped_rows_by_step: dict[int, int] = field(default_factory=dict)
     # This process's device 0 stands for the GPU that many places on, where it could not really be given it.
     gpu_shift: int = 0
     # A long run keeps its first steps, its last, and those in which a GPU peaked.

@@ -16,27 +16,30 @@ from dpdoctor.units import format_size
 def render(fit: Fit, width: int) -> Iterator[RenderableType]:
     """The report of the run that decided it, and then the answer, where the eye lands."""
     yield from terminal.render(fit.run, width, with_traceback=not fit.run.ran_out_of_memory)
-    rows = [
-        [
-            str(trial.batch),
-            f"fits, at {format_size(trial.peak_allocated_bytes)}" if trial.fits else "runs out of memory",
-        ]
-        for trial in sorted(fit.trials, key=lambda trial: trial.batch)
-    ]
+    rows = [[str(trial.batch), trial.outcome] for trial in sorted(fit.trials, key=lambda trial: trial.batch)]
     answer: terminal.Section = [inert(line, "" if number else "bold") for number, line in enumerate(answer_of(fit))]
     yield from terminal.spaced([tables.table("Batches tried", ["", ""], rows, range(1)) if rows else [], answer])
 
 
 def answer_of(fit: Fit) -> list[str]:
     run = fit.run
+    if run.script.ending == "interrupted":
+        fitted = [trial.batch for trial in fit.trials if trial.fits]
+        return [f"Interrupted. The largest batch that had fitted was {max(fitted):,}." if fitted else "Interrupted."]
     if fit.batch is None or not run.devices:
         return [
-            "Not even one sample a GPU fits." if run.ran_out_of_memory else "The search stopped at the failure above."
+            "Not even one sample a GPU fits." if run.met_out_of_memory else "The search stopped at the failure above."
         ]
     if fit.unbounded:
         return [
             f"A batch of {fit.batch:,} fits, and memory hardly grows with it.",
             "Check that {batch} sets the batch size.",
+        ]
+    above = min((trial for trial in fit.trials if not trial.fits), key=lambda trial: trial.batch, default=None)
+    if above is not None and above.not_taken:
+        return [
+            f"A batch of {fit.batch:,} fits, and memory is not what stops a larger one.",
+            "The script made none: its data set may be too small, or {batch} may not set the batch size.",
         ]
     top = max(
         run.devices, key=lambda device: device.peak_allocated_bytes / (device.limit_bytes or device.total_bytes or 1)

@@ -46,7 +46,7 @@ def plan_checks(
                 "Name a script or a run file, or list targets under [tool.dpdoctor] in pyproject.toml.",
             )
         os.chdir(project.folder)
-        requests = [(Request(words), own) for words, own in project.targets]
+        requests = [(Request.from_words(words), own) for words, own in project.targets]
     asked = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
     checks = []
     for one, own in requests:
@@ -55,6 +55,10 @@ def plan_checks(
         settings["ignore"] = tuple(name for layer in layers for name in layer.get("ignore", ()))
         if "max_growth" in given and "baseline" not in settings:
             raise BadInput("--max-growth needs a baseline.", "Give --baseline RUN.json.")
+        if "baseline" in settings and not os.path.exists(settings["baseline"]):
+            raise BadInput(
+                f"There is no baseline {settings['baseline']}.", "Save one with `dpdoctor profile --json FILE`."
+            )
         baseline = load_run(settings["baseline"]) if "baseline" in settings else None
         source = _source(one, Options(**_fields(Options, settings)), progress, output)
         checks.append(Check(source, Limits(**_fields(Limits, settings)), baseline))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from dpdoctor.analysis.strategies import add_figures, ran, samples_per_step
+from dpdoctor.analysis.names import calls_in
+from dpdoctor.analysis.strategies import add_figures, ran, samples_per_step, wrapped_rows_per_step
 from dpdoctor.analysis.verdict import port_steps, verdict
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.launch.excerpts import read_source
@@ -110,7 +112,7 @@ class _Arms:
         """It gets the script's arguments. Whether it reads the batch as the whole or as a rank's, its work tells."""
         assert self.choices.ddp_script is not None
         words = [self.choices.ddp_script, *self.request.words[2 if self.request.words[:1] == ["-m"] else 1 :]]
-        if "spawn" not in read_source(self.choices.ddp_script):
+        if not _starts_its_own_ranks(self.choices.ddp_script):
             words = [
                 "-m",
                 "torch.distributed.run",
@@ -125,6 +127,14 @@ class _Arms:
         if batch is not None and samples_per_step(run) == ranks * (samples_per_step(dp) or 0):
             run = port._run("ddp", Strategy("as-written"), max(1, batch // ranks))
         return run
+
+
+def _starts_its_own_ranks(script: str) -> bool:
+    try:
+        calls = calls_in(ast.parse(read_source(script)))
+    except (SyntaxError, ValueError):
+        return True
+    return any(ast.unparse(call.func).rpartition(".")[2] in ("spawn", "start_processes", "Process") for call in calls)
 
 
 def _unequal_work(runs: dict[str, Run], choices: Choices) -> str | None:
@@ -148,6 +158,12 @@ def _unequal_work(runs: dict[str, Run], choices: Choices) -> str | None:
                     "give your own port with --ddp-script FILE."
                 )
             return f"A step with {STRATEGIES[name]} took {count or 'no'} samples, and one as written {wanted}. {advice}"
+    written, ported = (wrapped_rows_per_step(runs[name]) if name in counts else None for name in ("dp", "ddp"))
+    if written and ported and written != ported and ran(runs["dp"]):
+        return (
+            f"In a step the wrapped models took {ported} rows with DDP, and {written} as written: one of them makes "
+            f"its own input. Give --batch N and put {BATCH} among the script's arguments, or use --ddp-script FILE."
+        )
     return None
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 from dpdoctor.analysis.batch_search import BatchSearch, Fullness
+from dpdoctor.analysis.strategies import ran
 from dpdoctor.errors import BadInput
+from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.results import Fit, Trial
 from dpdoctor.record.run import FORMAT, Device, Run
-from dpdoctor.units import format_size
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import Bench, Progress
 from dpdoctor.workflows.targets import BATCH, Request
@@ -28,14 +29,20 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     gpus, search = bench.plan.gpus, BatchSearch()
     runs: dict[int, Run] = {}
     trials: list[Trial] = []
+    whole = 0.0
     while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
-        job = bench.job(request.target(options, each * gpus), "discard")
+        job = bench.job(request.target(options, each * gpus), "discard", strategy=Strategy("as-written"))
         run = runs[each] = bench.observe(job)
-        fits = run.script.ending in ("finished", "stopped") and run.highest_peak > 0
+        fits = ran(run)
         if not fits and not run.ran_out_of_memory:
             return Fit(FORMAT, None, bench.diagnose(run, job), trials)
-        progress(f"batch {each * gpus} " + (f"fits: {format_size(run.highest_peak)}" if fits else "does not fit"))
-        trials.append(Trial(each * gpus, fits, run.highest_peak))
+        # The first batch shows how many samples one unit of the script's argument stands for.
+        taken = _largest_batch_taken(run) / (each * gpus)
+        whole = whole or taken
+        short = fits and search.best is not None and (taken < whole or run.steps < min(runs[search.best].steps, 1))
+        fits = fits and not short
+        trials.append(Trial(each * gpus, fits, run.highest_peak, short))
+        progress(f"batch {each * gpus}: {trials[-1].outcome}")
         if len(trials) == 1 and fits and (used := _gpus_sharing_a_batch(run)) != gpus:
             # The script uses fewer GPUs than it sees, or gives each rank the whole number.
             runs, search, each, gpus = {each * gpus // used: run}, BatchSearch(), each * gpus // used, used
@@ -46,6 +53,10 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     bench.diagnose(run, bench.job(request.target(options, (best or 1) * gpus), "discard"))
     cured = _cured_batch(runs, search)
     return Fit(FORMAT, best and best * gpus, run, trials, cured and cured * gpus, search.unbounded)
+
+
+def _largest_batch_taken(run: Run) -> int:
+    return sum(max(trace.samples_by_step.values(), default=0) for trace in run.processes)
 
 
 def _gpus_sharing_a_batch(run: Run) -> int:

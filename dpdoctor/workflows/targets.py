@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +25,21 @@ class Request:
     inputs: Sequence[str] = ()
     loss: str | None = None
     optimizer: str | None = None
+
+    @classmethod
+    def from_words(cls, words: Sequence[str]) -> Request:
+        """For a target in a settings file, where `--model` and its options stand among the words."""
+        if not words or not words[0].startswith("--model"):
+            return cls(words)
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        for name in ("model", "loss", "optimizer"):
+            parser.add_argument(f"--{name}")
+        parser.add_argument("--input", dest="inputs", action="append", default=[])
+        try:
+            given, rest = parser.parse_known_args(words)
+        except argparse.ArgumentError as error:
+            raise BadInput(f"In the target {shlex.join(words)}: {error}.") from None
+        return cls(rest, **vars(given))
 
     @property
     def takes_batch(self) -> bool:

@@ -26,6 +26,7 @@ MODEL = ["--model", "train.py:build"]
         (["--json", "train.py"], "would overwrite a script"),
         (["--ignore", "large-liner", "train.py"], "Did you mean large-linear?"),
         (["typo.py"], "typo.py:2: Unknown rule 'input-on-gpu'. Did you mean input-on-gpu0?"),
+        (["run.json"], "is not a script"),
         (["--frobnicate", "train.py"], "No such option"),
         (MODEL, "needs --input"),
         ([*MODEL, "--input", "3by4"], "is not a shape"),
@@ -39,6 +40,7 @@ MODEL = ["--model", "train.py:build"]
 def test_bad_input_is_refused_before_the_script_starts(tmp_path, words, said):
     (tmp_path / "train.py").write_text(STARTED)
     (tmp_path / "typo.py").write_text(STARTED + "x = 1  # dpdoctor: ignore[input-on-gpu]\n")
+    (tmp_path / "run.json").write_text("{}")
     done = dpdoctor("profile", *words, cwd=tmp_path)
     assert done.returncode == 2
     assert said in " ".join(done.stderr.split())

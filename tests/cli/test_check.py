@@ -174,3 +174,11 @@ def test_secrets_and_the_environment_stay_out_of_every_file(tmp_path):
     texts = [done.stdout, *(path.read_text() for path in tmp_path.glob("out.*"))]
     assert len(texts) == 6 and not any("hunter" in text for text in texts)
     assert "***" in done.stdout
+
+
+def test_a_target_in_the_settings_can_be_a_bare_model_with_one_number_a_sample(tmp_path):
+    write_script(tmp_path, "build = lambda: nn.Sequential(nn.Linear(16, 1), nn.Flatten(0))", "net.py")
+    settings = '[tool.dpdoctor]\nbackend = "simulated"\ntargets = ["--model net.py:build --input 8x16"]\n'
+    (tmp_path / "pyproject.toml").write_text(settings)
+    done = dpdoctor("check", cwd=tmp_path)
+    assert done.returncode == 0 and "PASSED --model net.py:build" in done.stdout

@@ -115,3 +115,31 @@ def test_two_saved_runs_show_what_changed(tmp_path):
     assert "gone warning[loss-on-output-device]" in said
     assert "not comparable: memory measured against predicted" in said
     assert "not comparable" not in dpdoctor("compare", "a.json", "a.json", cwd=tmp_path).stdout
+
+
+def test_a_second_model_that_makes_its_own_input_is_noticed_and_an_uneven_wrapper_runs(tmp_path):
+    source = """
+        class Uneven(nn.DataParallel):
+            def scatter(self, inputs, kwargs, ids):
+                return [(part,) for part in nn.parallel._functions.Scatter.apply(ids, [2, 6], 0, inputs[0])], [{}, {}]
+        critic, generator = Uneven(nn.Linear(4, 1)).cuda(), nn.DataParallel(nn.Linear(2, 4)).cuda()
+        for real in torch.utils.data.DataLoader(torch.randn(24, 4), 8):
+            (critic(real).mean() + generator(torch.randn(8, 2)).mean()).backward()
+    """
+    write_script(tmp_path, source)
+    result, code, report = compare("simulated", "--ddp", "train.py", cwd=tmp_path)
+    assert (code, result["runs"]["ddp"]["script"]["error"]) == (2, None)
+    assert "took 24 rows with DDP, and 16 as written" in report
+
+
+def test_the_users_own_port_runs_under_torchrun_with_its_share(tmp_path):
+    loop = "for step in range(3):\n    model(torch.randn(int(sys.argv[1]), 8).cuda()).sum().backward()\n"
+    write_script(tmp_path, f"import sys\nmodel = nn.DataParallel(nn.Linear(8, 8)).cuda()\n{loop}")
+    port = "import os, sys  # no spawn here\ntorch.cuda.set_device(int(os.environ['LOCAL_RANK']))\n"
+    port += (
+        "torch.distributed.init_process_group()\nmodel = nn.parallel.DistributedDataParallel(nn.Linear(8, 8).cuda())\n"
+    )
+    write_script(tmp_path, port + loop, "port.py")
+    words = ["--dp", "--ddp-script", "port.py", "--batch", 8, "train.py", "{batch}"]
+    result, code, report = compare("simulated", *words, cwd=tmp_path)
+    assert (code, result["arms"]["ddp"]["samples_per_step"]) == (0, 8), report

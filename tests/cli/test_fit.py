@@ -32,3 +32,16 @@ def test_another_failure_stops_the_search_with_that_error(tmp_path):
 def test_without_a_place_for_the_batch_nothing_runs():
     done = dpdoctor("fit", CASES / "tiny_model.py")
     assert done.returncode == 2 and "{batch}" in done.stderr
+
+
+def test_a_batch_that_the_data_set_cannot_fill_does_not_count_as_fitting(tmp_path):
+    source = """
+        import sys
+        model = nn.DataParallel(nn.Linear(8, 8)).cuda()
+        for x in torch.utils.data.DataLoader(torch.randn(8, 8), int(sys.argv[1]), drop_last=True):
+            model(x).sum().backward()
+    """
+    write_script(tmp_path, source)
+    done = dpdoctor(*FIT, "--gpu-memory", "200MiB", "train.py", "{batch}", cwd=tmp_path)
+    assert json.loads(done.stdout)["batch"] == 8
+    assert "data set may be too small" in " ".join(done.stderr.split())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -140,3 +141,15 @@ def test_a_model_with_no_loop_is_driven(tmp_path):
     assert run["processes"][0]["optimizers"][0]["type"] == "AdamW"
     assert {row["file"] for row in run["devices"][0]["at_peak"]} >= {"net.py", "synthetic_steps.py"}
     assert sorted(path.name for path in tmp_path.glob("*.*")) == ["net.py"]
+
+
+def test_a_grandchild_does_not_outlive_a_killed_dpdoctor(tmp_path):
+    script = write_script(tmp_path, f"import os\n{MODEL}print(os.getpid(), flush=True)\nwhile True:\n    {STEP}")
+    command = command_line(*SIMULATED, "--steps", "all", "--", "sh", "-c", f"{sys.executable} {script}; true")
+    env = environment(TMPDIR=str(tmp_path))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env) as run:
+        assert int(run.stdout.readline())
+        run.kill()
+        run.wait()
+        # The pipe closes when the last process that holds it has gone.
+        assert select.select([run.stdout], [], [], 60)[0] and run.stdout.read() == b""

@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 LEAVES = {"errors", "units", "hardware", "record"}
 ALLOWED = {
-    **{leaf: set() for leaf in LEAVES},
+    **{leaf: set() for leaf in sorted(LEAVES)},
     "hooks": set(),
     "backends": {"hooks", "torch"},
     "probe": {"hooks", "backends", "torch"},

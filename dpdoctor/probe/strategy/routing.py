@@ -44,12 +44,15 @@ class _Router:
         return result
 
     def _count_samples(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        """The first model to run in a step is the one that is given the batch."""
         tensors = [tensor for _, tensor in tensors_in((args, kwargs)) if tensor.dim()]
-        step, counts = self._session.step, self._session.trace.samples_by_step
-        if tensors and step not in counts and len(counts) < _STEPS_COUNTED:
-            dim = module.dim if isinstance(module, nn.DataParallel) else 0
-            counts[step] = tensors[0].size(min(dim, tensors[0].dim() - 1))
+        step, trace = self._session.step, self._session.trace
+        if not tensors or step > _STEPS_COUNTED:
+            return
+        rows = tensors[0].size(min(module.dim if isinstance(module, nn.DataParallel) else 0, tensors[0].dim() - 1))
+        # The first model to run is the one that is given the batch. A generator's noise comes from elsewhere.
+        trace.samples_by_step.setdefault(step, rows)
+        if any(isinstance(part, nn.DataParallel) for part in module.modules()):
+            trace.wrapped_rows_by_step[step] = trace.wrapped_rows_by_step.get(step, 0) + rows
 
     def _port(self, module: nn.Module) -> DistributedDataParallel | None:
         if id(module) not in self._ports:
@@ -67,8 +70,23 @@ class _Router:
         return self._ports[id(module)]
 
 
+def _forward_on_one_gpu(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if not wrapper.device_ids:
+        return original(wrapper, *args, **kwargs)
+    try:
+        inputs, keywords = wrapper.scatter(args, kwargs, wrapper.device_ids)
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        # A subclass with a share for each GPU cannot split among one.
+        inputs, keywords = nn.DataParallel.scatter(wrapper, args, kwargs, wrapper.device_ids)
+    result = wrapper.module(*(inputs[0] if inputs else ()), **(keywords[0] if keywords else {}))
+    # Torch gathers nothing from one device, but the script expects its output on the output device.
+    return result if wrapper.output_device == wrapper.device_ids[0] else wrapper.gather([result], wrapper.output_device)
+
+
 def install(session: Session, strategy: Strategy, rank: int, rendezvous: str) -> None:
     router = _Router(session, strategy, rank, rendezvous)
+    if strategy.kind != "as-written":
+        wrap(nn.DataParallel, "forward")(_forward_on_one_gpu)
     wrap(nn.Module, "__call__")(router.call)
     wrap(nn.DataParallel, "forward")(router.call)
     if strategy.kind == "as-written":
@@ -77,13 +95,6 @@ def install(session: Session, strategy: Strategy, rank: int, rendezvous: str) ->
     @wrap(nn.DataParallel, "__init__")
     def on_one_gpu(original: Any, wrapper: Any, module: nn.Module, device_ids: Any = None, *a: Any, **k: Any) -> None:
         original(wrapper, module, list(device_ids or [0])[:1], *a, **k)
-
-    # With one device the wrapper calls its module and gathers nothing, but the script expects its output there.
-    @wrap(nn.DataParallel, "forward")
-    def to_output_device(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(wrapper, *args, **kwargs)
-        moves = wrapper.device_ids and wrapper.output_device != wrapper.device_ids[0]
-        return wrapper.gather([result], wrapper.output_device) if moves else result
 
     @wrap(sys.modules["torch.nn.parallel.data_parallel"], "data_parallel", nn.parallel)
     def functional(original: Any, module: nn.Module, inputs: Any, device_ids: Any = None, *a: Any, **k: Any) -> Any:
