@@ -81,6 +81,10 @@ def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
         )
     elif script.ending == "obstructed" and obstacle is not None:
         yield Breach("script", ExitCode.NOT_MEASURED, obstacle.message, "", obstacle.file, obstacle.line)
+    elif run.met_out_of_memory:
+        site = next((trace.out_of_memory.site for trace in run.processes if trace.out_of_memory), None)
+        cause = "The peak is only that of what fitted."
+        yield Breach("script", _FAILS, "The script ran out of memory and went on.", cause, *(site or (None, None)))
     elif not run.highest_peak or not run.steps:
         seen = "No training step was seen." if run.highest_peak else "The script never used a GPU."
         yield Breach("script", ExitCode.NOT_MEASURED, seen, "There is nothing to hold against the limits.")

@@ -27,6 +27,14 @@ _CURES = {
 
 def verdict(comparison: Comparison) -> str:
     runs = {name: run for name, run in comparison.runs.items() if ran(run)}
+    if any(run.script.ending == "interrupted" for run in comparison.runs.values()):
+        return "Interrupted before every strategy had run, so there is no verdict."
+    ported = comparison.runs.get("ddp")
+    if runs and ported is not None and not ran(ported) and not ported.ran_out_of_memory:
+        return (
+            "No verdict on DDP, since its arm failed. If the script relies on its batch size, give --batch N with "
+            "{batch} among its arguments; or give a port of your own with --ddp-script FILE."
+        )
     if not runs:
         return "The script ran under none of these strategies."
     # The geometric middle, since the ranges are factors.

@@ -11,6 +11,7 @@ from dpdoctor.cli.output import ProgressLines, deliver, show
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import load_run
 from dpdoctor.reports import changes
+from dpdoctor.workflows.targets import hint_at_misplaced_options
 
 _DEFAULT_SCRIPT = "train.py"
 
@@ -45,5 +46,7 @@ def command(
     chosen = {name for name, asked in {"dp": dp, "ddp": ddp or ddp_script, "single": single}.items() if asked}
     strategies = chosen if dp or ddp or single else {"dp", "ddp", "single"}
     comparison = compare(request, given.options, Choices(strategies, batch, ddp_script), progress)
+    for run in comparison.runs.values():
+        hint_at_misplaced_options(run, given.option_names)
     deliver(comparison, given.outputs)
     raise typer.Exit(exit_code(comparison))

@@ -4,6 +4,7 @@ import typer
 
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
+from dpdoctor.errors import ExitCode
 from dpdoctor.workflows.fit import fit
 from dpdoctor.workflows.profile import exit_code
 from dpdoctor.workflows.targets import hint_at_misplaced_options
@@ -18,4 +19,4 @@ def command(given: Invocation) -> None:
     result = fit(given.request, given.options, ProgressLines())
     hint_at_misplaced_options(result.run, given.option_names)
     deliver(result, given.outputs)
-    raise typer.Exit(exit_code(result.run))
+    raise typer.Exit(exit_code(result.run) or (ExitCode.SCRIPT_FAILED if result.batch is None else ExitCode.DONE))

@@ -59,6 +59,8 @@ class Outcome:
     usage: dict[str, CardUsage]
     # Where a generated script was, now that it is gone.
     generated_path: str | None
+    # The last line of the script's standard error, if that was hidden.
+    last_words: str = ""
 
 
 def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcome:
@@ -91,8 +93,15 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcom
                 family.end()
         return Outcome(
             ending, process.pid, process.wait(), exchange.traces(), read_diverted(exchange.scratch()),
-            sampler.usage if sampler else {}, generated_path,
+            sampler.usage if sampler else {}, generated_path, _last_words(exchange),
         )  # fmt: skip
+
+
+def _last_words(exchange: Exchange) -> str:
+    with contextlib.suppress(OSError), open(exchange.hidden_errors, "rb") as errors:
+        errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
+        return errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return ""
 
 
 def _no_scratch(error: OSError) -> DpdoctorError:
@@ -135,14 +144,15 @@ def _start(command: list[str], job: Job, exchange: Exchange) -> subprocess.Popen
         environment.setdefault("PYTHONHASHSEED", "0")
     quiet = subprocess.DEVNULL if job.output == "discard" else None
     try:
-        return subprocess.Popen(
-            command,
-            env=environment,
-            stdin=quiet,
-            stdout=2 if job.output == "stderr" else quiet,
-            stderr=quiet,
-            preexec_fn=_die_with_us(),
-        )
+        with open(exchange.hidden_errors, "wb") as hidden:
+            return subprocess.Popen(
+                command,
+                env=environment,
+                stdin=quiet,
+                stdout=2 if job.output == "stderr" else quiet,
+                stderr=hidden if quiet else None,
+                preexec_fn=_die_with_us(),
+            )
     except OSError as error:
         raise BadInput(f"Cannot start {command[0]}: {error.strerror}.") from None
 

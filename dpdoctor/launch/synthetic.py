@@ -58,7 +58,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-sys.path[0] = {folder!r}
+sys.path[:1] = {folders!r}
 built = importlib.import_module({module!r})
 for part in {attribute!r}.split("."):
     if not hasattr(built, part):
@@ -130,7 +130,7 @@ def synthetic_target(model: str, inputs: Sequence[str], loss: str, optimizer: st
     parsed = sorted((_parse_input(text) for text in inputs), key=lambda found: found.keyword is not None)
     names = [f"input_{number}" for number in range(1, len(parsed) + 1)]
     text = _SCRIPT.format(
-        folder=folder,
+        folders=[folder, *map(os.path.dirname, user_paths), os.getcwd()],
         module=module,
         attribute=attribute,
         missing=f"{source} has no {attribute}.",
@@ -156,7 +156,12 @@ def _locate(source: str) -> tuple[str, str, list[str]]:
         if not os.path.isfile(source):
             raise BadInput(f"There is no file {source}.", f"The folder is {os.getcwd()}.")
         path = os.path.abspath(source)
-        return os.path.dirname(path), os.path.basename(path).removesuffix(".py"), [path]
+        folder, module = os.path.split(path.removesuffix(".py"))
+        # A file in a package is imported as part of it, so that its relative imports work.
+        while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.basename(folder).isidentifier():
+            folder, package = os.path.split(folder)
+            module = f"{package}.{module}"
+        return folder, module, [path]
     top = source.partition(".")[0]
     if not top or not (os.path.exists(top) or os.path.exists(f"{top}.py") or importlib.util.find_spec(top)):
         raise BadInput(f"There is no module {source}.", "Name a file, as in net.py:build, or an installed module.")

@@ -59,6 +59,8 @@ class Ending:
             cause = sys.exc_info()[1]
             if status and cause is not None and not isinstance(cause, SystemExit):
                 self.fail(cause)
+            elif isinstance(status, str):
+                self.trace.error = ScriptError("SystemExit", status, *(frames.user_site() or (None, None)))
             original(status)
 
         @wrap(os, "_exit")

@@ -78,6 +78,7 @@ class Exchange:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.probe_files = os.path.join(folder, "probe")
+        self.hidden_errors = os.path.join(folder, "stderr")
         self.rendezvous = os.path.join(self.probe_files, "rendezvous")
 
     def scratch(self, rank: int = 0) -> str:

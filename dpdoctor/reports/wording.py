@@ -181,6 +181,9 @@ def caveats(run: Run) -> list[str]:
             f"cudnn.benchmark's trials briefly raise the peak to {format_size(spike)}{about}. They shrink when memory "
             "is short, so the figures above leave them out."
         )
+    if run.met_out_of_memory and not run.ran_out_of_memory:
+        site = next(trace.out_of_memory.site for trace in run.processes if trace.out_of_memory)
+        said.append(f"The script ran out of memory at {place_of(site)} and went on; the peaks are of what fitted.")
     if run.steps == 0 and run.script.ending == "finished":
         said.append("No training step was seen: the script made no backward pass and no optimizer step.")
     if run.script.ending == "stopped" and run.processes[0].loaders and not _saw_validation(run):

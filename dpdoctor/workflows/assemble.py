@@ -71,7 +71,7 @@ def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
     # The first to fail: the others then fail in their collectives.
     in_order = sorted(traces, key=lambda trace: trace.saved_at)
     ranks = next((trace.error for trace in in_order if trace.error and trace.error.file and trace.torch), None)
-    error = dataclasses.replace(own or ranks or _from_status(outcome.exit_status))
+    error = dataclasses.replace(own or ranks or _from_status(outcome.exit_status, outcome.last_words))
     if error.type == "KeyboardInterrupt":
         return Script(target.argv, None, "interrupted")
     if ranks is not None and own is not ranks and not any(t.gpus and t.error is own and t.steps for t in traces):
@@ -80,9 +80,9 @@ def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
     return Script(target.argv, error, "failed")
 
 
-def _from_status(status: int) -> ScriptError:
+def _from_status(status: int, last_words: str) -> ScriptError:
     if status > 0:
-        return ScriptError("SystemExit", f"exit status {status}")
+        return ScriptError("SystemExit", f"exit status {status}" + (f": {last_words}" if last_words else ""))
     name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
     return ScriptError(name, f"the process was killed: {signal.strsignal(-status)}")
 

@@ -111,7 +111,9 @@ class _Arms:
     def own_port(self, dp: Run, ranks: int) -> Run:
         """It gets the script's arguments. Whether it reads the batch as the whole or as a rank's, its work tells."""
         assert self.choices.ddp_script is not None
-        words = [self.choices.ddp_script, *self.request.words[2 if self.request.words[:1] == ["-m"] else 1 :]]
+        given = list(self.request.words)
+        script = 1 if given[:1] == ["-m"] else next((n for n, word in enumerate(given) if word.endswith(".py")), 1)
+        words = [self.choices.ddp_script, *given[script + 1 :]]
         if not _starts_its_own_ranks(self.choices.ddp_script):
             words = [
                 "-m",

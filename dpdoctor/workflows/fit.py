@@ -10,6 +10,7 @@ from dpdoctor.errors import BadInput
 from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.results import Fit, Trial
 from dpdoctor.record.run import FORMAT, Device, Run
+from dpdoctor.units import GIB
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import Bench, Progress
 from dpdoctor.workflows.targets import BATCH, Request
@@ -33,8 +34,8 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
         job = bench.job(request.target(options, each * gpus), "discard", strategy=Strategy("as-written"))
         run = runs[each] = bench.observe(job)
-        fits = ran(run)
-        if not fits and not run.ran_out_of_memory:
+        fits = ran(run) and not run.met_out_of_memory
+        if not fits and (not run.met_out_of_memory or run.script.ending == "interrupted"):
             return Fit(FORMAT, None, bench.diagnose(run, job), trials)
         # The first batch shows how many samples one unit of the script's argument stands for.
         taken = _largest_batch_taken(run) / (each * gpus)
@@ -81,6 +82,9 @@ def _cured_batch(runs: dict[int, Run], search: BatchSearch) -> int | None:
     if search.best is None or (run := runs[search.best]).outlook is None:
         return None
     top = max(run.devices, key=lambda device: device.peak_allocated_bytes)
+    if len({_room(device) // GIB for device in run.devices}) > 1:
+        # A cure moves memory between GPUs, so among unequal ones the highest peak does not tell the limit.
+        return None
     fixed = sum(row.bytes for row in top.at_peak if row.category in ("parameter", "buffer", "workspace", "gradient"))
     if not any(f.rule == "optimizer-state-on-gpu0" and f.severity == "warning" for f in run.findings):
         fixed += sum(row.bytes for row in top.at_peak if row.category == "optimizer-state")

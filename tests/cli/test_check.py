@@ -177,8 +177,24 @@ def test_secrets_and_the_environment_stay_out_of_every_file(tmp_path):
 
 
 def test_a_target_in_the_settings_can_be_a_bare_model_with_one_number_a_sample(tmp_path):
-    write_script(tmp_path, "build = lambda: nn.Sequential(nn.Linear(16, 1), nn.Flatten(0))", "net.py")
-    settings = '[tool.dpdoctor]\nbackend = "simulated"\ntargets = ["--model net.py:build --input 8x16"]\n'
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/__init__.py").write_text("WIDTH = 16")
+    source = "from . import WIDTH\nbuild = lambda: nn.Sequential(nn.Linear(WIDTH, 1), nn.Flatten(0))"
+    write_script(tmp_path, source, "models/net.py")
+    settings = '[tool.dpdoctor]\nbackend = "simulated"\ntargets = ["--model models/net.py:build --input 8x16"]\n'
     (tmp_path / "pyproject.toml").write_text(settings)
     done = dpdoctor("check", cwd=tmp_path)
-    assert done.returncode == 0 and "PASSED --model net.py:build" in done.stdout
+    assert done.returncode == 0 and "PASSED --model models/net.py:build" in done.stdout
+
+
+def test_a_script_that_skips_the_batches_that_do_not_fit_does_not_pass(tmp_path):
+    source = """
+        model = nn.DataParallel(nn.Linear(8, 8)).cuda()
+        for rows in (4, 2**24, 4):
+            try:
+                model(torch.randn(rows, 8, device="cuda")).sum().backward()
+            except torch.OutOfMemoryError:
+                pass
+    """
+    done = dpdoctor("check", "--backend", "simulated", "--gpu-memory", "200MiB", write_script(tmp_path, source))
+    assert done.returncode == 1 and "ran out of memory and went on" in done.stdout

@@ -45,3 +45,9 @@ def test_a_batch_that_the_data_set_cannot_fill_does_not_count_as_fitting(tmp_pat
     done = dpdoctor(*FIT, "--gpu-memory", "200MiB", "train.py", "{batch}", cwd=tmp_path)
     assert json.loads(done.stdout)["batch"] == 8
     assert "data set may be too small" in " ".join(done.stderr.split())
+
+
+def test_the_scripts_own_complaint_is_shown_although_its_output_is_hidden(tmp_path):
+    (tmp_path / "train.py").write_text("import argparse\nargparse.ArgumentParser().parse_args()\n")
+    done = dpdoctor(*FIT, "train.py", "--batchsize", "{batch}", cwd=tmp_path)
+    assert done.returncode == 3 and "unrecognized arguments: --batchsize 8" in " ".join(done.stderr.split())

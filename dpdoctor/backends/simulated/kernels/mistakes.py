@@ -13,6 +13,9 @@ _LABEL_TYPES = (torch.int64, torch.uint8)
 
 
 def check(signature: Signature, values: list[Any]) -> None:
+    if signature.name == "masked_fill_" and values[1].dtype != torch.bool:
+        found = values[1].type().rpartition(".")[2].removesuffix("Tensor")
+        raise RuntimeError(f"masked_fill only supports boolean masks, but got dtype {found}")
     if signature.name in ("fill_", "masked_fill_") and not isinstance(values[-1], torch.Tensor):
         # Raises if the type cannot hold the number, such as float16 and -1e9.
         torch.empty(2, dtype=values[0].dtype, device=CPU).fill_(values[-1])
