@@ -5,7 +5,6 @@ import typer
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
 from dpdoctor.errors import ExitCode
-from dpdoctor.workflows.fit import fit
 from dpdoctor.workflows.profile import exit_code
 from dpdoctor.workflows.targets import hint_at_misplaced_options
 
@@ -16,6 +15,9 @@ def command(given: Invocation) -> None:
     Put {batch} where the whole batch's size goes, as in `train.py --batch {batch}`. It simulates unless
     --backend cuda is given.
     """
+    # Imported late: it loads pandas, which `--help` and `report` can do without.
+    from dpdoctor.workflows.fit import fit
+
     result = fit(given.request, given.options, ProgressLines())
     hint_at_misplaced_options(result.run, given.option_names)
     deliver(result, given.outputs)

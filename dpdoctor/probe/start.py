@@ -30,6 +30,7 @@ def start() -> None:
     ending.launcher_pid = settings.launcher_pid
     ending.watch()
     on_failure(lambda module, error: ending.give_up(_explain(module, error)))
+    when_imported("torch", lambda torch: _attach(torch, settings, ending, exchange))
     if settings.backend == "simulated" or settings.strategy is not None:
         # Ranks that share out a loader's batches must shuffle alike, and like the other strategies.
         seeding.seed_process(0 if settings.strategy and settings.strategy.shard_loaders else _rank())
@@ -37,7 +38,6 @@ def start() -> None:
         from dpdoctor.probe.strategy import surroundings
 
         surroundings.arrange(settings.strategy, _rank(), trace)
-    when_imported("torch", lambda torch: _attach(torch, settings, ending, exchange))
 
 
 def _rank() -> int:

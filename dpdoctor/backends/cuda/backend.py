@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -124,7 +126,7 @@ class CudaBackend:
     def drain(self, last: bool) -> list[MemoryEvent]:
         if not self.started or not self._has_history:
             return []
-        snapshot = torch.cuda.memory._snapshot()
+        snapshot = _snapshot()
         # Switching the history off is what clears it.
         torch.cuda.memory._record_memory_history(None)
         self._record()
@@ -146,7 +148,7 @@ class CudaBackend:
         torch._C._cuda_clearCublasWorkspaces()
         return [
             Recognition(self.moment(), device, entry["addr"], "workspace")
-            for device, entries in enumerate(torch.cuda.memory._snapshot()["device_traces"])
+            for device, entries in enumerate(_snapshot()["device_traces"])
             for entry in entries
             if entry["action"] == "free_requested"
         ]
@@ -180,6 +182,20 @@ class CudaBackend:
         if history is not None and history.saw_trials and history.peak < gpu.peak_allocated_bytes:
             gpu.benchmark_peak_bytes, gpu.peak_allocated_bytes = gpu.peak_allocated_bytes, history.peak
         return gpu
+
+
+def _snapshot() -> Any:
+    """On a thread of its own where one can be started.
+
+    Naming the stacks imports parts of torch that leave reference cycles. Made here, those would hold the script's
+    frames, and the tensors in them, until the next collection.
+    """
+    taken = []
+    thread = threading.Thread(target=lambda: taken.append(torch.cuda.memory._snapshot()))
+    with contextlib.suppress(RuntimeError):
+        thread.start()
+        thread.join()
+    return taken[0] if taken else torch.cuda.memory._snapshot()
 
 
 def _record_event(device: int) -> torch.cuda.Event:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import time
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,8 +23,9 @@ from dpdoctor.hardware import costs
 
 Tensor = torch.Tensor
 
-# A replica that makes no progress for this long is waiting for the others, as synchronised BatchNorm does.
-_STALLED_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+# For a replica that is held by a bare lock, which cannot be told from one long op.
+_STALLED_SECONDS = 10.0
 
 
 def scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, streams: Any) -> list[Tensor]:
@@ -143,9 +145,24 @@ class _ThreadInTurn(threading.Thread):
     def start(self) -> None:
         machine.clock.host += costs.REPLICA_THREAD_SECONDS
         super().start()
-        progress = None
-        while self.is_alive() and progress != (progress := machine.last_moment):
-            self.join(_STALLED_SECONDS)
+        place, since = None, time.monotonic()
+        self.join(_POLL_SECONDS)
+        while self.is_alive():
+            now, waits = self._place()
+            if now != place:
+                place, since = now, time.monotonic()
+            elif waits or time.monotonic() - since > _STALLED_SECONDS:
+                # It is waiting for the other replicas, as synchronised BatchNorm does.
+                return
+            self.join(_POLL_SECONDS)
+
+    def _place(self) -> tuple[object, bool]:
+        """Where the thread is, and whether that is in a wait. A thread that is merely slow must keep its turn."""
+        frame = sys._current_frames().get(self.ident or 0)
+        if frame is None:
+            return None, False
+        waits = frame.f_code.co_name == "wait" and frame.f_globals is vars(threading)
+        return (id(frame.f_code), frame.f_lasti, machine.last_moment), waits
 
 
 def install() -> None:
