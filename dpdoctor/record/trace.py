@@ -254,6 +254,8 @@ class Trace:
     saved_at: float = 0.0
     steps: int = 0
     error: ScriptError | None = None
+    # The error ended the thread that was training, which leaves the exit status at 0.
+    error_in_thread: bool = False
     out_of_memory: OutOfMemory | None = None
     # Why dpdoctor itself could not go on, such as an op that cannot be simulated.
     obstacle: ScriptError | None = None

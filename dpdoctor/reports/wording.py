@@ -196,7 +196,7 @@ def caveats(run: Run) -> list[str]:
             "be missing from the peak. Raise --steps."
         )
     if any(trace.ending == "running" for trace in run.processes if trace.steps or trace.rank is not None):
-        said.append("A process died without warning, so its figures end at its last saved step.")
+        said.append("A process ended before it could save its record, so its figures end at its last saved step.")
     if run.silenced:
         said.append(f"Silenced: {', '.join(dict.fromkeys(finding.rule for finding in run.silenced))}.")
     return said + run.notes

@@ -63,7 +63,7 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
 def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
     if outcome.ending != "exited":
         return Script(target.argv, None, outcome.ending)
-    if outcome.exit_status == 0:
+    if outcome.exit_status == 0 and not any(trace.error_in_thread and trace.error for trace in traces):
         return Script(target.argv, None, "finished")
     if any(trace.obstacle for trace in traces):
         return Script(target.argv, None, "obstructed")

@@ -78,7 +78,12 @@ def test_an_error_in_a_replica_keeps_its_own_traceback_and_gets_a_report(tmp_pat
 
 @pytest.mark.parametrize(
     ("ending", "code", "kind"),
-    [("os._exit(7)", 3, "SystemExit"), ("os.kill(os.getpid(), 11)", 3, "SIGSEGV"), ("sys.exit(0)", 0, None)],
+    [
+        ("os._exit(7)", 3, "SystemExit"),
+        ("os.kill(os.getpid(), 11)", 3, "SIGSEGV"),
+        ("sys.exit(0)", 0, None),
+        (f"import threading\nthreading.Thread(target=lambda: ({STEP}, 1 / 0)).start()", 3, "ZeroDivisionError"),
+    ],
 )
 def test_abrupt_endings_still_give_a_report(tmp_path, ending, code, kind):
     script = write_script(tmp_path, f"import os, sys\n{MODEL}for step in range(3):\n    {STEP}\n{ending}")

@@ -39,7 +39,7 @@ class _Router:
             result = as_written(module, *args, **kwargs) if port is None else port(*args, **kwargs)
         finally:
             self._inside.call = False
-        if trains and module.training:
+        if trains:
             session.shielded(self._count_samples)(module, args, kwargs)
         return result
 

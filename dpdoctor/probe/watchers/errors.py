@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +30,13 @@ def watch(session: Session, inspector: Inspector, examiners: Sequence[Callable[[
     def examine(error: BaseException | None) -> None:
         for examiner in (note_backward_root, *examiners) if isinstance(error, Exception) else ():
             session.shielded(examiner)(error)  # type: ignore[arg-type]
+
+    @wrap(threading, "excepthook")
+    def thread_failed(original: Any, failure: Any) -> None:
+        if threading.get_ident() == session.driver_thread and failure.exc_type is not SystemExit:
+            session.shielded(session.ending.fail)(failure.exc_value)
+            session.trace.error_in_thread = True
+        original(failure)
 
     @wrap(sys, "exit")
     def examine_the_cause(original: Any, status: object = None) -> None:
