@@ -27,7 +27,7 @@ from collections.abc import Iterator
 from dpdoctor.analysis import names
 from dpdoctor.analysis.checkpoints import load_on_host, loaded_at, own_devices, strays
 from dpdoctor.analysis.room import demand_of
-from dpdoctor.analysis.timeline import Blocks, Change
+from dpdoctor.analysis.timeline import NEVER, Blocks, Change, freed_by
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -76,6 +76,26 @@ def _at_home(own: _Own) -> Change:
     return change
 
 
+def _like_with_like(cure: Change, evidence: Evidence, device: int) -> Change:
+    """On real GPUs, chance decides which ranks still hold their first bucket in the second step.
+
+    If this GPU's own rank was lucky, the other ranks' bad luck must not eat into the saving.
+    """
+    run = evidence.run
+    owners = [process for process, own in own_devices(run, evidence.timeline).items() if device in own]
+    peak_ticks = {process: run.processes[process].gpus[device].peak_tick for process in owners}
+
+    def change(blocks: Blocks) -> Blocks:
+        blocks = cure(blocks)
+        buckets = blocks["category"] == "ddp-bucket"
+        rebuilt = blocks["process"].map(blocks[buckets & (blocks["step"] == 2)].groupby("process")["born"].min())
+        lingering = buckets & (blocks["born"] < rebuilt) & blocks["died"].between(rebuilt, NEVER - 1)
+        in_the_peak = lingering & (blocks["died"] > blocks["process"].map(peak_ticks).astype(float))
+        return blocks if in_the_peak.any() else freed_by(blocks, lingering, rebuilt)
+
+    return change
+
+
 def _context_bytes(evidence: Evidence) -> int:
     return MODELS[evidence.run.setup.gpu_model].context_bytes
 
@@ -83,6 +103,7 @@ def _context_bytes(evidence: Evidence) -> int:
 def _diagnose(evidence: Evidence, stray: Blocks, cause: str, fix: str, cure: Change) -> Iterator[Diagnosis]:
     stray = max((group for _, group in stray.groupby("device")), key=lambda group: group["size"].sum())
     held = [demand_of(group.assign(per_row=0.0)).peak(0) for _, group in stray.groupby("process")]
+    cure = _like_with_like(cure, evidence, int(stray["device"].iloc[0]))
     contexts = len(held) * _context_bytes(evidence)
     severity = evidence.memory_severity(max(0, evidence.timeline.saving(cure)) + contexts) or "note"
     device = evidence.device(int(stray["process"].iloc[0]), int(stray["device"].iloc[0]))

@@ -105,7 +105,7 @@ def test_guessed_shapes_block_a_verdict_and_the_same_input_gives_the_same_figure
         model(torch.randn(16000 + 2 * random.randrange(500) + 2 * hash("a") % 100, 1024)).sum().backward()
     """
     write_script(tmp_path, source)
-    check = ["check", "--backend", "simulated", "--gpus", 2, "--json", "-"]
+    check = ["check", "--backend", "simulated", "--gpus", 2, "--gpu-model", "h200", "--json", "-"]
     strict, lenient = (dpdoctor(*check, *more, "train.py", cwd=tmp_path) for more in ([], ["--allow-guesses"]))
     assert (strict.returncode, lenient.returncode) == (4, 0)
     assert "made-up values decided" in strict.stderr and "train.py:9" in strict.stderr

@@ -1,5 +1,16 @@
+import gzip
+import json
+
+import pytest
+
+from dpdoctor.analysis.devices import merge_devices
+from dpdoctor.record.basics import Site
+from dpdoctor.record.codec import decode
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Block
+from dpdoctor.rules.engine import diagnose
 from tests.rules.curing import assert_cured, line_text, memory_rules, on_ranks, run_source, swap
-from tests.support import MIB
+from tests.support import DATA, MIB, finding
 
 RULE = "ranks-use-gpu0"
 
@@ -35,3 +46,16 @@ def test_a_stray_table_and_a_checkpoint_are_each_blamed_once(tmp_path):
     assert abs(before.outlook.peak_allocated_bytes - after.highest_peak) < 4 * MIB
     table.saves_bytes += checkpoint.saves_bytes
     assert_cured(before, after, RULE)
+
+
+def test_the_saving_is_the_same_whichever_ranks_happened_to_keep_their_first_bucket():
+    """In this recording from a real GPU, rank 2 alone had let go of it by the second step's peak."""
+    saved = json.loads(gzip.decompress((DATA / "runs" / "format1_cuda_ddp.json.gz").read_bytes()))
+    for victim in (0, 2):
+        run = decode(Run, saved)
+        intruder = run.processes[1]
+        intruder.blocks.append(Block(victim, 300 * MIB, 300 * MIB, 0, None, "checkpoint", 0, site=Site("a.py", 1)))
+        intruder.gpus[victim].peak_allocated_bytes, intruder.gpus[victim].peak_tick = 300 * MIB, 0
+        run.devices, run.findings = merge_devices(run.processes), []
+        diagnose(run)
+        assert finding(run, RULE).saves_bytes == pytest.approx(300 * MIB, abs=MIB)
