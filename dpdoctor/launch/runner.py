@@ -11,8 +11,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,18 +21,14 @@ from dpdoctor.launch.family import Family
 from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
+from dpdoctor.launch.watch import Ending, Interrupts, Watch
 from dpdoctor.record.cards import CardUsage
-from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, Status
+from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings
 from dpdoctor.record.trace import Trace
 from dpdoctor.record.writes import DivertedWrite, read_diverted, read_temporary
 
-Ending = Literal["exited", "stopped", "interrupted", "timed-out"]
 Output = Literal["inherit", "stderr", "discard"]
 
-_POLL_SECONDS = 0.03
-# For the other ranks to reach the step at which one has stopped, and for an interrupted script to unwind.
-_STRAGGLER_SECONDS = 20.0
-_UNWINDING_SECONDS = 5.0
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -64,7 +58,7 @@ class Outcome:
 
 
 def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcome:
-    with _run_folder(job.settings.copies) as exchange, _Interrupts() as interrupts:
+    with _run_folder(job.settings.copies) as exchange, Interrupts() as interrupts:
         command, generated_path = job.target.command, None
         try:
             exchange.create(job.settings)
@@ -88,7 +82,7 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcom
             process = _start(command, job, exchange)
             family = Family(process.pid, exchange.folder)
             try:
-                ending = _Watch(process, family, exchange, sampler, on_step).until_over(job.timeout, interrupts)
+                ending = Watch(process, family, exchange, sampler, on_step).until_over(job.timeout, interrupts)
             finally:
                 family.end()
         return Outcome(
@@ -163,83 +157,3 @@ def _die_with_us() -> Callable[[], None] | None:
         return None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-
-
-class _Interrupts:
-    """Counts Ctrl-C and SIGTERM instead of raising, so that cleaning up cannot itself be cut short."""
-
-    def __enter__(self) -> _Interrupts:
-        self.count = 0
-        self.from_terminal = False
-        self._previous = {}
-        if threading.current_thread() is threading.main_thread():
-            for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-                number = getattr(signal, name, None)
-                if number is not None and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
-                    self._previous[number] = signal.signal(number, self._note)
-        return self
-
-    def _note(self, number: int, frame: object) -> None:
-        self.count += 1
-        self.from_terminal = number == signal.SIGINT and _in_foreground()
-
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-
-
-@dataclass
-class _Watch:
-    process: subprocess.Popen[bytes]
-    family: Family
-    exchange: Exchange
-    sampler: Sampler | None
-    on_step: Callable[[int], object]
-
-    def until_over(self, timeout: float | None, interrupts: _Interrupts) -> Ending:
-        started, first_stop, steps, polls = time.monotonic(), None, 0, 0
-        while not self._exits_within(_POLL_SECONDS) and not interrupts.count:
-            if polls % 16 == 0:
-                pids = self.family.update()
-                if self.sampler:
-                    self.sampler.our_pids = pids
-            polls += 1
-            statuses, now = self.exchange.statuses(), time.monotonic()
-            if (latest := max((status.steps for status in statuses), default=0)) > steps:
-                self.on_step(steps := latest)
-            if any(status.state == "stopped" for status in statuses):
-                first_stop = first_stop or now
-                if not any(map(self._is_training, statuses)) or now - first_stop > _STRAGGLER_SECONDS:
-                    return "stopped"
-            if timeout is not None and now - started > timeout:
-                self._interrupt(interrupts)
-                return "timed-out"
-        if not interrupts.count:
-            return "exited"
-        self._interrupt(interrupts)
-        return "interrupted"
-
-    def _is_training(self, status: Status) -> bool:
-        is_rank = status.steps > 0 or status.is_rank
-        return status.state == "running" and is_rank and self.family.is_alive(status.pid)
-
-    def _interrupt(self, interrupts: _Interrupts) -> None:
-        # Ctrl-C has reached the script too, and a second signal would cut its unwinding short.
-        if not interrupts.from_terminal and not self._exits_within(0.3):
-            for pid in {self.process.pid, *(s.pid for s in self.exchange.statuses() if self._is_training(s))}:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGINT)
-        deadline, seen = time.monotonic() + _UNWINDING_SECONDS, interrupts.count
-        while time.monotonic() < deadline and interrupts.count == seen and not self._exits_within(_POLL_SECONDS):
-            pass
-
-    def _exits_within(self, seconds: float) -> bool:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(seconds)
-        return self.process.returncode is not None
-
-
-def _in_foreground() -> bool:
-    with contextlib.suppress(OSError, AttributeError):
-        return os.tcgetpgrp(2) == os.getpgrp()
-    return False
