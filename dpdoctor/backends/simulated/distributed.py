@@ -215,6 +215,9 @@ def install() -> None:
     # It would warn that it has no timer for this back end.
     wrap(torch._C._distributed_c10d.Logger, "set_runtime_stats_and_log")(lambda *_: None)
     wrap(c10d, "is_nccl_available", dist)(lambda _: True)
+    # The flight recorder of torch 2.16 needs a C++ back end behind the group.
+    if hasattr(c10d, "_maybe_attach_flight_recorder"):
+        wrap(c10d, "_maybe_attach_flight_recorder")(lambda *_: None)
 
     @wrap(torch.nn.parallel.DistributedDataParallel, "__init__")
     def build(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
