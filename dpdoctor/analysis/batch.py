@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
@@ -28,7 +28,7 @@ def torch_chunks(rows: int, gpus: int) -> list[int]:
     return [min(size, rows - start) for start in range(0, rows, size)]
 
 
-def as_sum(chunks: list[int]) -> str:
+def as_sum(chunks: Iterable[int]) -> str:
     return " + ".join(map(str, chunks))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -95,16 +95,6 @@ def sizes_named(message: str) -> list[int]:
         r"(dimension|dim|cuda:|mat|batch|number|tensor|argument #?|hidden\[)\s?\d+|\d+-?[Dd]\b", "", message
     )
     return [int(number) for number in re.findall(r"\d+", without_places)]
-
-
-def split_sizes(rows: int, gpus: int) -> list[int]:
-    """As `Tensor.chunk` divides a batch."""
-    size = max(1, -(-rows // gpus))
-    return [min(size, rows - start) for start in range(0, rows, size)]
-
-
-def added_up(sizes: Iterable[int]) -> str:
-    return " + ".join(map(str, sizes))
 
 
 def under_trainer(trace: Trace) -> bool:

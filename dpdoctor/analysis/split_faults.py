@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from dpdoctor.analysis.inspected import Inspected, is_device_error, sizes_named, split_sizes
+from dpdoctor.analysis.batch import torch_chunks
+from dpdoctor.analysis.inspected import Inspected, is_device_error, sizes_named
 from dpdoctor.record.basics import Shape
 from dpdoctor.record.passes import Result, SequenceLayer, SplitTensor, WholeArgument
 
@@ -85,7 +86,7 @@ def cut_tensor(each: Inspected) -> Cut | None:
     if batch is None or cut_along_time(each) or _list_of_samples(each):
         return None
     tensors = [tensor for tensor in each.seen.tensors if tensor.chunks]
-    fewest = min(tensors, key=lambda tensor: len(split_sizes(each.rows(tensor), each.seen.gpus or 1)))
+    fewest = min(tensors, key=lambda tensor: len(torch_chunks(each.rows(tensor), each.seen.gpus or 1)))
     for tensor in tensors:
         if sum(tensor.chunks) < each.rows(tensor) and (tensor is batch or not _is_one_for_each_gpu(each, tensor)):
             return Cut(fewest, _kind(each, fewest), tensor) if fewest is not tensor else None

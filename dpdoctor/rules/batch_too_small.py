@@ -23,7 +23,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, added_up, inspected, split_sizes, under_trainer
+from dpdoctor.analysis.batch import as_sum, torch_chunks
+from dpdoctor.analysis.inspected import Inspected, inspected, under_trainer
 from dpdoctor.analysis.rewriting import PassCode, unparsed, with_keyword
 from dpdoctor.analysis.split_faults import starved_replica
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -38,7 +39,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             rows = sum(each.chunks)
             is_last = rows == _last_batch(each)
             start = f"The last batch, of {rows}," if is_last else f"A batch of {rows}"
-            message = f"{start} is split {added_up(each.chunks)}. {_consequence(each, had)}"
+            message = f"{start} is split {as_sum(each.chunks)}. {_consequence(each, had)}"
             yield Diagnosis("error", each.seen.site, message, _drop_last(each) if is_last else _fill(each, had))
         elif each.seen.failure is None:
             yield from _foresee(each)
@@ -57,7 +58,7 @@ def _foresee(each: Inspected) -> Iterator[Diagnosis]:
         return
     if seen.loader in each.trace.observations.finished_loaders:
         return
-    chunks = split_sizes(rows, seen.gpus)
+    chunks = torch_chunks(rows, seen.gpus)
     only_settings = seen.keywords and all(tensor.path.startswith("args") for tensor in seen.tensors)
     if len(chunks) < seen.gpus and only_settings:
         had = "none"
@@ -67,7 +68,7 @@ def _foresee(each: Inspected) -> Iterator[Diagnosis]:
         return
     message = (
         f"The first epoch will end in an error, unless the script skips short batches. {loader.samples:,} samples in "
-        f"batches of {loader.batch_size} leave a last batch of {rows}, split {added_up(chunks)}. "
+        f"batches of {loader.batch_size} leave a last batch of {rows}, split {as_sum(chunks)}. "
         f"{_consequence(each, had)}"
     )
     yield Diagnosis("warning", seen.site, message, _drop_last(each), basis="predicted")
@@ -95,7 +96,7 @@ def _drop_last(each: Inspected) -> str:
 def _fill(each: Inspected, had: str) -> str:
     gpus, rows = each.seen.gpus or len(each.chunks), sum(each.chunks)
     size = max(2 if had == "one" else 1, -(-rows // gpus)) * gpus
-    advice = f"# Use a batch of {size}, which is split {added_up(split_sizes(size, gpus))}."
+    advice = f"# Use a batch of {size}, which is split {as_sum(torch_chunks(size, gpus))}."
     code, names = PassCode(each), each.seen.parameter_names
     if had == "none" and code.call is not None and code.statement is not None:
         call = code.call

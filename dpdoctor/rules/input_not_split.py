@@ -21,7 +21,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, added_up, inspected
+from dpdoctor.analysis.batch import as_sum
+from dpdoctor.analysis.inspected import Inspected, inspected
 from dpdoctor.analysis.rewriting import PassCode
 from dpdoctor.analysis.split_faults import Unsplit, unsplit_argument
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -44,11 +45,11 @@ def _about_list(each: Inspected, found: Unsplit, code: PassCode) -> tuple[str, s
     message = f"`{name}` is a {argument.type} of {argument.length}, and all {replicas} replicas get all of it. "
     if argument.read_from_start:
         message += (
-            f"The rows are split {added_up(each.chunks)}, and each replica reads the {argument.type} from its start, "
+            f"The rows are split {as_sum(each.chunks)}, and each replica reads the {argument.type} from its start, "
             f"so {sum(each.chunks[1:])} of the {argument.length} samples are paired with another sample's entry."
         )
     elif each.crash:
-        message += f"The rows are split {added_up(each.chunks)}, so the two no longer match, and the replica fails."
+        message += f"The rows are split {as_sum(each.chunks)}, so the two no longer match, and the replica fails."
     else:
         message += f"Each returns {argument.length} rows, so {replicas * (argument.length or 0)} come back."
     if argument.item_type in ("int", "float", "bool"):

@@ -23,7 +23,8 @@ import math
 import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, added_up, inspected
+from dpdoctor.analysis.batch import as_sum
+from dpdoctor.analysis.inspected import Inspected, inspected
 from dpdoctor.analysis.rewriting import PassCode, source_at
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Trace
@@ -40,7 +41,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         if any(all(shape and math.prod(shape.sizes) == 1 for shape in result.shapes) for result in each.seen.results):
             site = Site(error.file, error.line) if error.file and error.line else each.seen.site
             message = (
-                f"Each of the {replicas} replicas returns its own loss, for {added_up(each.chunks) or 'its'} samples, "
+                f"Each of the {replicas} replicas returns its own loss, for {as_sum(each.chunks) or 'its'} samples, "
                 f"and gather makes a vector of {replicas}. This line needs a single number."
             )
             yield Diagnosis("error", site, message, _fix(each, site))

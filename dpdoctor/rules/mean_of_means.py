@@ -26,7 +26,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, added_up, inspected, under_trainer
+from dpdoctor.analysis.batch import as_sum
+from dpdoctor.analysis.inspected import Inspected, inspected, under_trainer
 from dpdoctor.analysis.rewriting import PassCode
 from dpdoctor.record.passes import Result
 from dpdoctor.record.run import Severity
@@ -49,7 +50,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             what = "samples" if by_rows else "values" if result.ignored_target is None else "targets"
             ratio = max(counts) / min(counts)
             message = (
-                f"The replicas return means over {added_up(each.chunks if by_rows else counts)} {what}, and these get "
+                f"The replicas return means over {as_sum(each.chunks if by_rows else counts)} {what}, and these get "
                 f"equal weight in the loss. So one of the {what} on the emptiest GPU counts {ratio:.2f} times as much "
                 f"as one on the fullest, and the gradients differ from one GPU's."
             )

@@ -22,7 +22,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, added_up, inspected, split_sizes
+from dpdoctor.analysis.batch import as_sum, torch_chunks
+from dpdoctor.analysis.inspected import Inspected, inspected
 from dpdoctor.analysis.rewriting import PassCode
 from dpdoctor.analysis.split_faults import Cut, cut_tensor
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -48,12 +49,12 @@ def _message(each: Inspected, cut: Cut, code: PassCode) -> str:
         rows = each.rows(victim)
         return (
             f"{whole} falls into {counted(len(tensor.chunks), 'piece')}, and `{code.name(victim.path)}` into "
-            f"{added_up(split_sizes(rows, each.seen.gpus))}. The pieces left over are dropped, so "
+            f"{as_sum(torch_chunks(rows, each.seen.gpus))}. The pieces left over are dropped, so "
             f"{rows - sum(victim.chunks)} of its {rows} rows reach no GPU."
         )
     what = "has its batch in dimension 1" if cut.kind == "state" else "has no batch dimension"
     return (
-        f"{whole} {what}, yet it is cut along dimension {each.seen.dim} like the batch ({added_up(each.chunks)}). "
+        f"{whole} {what}, yet it is cut along dimension {each.seen.dim} like the batch ({as_sum(each.chunks)}). "
         f"A replica gets {format_shape(each.piece(tensor))}"
         + (", and fails on it." if each.crash else ", and computes with only that part.")
     )

@@ -23,7 +23,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, added_up, inspected, split_sizes
+from dpdoctor.analysis.batch import as_sum, torch_chunks
+from dpdoctor.analysis.inspected import Inspected, inspected
 from dpdoctor.analysis.rewriting import PassCode, with_keyword
 from dpdoctor.analysis.split_faults import cut_along_time, joined_along_time
 from dpdoctor.record.passes import Result
@@ -40,11 +41,11 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         if (cut := cut_along_time(each)) is None:
             continue
         batch, layer = cut
-        chunks = split_sizes(each.rows(batch), each.seen.gpus or len(batch.chunks))
+        chunks = torch_chunks(each.rows(batch), each.seen.gpus or len(batch.chunks))
         code, dim = PassCode(each), each.seen.dim
         message = (
             f"`{code.name(batch.path)}` ({format_shape(batch.shape.sizes)}) is cut along dimension {dim} into "
-            f"{added_up(chunks)}, and that is time: `{layer.path}` ({layer.type}, batch_first="
+            f"{as_sum(chunks)}, and that is time: `{layer.path}` ({layer.type}, batch_first="
             f"{layer.batch_first}) runs {layer.steps} steps of all {layer.batch} sequences on each GPU. No context "
             f"crosses from one stretch to the next."
         )

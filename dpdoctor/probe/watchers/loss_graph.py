@@ -38,16 +38,16 @@ class LossGraph:
 
     def describe(self, node: Any, output: Transfer) -> None:
         above = self._above(node)
-        output.loss_ops = list(dict.fromkeys(map(_op, above)))
+        output.loss_ops = list(dict.fromkeys(map(op_of, above)))
         # A layer outside the wrapper. A learned scale or a weight penalty is not one.
         output.feeds_parameters |= any(_is_weight(source) for found in above for source in _sources(found))
         for found in above:
             reduction = getattr(found, "_saved_reduction", None)
-            if _op(found) == "Mean" or reduction == _MEAN:
+            if op_of(found) == "Mean" or reduction == _MEAN:
                 output.loss_reduction = "mean"
-            elif (_op(found) == "Sum" or reduction == _SUM) and output.loss_reduction is None:
+            elif (op_of(found) == "Sum" or reduction == _SUM) and output.loss_reduction is None:
                 output.loss_reduction = "sum"
-            if _op(found).startswith("NllLoss") and reduction == _MEAN:
+            if op_of(found).startswith("NllLoss") and reduction == _MEAN:
                 # Some versions hand a negative index over as an unsigned number.
                 output.ignored_target = (found._saved_ignore_index + 2**63) % 2**64 - 2**63
                 output.weighs_classes = getattr(found._raw_saved_weight, "data", None) is not None
@@ -70,7 +70,7 @@ class LossGraph:
         return found[1:]
 
 
-def _op(node: Any) -> str:
+def op_of(node: Any) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 

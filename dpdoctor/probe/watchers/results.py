@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dpdoctor.backends.tensors import shape_of
+from dpdoctor.probe.watchers.loss_graph import op_of
 from dpdoctor.record.passes import Result
 
 _MOST_RESULTS = 32
@@ -68,7 +69,7 @@ def _means(node: Any, factor: float, depth: int, may_read_values: bool) -> Itera
     """The means that a number is the sum of."""
     if node is None or not depth:
         return
-    op, sources = _op(node), [source for source, _ in node.next_functions if source is not None]
+    op, sources = op_of(node), [source for source, _ in node.next_functions if source is not None]
     if op == "Mean":
         yield _Mean(math.prod(node._saved_self_sym_sizes), factor)
     elif getattr(node, "_saved_reduction", None) == _MEAN:
@@ -77,7 +78,7 @@ def _means(node: Any, factor: float, depth: int, may_read_values: bool) -> Itera
         for source in sources:
             yield from _means(source, factor, depth - 1, may_read_values)
     elif op in ("Mul", "Div") and len(sources) == 1:
-        divides_a_sum = op == "Div" and _op(sources[0]) == "Sum"
+        divides_a_sum = op == "Div" and op_of(sources[0]) == "Sum"
         constant = _saved(node, "other" if node.next_functions[0][0] is not None else "self")
         if constant is None or constant.numel() != 1 or (constant.is_cuda and not (divides_a_sum and may_read_values)):
             return
@@ -92,16 +93,12 @@ def _mean_over_targets(node: Any, factor: float, may_read_values: bool) -> _Mean
     targets = _saved(node, "target")
     if targets is None:
         return _Mean(0, factor)
-    if may_read_values and _op(node).startswith("NllLoss") and targets.is_contiguous():
+    if may_read_values and op_of(node).startswith("NllLoss") and targets.is_contiguous():
         # Some versions hand a negative index over as an unsigned number.
         ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63
         counted = int((targets.cpu() != ignored).sum())
         return _Mean(counted, factor, ignored if counted < targets.numel() else None)
     return _Mean(targets.numel(), factor)
-
-
-def _op(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
 
 
 def _saved(node: Any, name: str) -> torch.Tensor | None:
