@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 
 import dpdoctor
-from dpdoctor.cli import check, compare, fit, profile, report, rules
+from dpdoctor.cli import check, compare, fit, fix, profile, report, rules
 from dpdoctor.cli.invocation import with_run_options
 from dpdoctor.cli.output import complain
 from dpdoctor.cli.target import TargetCommand
 from dpdoctor.errors import DpdoctorError, ExitCode
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name, _module in {"profile": profile, "compare": compare, "fit": fit, "check": check}.items():
+for _name, _module in {"profile": profile, "compare": compare, "fit": fit, "fix": fix, "check": check}.items():
     app.command(_name, cls=TargetCommand, options_metavar="[OPTIONS] TARGET")(with_run_options(_module.command))
 app.command("report")(report.command)
 app.command("rules")(rules.command)

@@ -16,9 +16,9 @@ from rich.text import Text
 
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.record.files import write_whole
-from dpdoctor.record.results import Comparison, Fit
+from dpdoctor.record.results import Comparison, Fit, Repair
 from dpdoctor.record.run import Run
-from dpdoctor.reports import comparison, fit, formats, terminal
+from dpdoctor.reports import comparison, fit, formats, repair, terminal
 from dpdoctor.reports.text import as_encodable, defused, inert
 
 _WIDEST = 100
@@ -40,9 +40,12 @@ def show(parts: Iterable[RenderableType], stream: TextIO, wrap: bool = True) -> 
     write(stream, as_encodable("\n".join(map(defused, lines)), console.encoding))
 
 
-def write(stream: TextIO, text: str) -> None:
+def write(stream: TextIO, text: str | bytes) -> None:
     try:
-        stream.write(text)
+        if isinstance(text, bytes):
+            stream.buffer.write(text)
+        else:
+            stream.write(text)
         stream.flush()
     except BrokenPipeError:
         # The reader has seen enough. The run's exit code still stands.
@@ -139,12 +142,23 @@ class Outputs:
             raise failure
 
 
-def deliver(result: Run | Comparison | Fit, outputs: Outputs, with_traceback: bool = False) -> None:
+def _show_diff(patch: str, stream: TextIO) -> None:
+    """A file or a pipe gets the very bytes, so that `git apply` takes them. It skips the report that follows."""
+    if stream.isatty():
+        show(repair.diff_lines(patch), stream, wrap=False)
+    else:
+        write(stream, patch.encode("utf-8", "surrogateescape"))
+
+
+def deliver(result: Run | Comparison | Fit | Repair, outputs: Outputs, with_traceback: bool = False) -> None:
     with outputs.saving(lambda name: formats.text_of(result, name)):
         width = _console(outputs.screen).width
         if isinstance(result, Comparison):
             show(comparison.render(result, width), outputs.screen)
         elif isinstance(result, Fit):
             show(fit.render(result, width), outputs.screen)
+        elif isinstance(result, Repair):
+            _show_diff(result.patch, outputs.screen)
+            show(repair.render(result, width), outputs.screen)
         else:
             show(terminal.render(result, width, with_traceback), outputs.screen)

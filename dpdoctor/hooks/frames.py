@@ -60,6 +60,17 @@ def user_site() -> Site | None:
     return None if frame is None else first_user_site([(frame.f_code.co_filename, frame.f_lineno)])
 
 
+def user_stack() -> list[Site]:
+    """The user's lines on this thread's stack, from the innermost out."""
+    sites = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if path := user_file(frame.f_code.co_filename):
+            sites.append(Site(path, frame.f_lineno or 0))
+        frame = frame.f_back
+    return sites
+
+
 def first_user_site(lines: Iterable[tuple[str, int]]) -> Site | None:
     for filename, line in lines:
         path = user_file(filename)

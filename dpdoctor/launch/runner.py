@@ -24,6 +24,7 @@ from dpdoctor.launch.target import Target
 from dpdoctor.launch.watch import Ending, Interrupts, Watch
 from dpdoctor.record.cards import CardUsage
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings
+from dpdoctor.record.proof import Answers
 from dpdoctor.record.trace import Trace
 from dpdoctor.record.writes import DivertedWrite, read_diverted, read_temporary
 
@@ -55,6 +56,7 @@ class Outcome:
     generated_path: str | None
     # The last line of the script's standard error, if that was hidden.
     last_words: str = ""
+    answers: list[Answers] = field(default_factory=list)
 
 
 def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcome:
@@ -87,7 +89,7 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcom
                 family.end()
         return Outcome(
             ending, process.pid, process.wait(), exchange.traces(), read_diverted(exchange.scratch()),
-            sampler.usage if sampler else {}, generated_path, _last_words(exchange),
+            sampler.usage if sampler else {}, generated_path, _last_words(exchange), exchange.answers(),
         )  # fmt: skip
 
 
@@ -133,7 +135,7 @@ def _start(command: list[str], job: Job, exchange: Exchange) -> subprocess.Popen
     boot = str(Path(__file__).with_name("boot"))
     search_path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, **job.environment, "PYTHONPATH": search_path, FOLDER_VARIABLE: exchange.folder}
-    if job.settings.backend == "simulated":
+    if job.settings.is_seeded:
         # The order of a set of strings can decide the order of allocations.
         environment.setdefault("PYTHONHASHSEED", "0")
     quiet = subprocess.DEVNULL if job.output == "discard" else None

@@ -20,6 +20,7 @@ from dpdoctor.errors import ExitCode
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.record.exchange import Exchange, Status
+from dpdoctor.record.proof import Answers
 from dpdoctor.record.trace import ScriptError, Trace
 
 _LONGEST_MESSAGE = 20_000
@@ -39,6 +40,8 @@ class Ending:
         self.gather: Callable[[bool], None] = lambda last: None
         # The first error that torch caught in another thread in order to raise a copy in the caller's.
         self.relayed: ScriptError | None = None
+        # Saved beside the trace, in the runs that `fix` makes for itself.
+        self.answers: Answers | None = None
         self.launcher_pid: int | None = None
         self._exchange = exchange
         self._owner = os.getpid()
@@ -87,6 +90,9 @@ class Ending:
             try:
                 if self._exchange is not None:
                     self._exchange.write_trace(trace)
+                    if last and self.answers is not None:
+                        self.answers.rank = trace.rank
+                        self._exchange.write_answers(trace.pid, self.answers)
             except OSError as error:
                 print(f"dpdoctor: cannot save its record: {error.strerror}", file=sys.stderr)
             self.announce()

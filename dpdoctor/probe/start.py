@@ -13,6 +13,7 @@ from dpdoctor.hooks.imports import on_failure, when_imported
 from dpdoctor.probe import guard, seeding
 from dpdoctor.probe.ending import Ending, new_trace
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
+from dpdoctor.record.proof import Answers, Experiment
 
 
 def start() -> None:
@@ -31,7 +32,11 @@ def start() -> None:
     ending.watch()
     on_failure(lambda module, error: ending.give_up(_explain(module, error)))
     when_imported("torch", lambda torch: _attach(torch, settings, ending, exchange))
-    if settings.backend == "simulated" or settings.strategy is not None:
+    if settings.experiment is not None:
+        from dpdoctor.probe.experiment import sources
+
+        sources.substitute(settings.experiment)
+    if settings.is_seeded:
         # Ranks that share out a loader's batches must shuffle alike, and like the other strategies.
         seeding.seed_process(0 if settings.strategy and settings.strategy.shard_loaders else _rank())
     if settings.strategy is not None:
@@ -66,3 +71,16 @@ def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exc
         routing.install(session, settings.strategy, _rank(), exchange.rendezvous)
         if settings.strategy.shard_loaders:
             sharding.install(_rank(), settings.strategy.ranks)
+    if settings.experiment is not None:
+        _begin_experiment(settings.experiment, ending)
+
+
+def _begin_experiment(experiment: Experiment, ending: Ending) -> None:
+    from dpdoctor.probe.experiment import conditions, survey, values
+
+    ending.answers = answers = Answers()
+    if experiment.surveyed:
+        survey.install(answers.sights)
+    if experiment.conditions is not None:
+        conditions.impose(experiment.conditions, answers.values)
+        values.record(answers.values)

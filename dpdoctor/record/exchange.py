@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.record import codec
 from dpdoctor.record.files import to_json, write_whole
+from dpdoctor.record.proof import Answers, Experiment
 from dpdoctor.record.run import Backend
 from dpdoctor.record.trace import Trace
 
@@ -53,6 +54,7 @@ class Settings:
     # Files under these count as the user's even inside site-packages.
     user_paths: list[str] = field(default_factory=list)
     strategy: Strategy | None = None
+    experiment: Experiment | None = None
     launcher_pid: int = field(default_factory=os.getpid)
     # The rest is for simulated GPUs only.
     gpus: int = 0
@@ -60,6 +62,11 @@ class Settings:
     visible_at_launch: str | None = None
     unlimited: bool = False
     real_values: bool = False
+
+    @property
+    def is_seeded(self) -> bool:
+        """Runs that are predicted, or set beside each other, must repeat."""
+        return self.backend == "simulated" or self.strategy is not None or self.experiment is not None
 
     @property
     def copies(self) -> int:
@@ -99,6 +106,12 @@ class Exchange:
 
     def write_trace(self, trace: Trace) -> None:
         self._write(f"{trace.pid}.trace", trace)
+
+    def write_answers(self, pid: int, answers: Answers) -> None:
+        self._write(f"{pid}.answers", answers)
+
+    def answers(self) -> list[Answers]:
+        return [self._read(Answers, name) for name in self._names(".answers")]
 
     def statuses(self) -> list[Status]:
         return [self._read(Status, name) for name in self._names(".status")]

@@ -9,7 +9,7 @@ from typing import Any
 
 from dpdoctor.errors import BadInput
 from dpdoctor.record import codec
-from dpdoctor.record.results import STRATEGIES, Comparison, Fit
+from dpdoctor.record.results import STRATEGIES, Comparison, Fit, Repair
 from dpdoctor.record.run import FORMAT, Run
 
 
@@ -41,10 +41,10 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     saved = load(path)
     if isinstance(saved, Comparison):
         raise BadInput(f"{path} holds a comparison, not one run.", f"Show it with `dpdoctor report {path}`.")
-    return saved.run if isinstance(saved, Fit) else saved
+    return saved.run if isinstance(saved, Fit) else saved.after if isinstance(saved, Repair) else saved
 
 
-def load(path: str | os.PathLike[str]) -> Run | Comparison | Fit:
+def load(path: str | os.PathLike[str]) -> Run | Comparison | Fit | Repair:
     way_out = "Make one with `dpdoctor profile --json FILE`."
     try:
         with open(path, "rb") as file:
@@ -54,17 +54,20 @@ def load(path: str | os.PathLike[str]) -> Run | Comparison | Fit:
     except (ValueError, RecursionError):
         raise BadInput(f"{path} is not a run file: it is not JSON, or it was cut short.", way_out) from None
     version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1 or not {"backend", "runs", "run"} & data.keys():
+    if type(version) is not int or version < 1 or not {"backend", "runs", "run", "patch"} & data.keys():
         raise BadInput(f"{path} is JSON, but not a run file.", way_out)
     if version > FORMAT:
         raise BadInput(f"{path} has format {version}, and this dpdoctor reads up to {FORMAT}.", "Upgrade dpdoctor.")
     try:
-        saved: Run | Comparison | Fit
+        saved: Run | Comparison | Fit | Repair
         if "runs" in data:
             saved = codec.decode(Comparison, data)
             runs = list(saved.runs.values())
             if not runs or not saved.arms.keys() <= saved.runs.keys() <= STRATEGIES.keys():
                 raise codec.Malformed(f"should be among {', '.join(STRATEGIES)}", "runs")
+        elif "patch" in data:
+            saved = codec.decode(Repair, data)
+            runs = [saved.before, saved.after]
         elif "run" in data:
             saved = codec.decode(Fit, data)
             runs = [saved.run]

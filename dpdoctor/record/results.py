@@ -1,8 +1,9 @@
-"""What `compare`, `fit` and `check` make of their runs."""
+"""What `compare`, `fit`, `fix` and `check` make of their runs."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from dpdoctor.errors import ExitCode, gravest
 from dpdoctor.record.run import Run
@@ -69,6 +70,38 @@ class Fit:
     cured_batch: int | None = None
     # Memory hardly grows with the batch, so no limit was found.
     unbounded: bool = False
+
+
+@dataclass
+class Attempt:
+    """What came of patching one finding. Its line is that in the files as the earlier patches left them."""
+
+    rule: str
+    file: str | None
+    line: int | None
+    outcome: Literal["proved", "unsafe", "unverified", "refused"]
+    peak_before_bytes: int
+    peak_after_bytes: int | None = None
+    applied: bool = False
+    summary: str | None = None
+    # What the runs with real values showed.
+    proof: str | None = None
+    # Why it is not simply proved.
+    reason: str | None = None
+    patch: str | None = None
+
+
+@dataclass
+class Repair:
+    format: int
+    before: Run
+    after: Run
+    # All that was applied, as a unified diff.
+    patch: str
+    attempts: list[Attempt] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    interrupted: bool = False
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,8 @@ class Call:
     outputs: list[Transfer] = field(default_factory=list)
     # The module's mode, as set by `train()` and `eval()`.
     training: bool | None = None
+    # The user's lines that led to it, from `site` outwards.
+    stack: list[Site] = field(default_factory=list)
 
 
 @dataclass
@@ -167,6 +169,8 @@ class DirectCall:
     graphs: int = 0
     graphs_used: int = 0
     output_bytes: int = 0
+    # The user's lines that led to it, from the innermost out.
+    stack: list[Site] = field(default_factory=list)
 
 
 @dataclass
@@ -284,3 +288,7 @@ class Trace:
     calls: list[Call] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     blocks: Annotated[list[Block], COLUMNS] = field(default_factory=list)
+
+    @property
+    def all_calls(self) -> list[Call | DirectCall]:
+        return [*self.calls, *self.direct_calls]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dpdoctor.record.files import to_json
-from dpdoctor.record.results import Comparison, Fit
+from dpdoctor.record.results import Comparison, Fit, Repair
 from dpdoctor.record.run import Run
 
 
-def text_of(result: Run | Comparison | Fit, name: str) -> str:
+def text_of(result: Run | Comparison | Fit | Repair, name: str) -> str:
     if name == "json":
         return to_json(result)
     from dpdoctor.reports import html, markdown, perfetto, spreadsheet
 
+    result = result.after if isinstance(result, Repair) else result
     if name in ("html", "markdown"):
         return html.page(result) if name == "html" else markdown.markdown(result)
     if isinstance(result, Comparison):

@@ -46,7 +46,7 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
     yield heading(wording.heading(run), width)
     # What broke the script comes before the error that torch made of it.
     causes = [finding for finding in run.findings if finding.severity == "error"] if error else []
-    yield from (_finding(run, finding, width) for finding in causes)
+    yield from (finding_section(run, finding, width) for finding in causes)
     yield ending(run)
     yield traceback * with_traceback
     if causes and not run.ran_out_of_memory and not run.steps:
@@ -59,7 +59,7 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
     yield tables.totals(run)
     yield tables.chunks(run)
     yield tables.phases(run)
-    yield from (_finding(run, finding, width) for finding in run.findings if finding not in causes)
+    yield from (finding_section(run, finding, width) for finding in run.findings if finding not in causes)
     if text := wording.outlook(run):
         yield [inert(text)]
     elif not run.findings and not run.script.error:
@@ -125,19 +125,26 @@ def ending(run: Run) -> Section:
     ]
 
 
-def _finding(run: Run, finding: Finding, width: int) -> Section:
+def title_line(name: Text, place: str, gain: str, width: int) -> Text:
+    """The gain stands at the right, on a line of its own if need be."""
+    title = name + inert(f"  {place}")
+    room = width - title.cell_len - len(gain)
+    return title.append((" " * room if room >= 2 else "\n" + " " * (width - len(gain))) + gain if gain else "", "bold")
+
+
+def finding_section(run: Run, finding: Finding, width: int, why_by_hand: str = "") -> Section:
     title = inert(f"{finding.severity}[{finding.rule}]", _SEVERITY_STYLES[finding.severity])
-    title += inert(f"  {wording.place(finding.file, finding.line)}")
     gain = ""
     if finding.kind == "memory" and finding.saves_bytes:
         gain = f"frees {format_size(finding.saves_bytes)}"
     elif finding.saves_seconds:
         gain = f"saves about {format_seconds(finding.saves_seconds)} a step"
-    title.append(" " * max(2, width - title.cell_len - len(gain)) + gain if gain else "", "bold")
+    title = title_line(title, wording.place(finding.file, finding.line), gain, width)
     code = [
         _code("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in finding.fix.split("\n")
     ]
-    fix = [indented(Text("Fix:", "bold")), *code] if finding.fix else []
+    fix = [indented(Text("Fix by hand:" if why_by_hand else "Fix:", "bold")), *code] if finding.fix else []
+    fix = [indented(inert(why_by_hand)), *fix] if why_by_hand else fix
     return [title, *_source(run, finding.file, finding.line), indented(inert(finding.message)), *fix]
 
 

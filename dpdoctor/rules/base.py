@@ -53,6 +53,8 @@ class Diagnosis:
     saves_seconds: float | None = None
     # If it is not the run's own: "estimated" for whatever rests on the cost model.
     basis: Basis | None = None
+    # The wrapper that it is about, where `fix` needs to know.
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,13 @@ def find_rule(name: str) -> Rule:
     return known[name]
 
 
+def evidence_of(run: Run) -> Evidence:
+    return Evidence(run, Timeline(run), list(usages(run)))
+
+
 def diagnose(run: Run) -> None:
     """Fills in the run's findings, its outlook and its speed-up."""
-    evidence = Evidence(run, Timeline(run), list(usages(run)))
+    evidence = evidence_of(run)
     cures: list[tuple[bool, Change]] = []
     for rule in all_rules():
         with _noting_failure(run, f"The rule {rule.name}"):

@@ -66,7 +66,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         early = early[early["size"] >= tensor.bytes / 8]
         sites = sorted({site for _, site in inputs} | set(map(Site, early["file"], early["line"])))
         fix = "\n".join(_fix(evidence.run, usage, site) for site in sites)
-        yield Diagnosis(severity, site, message, _FOR_TRAINER if under_trainer(usage.trace) else fix, cure)
+        yield Diagnosis(severity, site, message, _FOR_TRAINER if under_trainer(usage.trace) else fix, cure, usage=usage)
 
 
 def _argument(run: Run, usage: Usage, path: str) -> ast.expr | None:

@@ -42,7 +42,7 @@ TrainingArguments(..., label_smoothing_factor=0.0)"""
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for usage in evidence.usages:
         outputs = cures.loss_outputs(usage.typical)
-        if not outputs or any(_ACROSS_SAMPLES.intersection(output.loss_ops) for output in outputs):
+        if not outputs or _compares_samples(usage):
             continue
         blocks = evidence.timeline.blocks
         gathered, of_loss = cures.loss_rows(blocks, usage, usage.typical)
@@ -68,7 +68,18 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         targets = loss[loss["uploaded"] & (loss["size"] >= MIB) & ~loss["line"].isin([site.line for site in sites])]
         fix += "".join(f"\n# Line {line}: leave the targets on the host." for line in sorted(set(targets["line"])))
         fix = _FOR_TRAINER if under_trainer(usage.trace) else fix
-        yield Diagnosis(severity, sites[0] if sites else usage.typical.site, message, fix, cure)
+        yield Diagnosis(severity, sites[0] if sites else usage.typical.site, message, fix, cure, usage=usage)
+
+
+def _compares_samples(usage: Usage) -> bool:
+    return any(_ACROSS_SAMPLES.intersection(output.loss_ops) for output in cures.loss_outputs(usage.typical))
+
+
+def losses_across_samples(evidence: Evidence) -> Iterator[Site]:
+    """The calls whose loss would be a finding, if it could be moved."""
+    for usage in filter(_compares_samples, evidence.usages):
+        if usage.typical.site and evidence.memory_severity(evidence.timeline.saving(cures.loss_inside(usage))):
+            yield usage.typical.site
 
 
 def _about_output_device(evidence: Evidence, usage: Usage) -> str:

@@ -53,7 +53,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{evidence.gpu(usage, largest.device or 0)} in every step and gets no gradient. The loss does not need it "
             "there."
         )
-        yield Diagnosis(severity, usage.typical.site, message, _fix(evidence.run, usage, unused), cure)
+        yield Diagnosis(severity, usage.typical.site, message, _fix(evidence.run, usage, unused), cure, usage=usage)
 
 
 def _unused(blocks: Blocks, usage: Usage) -> list[Transfer]:

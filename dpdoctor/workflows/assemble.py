@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import os
 import signal
 from collections.abc import Callable
@@ -46,7 +47,7 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
     run.diverted_writes = [
         dataclasses.replace(write, path=_shown(write.path)) for write in outcome.diverted_writes[:_MOST_WRITES_LISTED]
     ]
-    _shorten_paths(run, target, outcome.generated_path)
+    _shorten_paths(run, target, outcome.generated_path, settings.experiment.sources if settings.experiment else {})
     mask_secrets(run)
     run.devices = merge_devices(run.processes)
     run.imbalance = imbalance([d.peak_allocated_bytes for d in run.devices], [d.in_job for d in run.devices])
@@ -108,8 +109,8 @@ def _change_sites(value: Any, change: Callable[[Site], Site]) -> Any:
     return value
 
 
-def _shorten_paths(run: Run, target: Target, generated_path: str | None) -> None:
-    """Takes the excerpts while the paths are still absolute."""
+def _shorten_paths(run: Run, target: Target, generated_path: str | None, patched: dict[str, str]) -> None:
+    """Takes the excerpts while the paths are still absolute. `patched` is the text that ran, by real path."""
 
     def shown(path: str) -> str:
         return SCRIPT_NAME if path == generated_path else _shown(path)
@@ -127,4 +128,7 @@ def _shorten_paths(run: Run, target: Target, generated_path: str | None) -> None
             sites.add(Site(error.file, error.line))
             error.file = shown(error.file)
     texts = {generated_path: target.generated} if generated_path and target.generated else {}
+    for file in {site.file for site in sites} if patched else ():
+        if text := patched.get(os.path.realpath(file)):
+            texts[file] = io.StringIO(text, None).read()
     run.excerpts = [dataclasses.replace(found, file=shown(found.file)) for found in read_excerpts(sites, texts)]

@@ -14,6 +14,7 @@ from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.nvml import Nvml
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import installed_torch
+from dpdoctor.record.proof import Answers
 from dpdoctor.record.run import Run
 from dpdoctor.rules.silencing import ignored_in
 from dpdoctor.units import counted
@@ -51,18 +52,21 @@ class Bench:
 
     def observe(self, job: runner.Job) -> Run:
         """The run's figures, with no findings yet."""
+        return self.experiment(job)[0]
+
+    def experiment(self, job: runner.Job) -> tuple[Run, list[Answers]]:
         measures = job.settings.backend == "cuda"
         quiet = job.output == "discard"
         outcome = runner.run(
             job, self.nvml if measures else None, lambda n: None if quiet else self.progress(f"step {n} done")
         )
-        run = assemble(job.target, self.plan, outcome)
+        run = assemble(job.target, dataclasses.replace(self.plan, settings=job.settings), outcome)
         run.setup.ignored_rules = list(self.options.ignore)
         if measures and self.nvml.problem:
             run.notes.append(
                 f"NVML is not available ({self.nvml.problem}), so contexts and other programs are unknown."
             )
-        return run
+        return run, sorted(outcome.answers, key=lambda answers: answers.rank or 0)
 
     def diagnose(self, run: Run, job: runner.Job) -> Run:
         unlimited = None

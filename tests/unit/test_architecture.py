@@ -17,7 +17,8 @@ ALLOWED = {
     "analysis": {"numpy", "pandas"},
     "rules": {"analysis", "numpy", "pandas"},
     "reports": {"analysis", "rules", "rich"},
-    "workflows": {"launch", "analysis", "rules", "tomli", "tomllib"},
+    "fixes": {"analysis", "libcst"},
+    "workflows": {"launch", "analysis", "rules", "fixes", "psutil", "tomli", "tomllib"},
     "api": {"workflows", "launch", "probe", "rules", "reports", "rich", "pandas"},
     "cli": {"workflows", "reports", "rich", "typer"},
 }

@@ -78,6 +78,7 @@ class DirectCalls:
             device=gpu_of(parameters[0]) if parameters else None,
             holds_wrapper=any(isinstance(part, nn.DataParallel) for part in module.modules()),
             uses_cudnn=any(isinstance(part, nn.modules.conv._ConvNd | nn.RNNBase) for part in module.modules()),
+            stack=frames.user_stack(),
         )
         inputs = [tensor for _, tensor in tensors_in(args) if not tensor.is_nested]
         if inputs:

@@ -15,7 +15,7 @@ from dpdoctor.record.trace import Transfer
 _MOST_NODES = 2000
 _RESHAPES = ("TBackward", "Transpose", "ToCopy", "View", "Permute", "Expand", "Reshape", "UnsafeView")
 # As torch numbers them in its loss functions; 0 is no reduction.
-_MEAN, _SUM = 1, 2
+MEAN, SUM = 1, 2
 
 
 class LossGraph:
@@ -30,7 +30,7 @@ class LossGraph:
             if node in stops:
                 self.outputs.append(node)
                 continue
-            for source in _sources(node):
+            for source in sources_of(node):
                 self._consumers[source].append(node)
                 if source not in seen:
                     seen.add(source)
@@ -40,16 +40,15 @@ class LossGraph:
         above = self._above(node)
         output.loss_ops = list(dict.fromkeys(map(op_of, above)))
         # A layer outside the wrapper. A learned scale or a weight penalty is not one.
-        output.feeds_parameters |= any(_is_weight(source) for found in above for source in _sources(found))
+        output.feeds_parameters |= any(_is_weight(source) for found in above for source in sources_of(found))
         for found in above:
             reduction = getattr(found, "_saved_reduction", None)
-            if op_of(found) == "Mean" or reduction == _MEAN:
+            if op_of(found) == "Mean" or reduction == MEAN:
                 output.loss_reduction = "mean"
-            elif (op_of(found) == "Sum" or reduction == _SUM) and output.loss_reduction is None:
+            elif (op_of(found) == "Sum" or reduction == SUM) and output.loss_reduction is None:
                 output.loss_reduction = "sum"
-            if op_of(found).startswith("NllLoss") and reduction == _MEAN:
-                # Some versions hand a negative index over as an unsigned number.
-                output.ignored_target = (found._saved_ignore_index + 2**63) % 2**64 - 2**63
+            if op_of(found).startswith("NllLoss") and reduction == MEAN:
+                output.ignored_target = ignored_target_of(found)
                 output.weighs_classes = getattr(found._raw_saved_weight, "data", None) is not None
 
     def saved_tensors(self) -> Iterator[torch.Tensor]:
@@ -74,13 +73,25 @@ def op_of(node: Any) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 
-def _sources(node: Any) -> list[Any]:
+def sources_of(node: Any) -> list[Any]:
     return [source for source, _ in node.next_functions if source is not None]
 
 
+def saved_by(node: Any, name: str) -> torch.Tensor | None:
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    # `data` does not unpack, which under checkpointing would run the forward pass again. Old versions lack it.
+    saved = raw.data if hasattr(raw, "data") else getattr(node, f"_saved_{name}", None)  # type: ignore[union-attr]
+    return saved.detach() if isinstance(saved, torch.Tensor) else None
+
+
+def ignored_target_of(node: Any) -> int:
+    # Some versions hand a negative index over as an unsigned number.
+    return int((node._saved_ignore_index + 2**63) % 2**64 - 2**63)
+
+
 def _is_weight(node: Any) -> bool:
-    while type(node).__name__.startswith(_RESHAPES) and len(_sources(node)) == 1:
-        (node,) = _sources(node)
+    while type(node).__name__.startswith(_RESHAPES) and len(sources_of(node)) == 1:
+        (node,) = sources_of(node)
     leaf = getattr(node, "variable", None)
     return isinstance(leaf, torch.nn.Parameter) and leaf.dim() >= 2
 

@@ -77,6 +77,7 @@ class _Passes:
             self.session.driver_thread = threading.get_ident()
             self.session.reach_point()
             self._call = Call(self._call.id + 1, self.session.step, frames.user_site(), torch.is_grad_enabled())
+            self._call.stack = frames.user_stack()
             self._call.cudnn_benchmark = bool(torch.backends.cudnn.benchmark)
             self.session.calls.append(self._call)
             self.inspector.begin(self._call)

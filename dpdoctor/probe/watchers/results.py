@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from dpdoctor.backends.tensors import shape_of
-from dpdoctor.probe.watchers.loss_graph import op_of
+from dpdoctor.probe.watchers.loss_graph import MEAN, ignored_target_of, op_of, saved_by, sources_of
 from dpdoctor.record.passes import Result
 
 _MOST_RESULTS = 32
 _DEEPEST = 12
 _KEEP_A_MEAN = {"Unsqueeze", "Squeeze", "View", "UnsafeView", "ReshapeAlias", "Clone", "ToCopy", "Neg", "Add", "Sub"}
-# As torch numbers the reductions of its loss functions.
-_MEAN = 1
 
 
 class _Mean(NamedTuple):
@@ -69,17 +67,17 @@ def _means(node: Any, factor: float, depth: int, may_read_values: bool) -> Itera
     """The means that a number is the sum of."""
     if node is None or not depth:
         return
-    op, sources = op_of(node), [source for source, _ in node.next_functions if source is not None]
+    op, sources = op_of(node), sources_of(node)
     if op == "Mean":
         yield _Mean(math.prod(node._saved_self_sym_sizes), factor)
-    elif getattr(node, "_saved_reduction", None) == _MEAN:
+    elif getattr(node, "_saved_reduction", None) == MEAN:
         yield _mean_over_targets(node, factor, may_read_values)
     elif op in _KEEP_A_MEAN:
         for source in sources:
             yield from _means(source, factor, depth - 1, may_read_values)
     elif op in ("Mul", "Div") and len(sources) == 1:
         divides_a_sum = op == "Div" and op_of(sources[0]) == "Sum"
-        constant = _saved(node, "other" if node.next_functions[0][0] is not None else "self")
+        constant = saved_by(node, "other" if node.next_functions[0][0] is not None else "self")
         if constant is None or constant.numel() != 1 or (constant.is_cuda and not (divides_a_sum and may_read_values)):
             return
         value = float(constant.item())
@@ -90,19 +88,11 @@ def _means(node: Any, factor: float, depth: int, may_read_values: bool) -> Itera
 
 
 def _mean_over_targets(node: Any, factor: float, may_read_values: bool) -> _Mean:
-    targets = _saved(node, "target")
+    targets = saved_by(node, "target")
     if targets is None:
         return _Mean(0, factor)
     if may_read_values and op_of(node).startswith("NllLoss") and targets.is_contiguous():
-        # Some versions hand a negative index over as an unsigned number.
-        ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63
+        ignored = ignored_target_of(node)
         counted = int((targets.cpu() != ignored).sum())
         return _Mean(counted, factor, ignored if counted < targets.numel() else None)
     return _Mean(targets.numel(), factor)
-
-
-def _saved(node: Any, name: str) -> torch.Tensor | None:
-    raw = getattr(node, f"_raw_saved_{name}", None)
-    # `data` does not unpack, which under checkpointing would run the forward pass again. Old versions lack it.
-    saved = raw.data if hasattr(raw, "data") else getattr(node, f"_saved_{name}", None)  # type: ignore[union-attr]
-    return saved.detach() if isinstance(saved, torch.Tensor) else None

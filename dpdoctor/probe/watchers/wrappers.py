@@ -22,6 +22,7 @@ class Wrappers:
     def __init__(self, session: Session, modules: Modules) -> None:
         self._session, self._modules = session, modules
         self._by_module: dict[int, tuple[weakref.ref[nn.Module], Wrapper]] = {}
+        self._by_making: dict[object, tuple[weakref.ref[Any], Wrapper]] = {}
         # Told of each module that is wrapped.
         self.listeners: list[Callable[[nn.Module, Wrapper], None]] = []
         built = session.adopters[nn.DataParallel] = session.shielded(self._built)
@@ -38,16 +39,20 @@ class Wrappers:
 
     def add(self, module: nn.Module, kind: Kind, devices: Sequence[int]) -> Wrapper:
         self._modules.meet(module)
-        layers = list_layers(module, self._modules)
         site, module_type = frames.user_site(), type(module).__name__
-        # A script that wraps the same module anew in every step still has one wrapper.
-        known = self._find(module)
-        if known is not None and (known.site, known.devices) == (site, list(devices)):
-            return known
-        records = self._session.trace.wrappers
-        children = [name for name, _ in module.named_children()]
-        record = Wrapper(len(records), kind, site, module_type, list(devices), children=children, layers=layers)
-        records.append(record)
+        # A script that wraps the same weights anew in every step, even in a new module, still has one wrapper.
+        weights = next(module.parameters(), module)
+        making = site, module_type, tuple(devices), id(weights)
+        reference, record = self._by_making.get(making, (None, None))
+        if record is None or reference is None or reference() is not weights:
+            records, layers = self._session.trace.wrappers, list_layers(module, self._modules)
+            children = [name for name, _ in module.named_children()]
+            record = Wrapper(len(records), kind, site, module_type, list(devices), children=children, layers=layers)
+            records.append(record)
+            self._by_making[making] = weakref.ref(weights), record
+        elif self._find(module) is record:
+            return record
+        self._by_module = {key: entry for key, entry in self._by_module.items() if entry[0]() is not None}
         self._by_module[id(module)] = weakref.ref(module), record
         for listen in self.listeners:
             listen(module, record)

@@ -1,0 +1,34 @@
+"""dpdoctor fix"""
+
+from typing import Annotated
+
+import typer
+
+from dpdoctor.cli.invocation import Invocation
+from dpdoctor.cli.output import ProgressLines, deliver
+from dpdoctor.errors import ExitCode
+from dpdoctor.workflows.profile import exit_code
+from dpdoctor.workflows.targets import hint_at_misplaced_options
+
+
+def command(
+    given: Invocation,
+    write: Annotated[bool, typer.Option("--write", help="Change the files.")] = False,
+    unsafe: Annotated[bool, typer.Option("--unsafe", help="Take unsafe and unverified patches too.")] = False,
+) -> None:
+    """Write a patch, prove it, and print it as a diff with the figures before and after.
+
+    Each patch is tried without touching your files: the script is profiled again, and both versions must compute
+    the same losses and gradients.
+    """
+    # Imported late: it loads LibCST and pandas, which `--help` and `report` can do without.
+    from dpdoctor.workflows.fix import NotWritten, fix
+
+    try:
+        repair = fix(given.request, given.options, ProgressLines(), write, unsafe)
+    except NotWritten as refusal:
+        deliver(refusal.repair, given.outputs)
+        raise refusal.error from None
+    hint_at_misplaced_options(repair.before, given.option_names)
+    deliver(repair, given.outputs)
+    raise typer.Exit(ExitCode.INTERRUPTED if repair.interrupted else exit_code(repair.after))

@@ -1,0 +1,1 @@
+"""Patches for findings. `patches/` has one file a rule, and `syntax/` reads and edits source without knowing torch."""

@@ -1,0 +1,60 @@
+"""What a patch is, and what its author is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import libcst as cst
+
+from dpdoctor.analysis.usage import Usage
+from dpdoctor.fixes.project import Files
+from dpdoctor.fixes.survey import Survey
+from dpdoctor.fixes.syntax.source import NoPatch, Source
+from dpdoctor.record.basics import Site
+from dpdoctor.record.run import Run
+
+
+@dataclass(frozen=True)
+class Patch:
+    # What it does, as a sentence.
+    summary: str
+    # New contents, by real path.
+    changes: dict[str, bytes]
+    # The step by which the patched code has run.
+    step: int = 1
+    # Why it may change what is computed, in a way that the proof cannot see.
+    unsafe: str | None = None
+    # The script's calls of modules still return the same, so those results are compared too.
+    keeps_outputs: bool = True
+    # It joins the chunks' losses, so the proof makes the chunks unequal.
+    joins_chunks: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Run
+    site: Site
+    usage: Usage | None
+    files: Files
+    # The user's files that took part in the run.
+    sources: list[Source]
+    seen: Survey
+
+    def wrapper_call(self, site: Site | None) -> tuple[Source, cst.Call]:
+        if site is None:
+            raise NoPatch("The wrapper is called by a library, not by the script.")
+        source = self.files.source(site.file)
+        calls = [call for call in source.calls_at(site.line) if self.calls_wrapper(call)]
+        if len(calls) != 1:
+            how = "more than once" if calls else "through other code"
+            raise NoPatch(f"{site.file}:{site.line} calls the wrapper {how}.")
+        return source, calls[0]
+
+    def calls_wrapper(self, call: cst.CSTNode) -> bool:
+        sight = self.seen(call.func) if isinstance(call, cst.Call) else None
+        return sight is not None and sight.kind == "wrapper"
+
+
+# Yields patches to try in turn, or raises NoPatch.
+Author = Callable[[Case], Iterator[Patch]]

@@ -1,0 +1,37 @@
+"""Changed files as a unified diff, byte for byte."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+
+
+def folder_for(paths: Iterable[str]) -> str:
+    """Where the diff applies: the working folder, or else the one that holds all these files."""
+    here, folders = os.path.realpath(os.getcwd()), [os.path.dirname(path) for path in paths]
+    return here if os.path.commonpath([here, *folders]) == here else os.path.commonpath(folders)
+
+
+def unified_diff(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> str:
+    """Bytes that are not UTF-8 are kept as `surrogateescape` keeps them."""
+    folder = folder_for(old)
+    return "".join(line for path in sorted(new) for line in _lines(os.path.relpath(path, folder), old[path], new[path]))
+
+
+def _lines(path: str, old: bytes, new: bytes) -> Iterator[str]:
+    name = path.replace(os.sep, "/")
+    for line in difflib.unified_diff(_split(old), _split(new), _quoted(f"a/{name}"), _quoted(f"b/{name}")):
+        yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+
+
+def _split(content: bytes) -> list[str]:
+    *whole, rest = content.decode("utf-8", "surrogateescape").split("\n")
+    return [f"{line}\n" for line in whole] + [rest] * bool(rest)
+
+
+def _quoted(name: str) -> str:
+    """As git writes names."""
+    if name.isprintable() and not {'"', "\\"}.intersection(name):
+        return name + "\t" * (" " in name)
+    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in os.fsencode(name)) + '"'

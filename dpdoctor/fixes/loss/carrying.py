@@ -1,0 +1,211 @@
+"""Decides how each value that the moved code reads gets into the replicas."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import libcst as cst
+
+from dpdoctor.fixes.base import Case
+from dpdoctor.fixes.loss.slicing import Slice
+from dpdoctor.fixes.moves import is_move
+from dpdoctor.fixes.syntax.editing import Edit, Replacement, replaced, unused_name
+from dpdoctor.fixes.syntax.source import NoPatch, expressions_in, key_of, last_name, root_of, walk
+from dpdoctor.fixes.wrapping import Member
+from dpdoctor.record.proof import Sight
+
+# One value for each class, even where there are as many classes as samples.
+_PER_CLASS = ("weight", "pos_weight")
+_OF_A_MODULE = {"self", "model", "training", "forward", "train", "eval", "type", "float", "half", "to", "apply"}
+
+
+class Carrier:
+    """Batches become arguments, which the wrapper splits. Modules and other tensors become members, which it copies."""
+
+    def __init__(self, case: Case, edit: Edit, found: Slice) -> None:
+        assert case.usage is not None
+        self._case, self._edit, self._source, self._slice = case, edit, found.source, found
+        self._usage = case.usage
+        # By name: the code that the caller passes, and the expression that it stands for.
+        self.arguments: dict[str, tuple[str, cst.BaseExpression]] = {}
+        self.members: list[Member] = []
+        # The first argument that is a tensor with a row for each sample.
+        self.batch: str | None = None
+        self._changes: dict[cst.CSTNode, Replacement] = {}
+        self._names: dict[object, str] = {}
+        variables = {name for part in found.code for name in walk(part, cst.Name)}.intersection(found.source.variables)
+        self._variables = variables
+        self._bound = {name.value for name in variables if found.source.is_stored(name)}
+        self._taken = {"self", "torch", "len", *self._bound, *(n.value for n in variables if self._stays(n))}
+        self._rows = self._rows_of_outputs()
+        for part in found.code:
+            self._carry(part)
+
+    def inside(self, node: cst.CSTNode) -> Any:
+        """The code as the helper module runs it."""
+        return replaced(node, self._changes)
+
+    def local(self, wanted: str) -> str:
+        self._taken.add(name := unused_name(wanted, self._taken))
+        return name
+
+    def _rows_of_outputs(self) -> int | None:
+        """In the surveyed call, which need not have had the largest batch."""
+        first = next(call for call in self._usage.calls if call.site == self._usage.typical.site)
+        return next((sum(tensor.chunks.values()) for tensor in first.inputs), None)
+
+    def _stays(self, name: cst.Name) -> bool:
+        sight = self._case.seen(name)
+        return self._source.is_global(name) and (sight is None or sight.kind not in ("tensor", "module", "wrapper"))
+
+    def _carry(self, node: cst.CSTNode) -> None:
+        if node is self._slice.call:
+            self._carry_call(self._slice.call)
+        elif isinstance(node, cst.Lambda | cst.NamedExpr | cst.Yield | cst.Await):
+            raise NoPatch(f"The code at {self._source.where(node)} cannot move into another function.")
+        elif isinstance(node, cst.Arg) and (sight := self._per_class(node)):
+            self._add_member(node.value, last_name(node.keyword or node), sight)
+        elif not (isinstance(node, cst.BaseExpression) and self._is_free(node) and self._carry_value(node)):
+            for child in node.children:
+                self._carry(child)
+            if isinstance(node, cst.Call) and last_name(node) in ("view", "reshape"):
+                self._free_the_rows(node)
+
+    def _per_class(self, arg: cst.Arg) -> Sight | None:
+        """Class weights, also where this run had none."""
+        sight = self._case.seen(arg.value)
+        if sight is None or last_name(arg.keyword or arg) not in _PER_CLASS or not self._is_free(arg.value):
+            return None
+        is_per_sample = sight.shape is not None and len(sight.shape.sizes) > 1 and self._is_batch(sight)
+        is_named = root_of(arg.value) is not None and last_name(arg.value) != "None"
+        return sight if (sight.kind == "tensor" or is_named) and not is_per_sample else None
+
+    def _is_free(self, node: cst.CSTNode) -> bool:
+        """It reads nothing that the moved code makes."""
+        names = (name for name in walk(node, cst.Name) if name in self._variables)
+        own = any(self._source.is_stored(name) or self._is_comprehension_variable(name) for name in names)
+        return not own and not self._slice.depends_on_outputs(node)
+
+    def _is_comprehension_variable(self, name: cst.Name) -> bool:
+        return isinstance(getattr(self._source.owner(name), "node", None), cst.BaseComp)
+
+    def _carry_call(self, call: cst.Call) -> None:
+        self._changes[call.func] = cst.parse_expression("self.model")
+        for place, arg in enumerate(call.args):
+            if any(walk(arg.value, cst.Name)) and last_name(arg.value) not in ("True", "False", "None"):
+                sight, code = self._case.seen(arg.value), self._source.code(arg.value)
+                if arg.star and not (sight and sight.name in ("builtins.dict", "builtins.list", "builtins.tuple")):
+                    # A wrapper splits only these.
+                    code = f"{'dict' if arg.star == '**' else 'list'}({code})"
+                self._add_argument(
+                    arg.value, last_name(arg.keyword or arg) or ("inputs" if not place else "extra"), code
+                )
+
+    def _carry_value(self, node: cst.BaseExpression) -> bool:
+        """False if its parts must be looked at."""
+        sight, source = self._case.seen(node), self._source
+        root = root_of(node)
+        if sight is None:
+            if (
+                isinstance(node, cst.Name)
+                and node in self._variables
+                and any(map(source.is_stored, source.mentions(node)))
+            ):
+                raise NoPatch(f"Part of the loss at {source.where(node)} did not run, so it cannot be checked.")
+            return False
+        if self._is_batch(sight):
+            self._add_argument(node, "targets", source.code(node))
+            return True
+        plain = node.func.value if is_move(node) else node  # type: ignore[attr-defined]
+        if root_of(plain) is None or any(self._is_data(part) for part in expressions_in(plain) if part is not plain):
+            return False
+        if sight.kind in ("tensor", "module", "wrapper"):
+            self._add_member(node, "constant", sight)
+        elif root is None:
+            return False
+        elif self._stays(root):
+            pass
+        elif sight.kind == "plain":
+            self._add_argument(node, "option", source.code(node))
+        else:
+            self._add_member(node, "function", sight)
+        return True
+
+    def _is_data(self, node: cst.CSTNode) -> bool:
+        sight = self._case.seen(node)
+        return sight is not None and sight.kind == "tensor"
+
+    def _is_batch(self, sight: Sight) -> bool:
+        dim = self._usage.wrapper.dim
+        return sight.shape is not None and sight.shape.sizes[dim : dim + 1] == (self._rows,)
+
+    def _free_the_rows(self, view: cst.Call) -> None:
+        """In `view(batch * length, classes)` the first size is the whole batch's, so it becomes -1."""
+        sizes = [self._source.code(arg.value) for arg in view.args]
+        first = view.args[0].value if len(sizes) > 1 or (sizes and not sizes[0].startswith(("(", "["))) else None
+        if first is None or "-1" in sizes or self._usage.wrapper.dim or not self._is_free(first):
+            return
+        result = self._case.seen(view)
+        is_number = (sight := self._case.seen(first)) is None or sight.name == "builtins.int"
+        by_rows = self._rows and result and result.shape and result.shape.sizes[0] % self._rows == 0
+        if (
+            is_number
+            and by_rows
+            and not isinstance(first, cst.Tuple | cst.List)
+            and not any(map(self._is_data, walk(first, cst.Name)))
+        ):
+            self._changes[first] = cst.parse_expression("-1")
+            self.arguments = {n: v for n, v in self.arguments.items() if not self._is_only_in(n, first)}
+
+    def _is_only_in(self, name: str, node: cst.CSTNode) -> bool:
+        uses = [old for old, new in self._changes.items() if isinstance(new, cst.Name) and new.value == name]
+        if all(self._source.holds(node, use) for use in uses):
+            self._names = {key: value for key, value in self._names.items() if value != name}
+            self._taken.discard(name)
+            return True
+        return False
+
+    def _name_for(self, node: cst.BaseExpression, otherwise: str) -> str:
+        while isinstance(node, cst.Call | cst.Subscript) and not isinstance(key_of(node), str):
+            inner = node.value if isinstance(node, cst.Subscript) else getattr(node.func, "value", None)
+            sight = self._case.seen(inner) if isinstance(inner, cst.BaseExpression) else None
+            if sight is None or sight.kind != "tensor" or not isinstance(inner, cst.BaseExpression):
+                return otherwise
+            node = inner
+        word = str(key_of(node) or last_name(node)).lstrip("_")
+        return word if re.fullmatch(r"[A-Za-z]\w*", word, re.ASCII) else otherwise
+
+    def _identity(self, node: cst.BaseExpression) -> object:
+        """The same for two expressions that surely have the same value."""
+        plain = node.func.value if is_move(node) else node  # type: ignore[attr-defined]
+        return self._source.code(node) if root_of(plain) else node
+
+    def _add_argument(self, node: cst.BaseExpression, otherwise: str, code: str) -> None:
+        if (key := self._identity(node)) not in self._names:
+            wanted = self._name_for(node, otherwise)
+            # In `targets = targets.view(...)` the parameter is the variable.
+            is_rebound = isinstance(node, cst.Name) and wanted in self._bound and wanted not in self.arguments
+            self._names[key] = wanted if is_rebound else self.local(wanted)
+            self.arguments[self._names[key]] = code, node
+            sight = self._case.seen(node)
+            if self.batch is None and not is_rebound and sight is not None and self._is_batch(sight):
+                self.batch = self._names[key]
+        self._changes[node] = cst.Name(self._names[key], node.lpar, node.rpar)
+
+    def _add_member(self, node: cst.BaseExpression, otherwise: str, sight: Sight) -> None:
+        if sight.kind == "tensor" and sight.device != self._usage.home:
+            raise NoPatch(f"The loss reads `{self._source.code(node)}`, which is not on the wrapper's first GPU.")
+        if (key := ("member", self._identity(node))) not in self._names:
+            taken = {*_OF_A_MODULE, *(member.name for member in self.members)}
+            name = self._names[key] = unused_name(self._name_for(node, otherwise), taken)
+            is_buffer = (sight.kind == "tensor" or otherwise in _PER_CLASS) and not sight.name.endswith(".Parameter")
+            setup = (
+                f"self.register_buffer({self._edit.literal(name)}, {name})" if is_buffer else f"self.{name} = {name}"
+            )
+            self.members.append(Member(name, node, [setup]))
+        self._changes[node] = cst.parse_expression(f"self.{self._names[key]}")
+
+    def member_for(self, node: cst.BaseExpression) -> Member:
+        name = self._names["member", self._identity(node)]
+        return next(member for member in self.members if member.name == name)

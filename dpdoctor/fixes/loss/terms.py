@@ -1,0 +1,221 @@
+"""Writes each reduction as a sum and a count, so that the chunks add up to the whole batch's loss exactly."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import libcst as cst
+
+from dpdoctor.fixes.base import Case
+from dpdoctor.fixes.loss.carrying import Carrier
+from dpdoctor.fixes.reductions import DEPENDS_ON_DATA, chosen_reduction, ways_to_join
+from dpdoctor.fixes.syntax.editing import Edit, with_arguments
+from dpdoctor.fixes.syntax.origins import origins
+from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name, root_of
+from dpdoctor.record.proof import Sight
+
+_CLASSIFYING = {"cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss"}
+_ELEMENTWISE = {
+    *"mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss soft_margin_loss".split(),
+    *"binary_cross_entropy binary_cross_entropy_with_logits".split(),
+    *"MSELoss L1Loss SmoothL1Loss HuberLoss KLDivLoss PoissonNLLLoss SoftMarginLoss BCELoss BCEWithLogitsLoss".split(),
+}
+_OLD_ARGUMENTS = ("size_average", "reduce")
+_NO_SPACE = cst.SimpleWhitespace("")
+
+
+@dataclass
+class Term:
+    """Lines for the helper's `forward`, which leave a chunk's sum, and its count if the loss is a mean."""
+
+    # Tells its names from those of other terms.
+    prefix: str
+    total: str
+    count: str | None = None
+    lines: list[str] = field(default_factory=list)
+    unsafe: str | None = None
+
+
+class Terms:
+    def __init__(self, case: Case, edit: Edit, carrier: Carrier, attempt: int) -> None:
+        self._case, self._edit, self._source, self._carrier = case, edit, edit.source, carrier
+        self._attempt = attempt
+        self._term = Term("", "")
+
+    def of(self, call: cst.Call, prefix: str) -> Term:
+        sight = self._case.seen(call.func)
+        assert sight is not None
+        if sight.varies:
+            raise NoPatch(f"The loss at {self._source.where(call)} is not always the same.")
+        self._term = Term(prefix, self._carrier.local(f"{prefix}loss"))
+        library, _, name = sight.name.rpartition(".")
+        built = self._construction(call, sight) if name not in ("mean", "sum") else None
+        if library in ("torch.nn.functional", "torch.nn.modules.loss") and name in _CLASSIFYING | _ELEMENTWISE:
+            self._torch_loss(call, sight, name, built if sight.kind == "module" else call)
+        elif name in ("mean", "sum") and sight.code_at is None and library != "builtins":
+            self._mean_or_sum(call, name)
+        elif sight.code_at is not None or sight.kind == "module" or library == "torch.nn.functional":
+            self._whole_function(call, sight)
+        else:
+            raise NoPatch(f"`{last_name(call)}` at {self._source.where(call)} is not a mean or a sum over the samples.")
+        return self._term
+
+    def _code(self, node: cst.BaseExpression, bare: bool = False) -> str:
+        """`bare` leaves out its parentheses, unless they hold its lines together."""
+        inside = self._carrier.inside(node)
+        is_bare = bare and len(self._source.lines(node)) == 1
+        return self._source.code(inside.with_changes(lpar=[], rpar=[]) if is_bare else inside)
+
+    def _named(self, node: cst.BaseExpression, wanted: str) -> cst.BaseExpression:
+        """Evaluated once, for a value that the count needs too."""
+        inside: cst.BaseExpression = self._carrier.inside(node)
+        if root_of(inside):
+            return inside
+        name = self._carrier.local(wanted)
+        self._term.lines.append(f"{name} = {self._code(node, bare=True)}")
+        return cst.Name(name)
+
+    def _set(self, total: str, count: str | None, *before_count: str) -> None:
+        term = self._term
+        term.lines += [f"{term.total} = {total}", *before_count]
+        if count is not None:
+            term.count = self._carrier.local(f"{term.prefix}count")
+            term.lines.append(f"{term.count} = {count}")
+
+    def _number(self, code: str) -> str:
+        return f"{self._edit.library('torch')}.tensor({code}, device={self._term.total}.device)"
+
+    def _mean_or_sum(self, call: cst.Call, name: str) -> None:
+        owner = self._case.seen(call.func.value) if isinstance(call.func, cst.Attribute) else None
+        values = call.func.value if owner and owner.kind == "tensor" else call.args[0].value  # type: ignore[attr-defined]
+        if name == "sum":
+            self._set(self._code(call, bare=True), None)
+        elif keyword(call, "dtype"):
+            raise NoPatch(f"The mean at {self._source.where(call)} has a type of its own.")
+        else:
+            code = self._source.code(self._named(values, "losses"))
+            self._set(f"{code}.sum()", self._number(f"{code}.numel()"))
+
+    def _torch_loss(self, call: cst.Call, sight: Sight, name: str, built: cst.Call | None) -> None:
+        is_object = sight.kind == "module"
+        reduction = sight.reduction if is_object else "mean"
+        given = keyword(built, "reduction") if built else None
+        if given is not None and not is_object and isinstance(given.value, cst.SimpleString):
+            reduction = given.value.raw_value
+        elif given is not None and not isinstance(given.value, cst.SimpleString):
+            raise NoPatch(f"The reduction of the loss at {self._source.where(call)} is not written out.")
+        scores, targets = keyword(call, "input", 0), keyword(call, "target", 1)
+        is_plain = not any(arg.star for arg in call.args) and not any(keyword(call, old) for old in _OLD_ARGUMENTS)
+        if scores is None or targets is None or not is_plain or keyword(call, "", 3) or sight.does_more:
+            self._whole_function(call, sight)
+            return
+        if reduction == "sum":
+            self._set(self._code(call), None)
+            return
+        kind = self._case.seen(targets.value)
+        classifies = name in _CLASSIFYING and kind is not None and kind.shape is not None and "int" in kind.shape.dtype
+        counted = targets if classifies or name in _CLASSIFYING else scores
+        value = self._named(counted.value, "targets" if counted is targets else "outputs")
+        inside: cst.Call = self._carrier.inside(call)
+        arguments = [
+            new.with_changes(value=value) if old is counted else new
+            for old, new in zip(call.args, inside.args, strict=True)
+        ]
+        total = self._source.code(self._summing(call, inside.with_changes(args=arguments), is_object))
+        code = self._source.code(value)
+        if classifies:
+            self._count_targets(total, code, call, built, sight)
+        elif name in _CLASSIFYING:
+            self._set(total, self._number(f"{code}.numel() // {code}.size(1)"))
+        else:
+            self._set(total, self._number(f"{code}.size(0)" if reduction == "batchmean" else f"{code}.numel()"))
+
+    def _summing(self, call: cst.Call, inside: cst.Call, is_object: bool) -> cst.Call:
+        word = self._edit.literal("sum")
+        if not is_object:
+            added = cst.Arg(cst.parse_expression(word), cst.Name("reduction"), cst.AssignEqual(_NO_SPACE, _NO_SPACE))
+            return with_arguments(
+                inside, [*(arg for arg in inside.args if arg is not keyword(inside, "reduction")), added]
+            )
+        member = self._carrier.member_for(call.func)
+        # A copy, since the script may use its criterion elsewhere.
+        member.setup = [
+            f"self.{member.name} = {self._edit.library('copy')}.copy({member.name})",
+            f"self.{member.name}.reduction = {word}",
+        ]
+        return inside
+
+    def _count_targets(self, total: str, targets: str, call: cst.Call, built: cst.Call | None, sight: Sight) -> None:
+        """A classification loss's mean is over the targets that it does not ignore, each with its class's weight."""
+        if sight.kind == "module":
+            criterion = self._code(call.func)
+            ignored, weight = f"{criterion}.ignore_index", f"{criterion}.weight"
+            given = keyword(built, "weight", 0) if built else None
+            may_weigh = sight.weighted or built is None or given is not None or any(arg.star for arg in built.args)
+        else:
+            index, given = keyword(call, "ignore_index"), keyword(call, "weight", 2)
+            ignored = self._code(index.value) if index else "-100"
+            weight, may_weigh = self._code(given.value) if given else "", given is not None
+        kept = f"{targets} != {ignored}"
+        if not may_weigh or weight == "None":
+            self._set(total, f"({kept}).sum()")
+            return
+        counted = self._carrier.local("counted")
+        count = f"{counted}.sum() if {weight} is None else {weight}[{targets}[{counted}]].sum()"
+        self._set(total, count, f"{counted} = {kept}")
+
+    def _construction(self, call: cst.Call, sight: Sight) -> cst.Call | None:
+        """Where a criterion is built, if in one place. The patch is unsafe if the script can choose another kind."""
+        found = origins(self._case.sources, self._source, call.func)
+        name = sight.name.rpartition(".")[2]
+        built = [node for _, node in found if isinstance(node, cst.Call)]
+        reductions = {
+            last_name(node) and source.code(given.value)
+            for source, node in found
+            if isinstance(node, cst.Call) and (given := keyword(node, "reduction"))
+        }
+        is_fixed = (
+            len(found) == 1 and not built and sight.kind != "module" and not isinstance(found[0][1], cst.Subscript)
+        )
+        if not is_fixed and not (
+            len(built) == len(found)
+            and {last_name(node) for node in built} <= {name, "partial"}
+            and (len(built) == 1 or not reductions)
+        ):
+            source, other = next(
+                (place for place in found if last_name(place[1]) != name), found[-1] if found else (self._source, call)
+            )
+            self._term.unsafe = (
+                f"It suits the {name} that this run used, but {source.where(other)} can choose another loss."
+            )
+        return built[0] if len(found) == len(built) == 1 and last_name(built[0]) == name else None
+
+    def _whole_function(self, call: cst.Call, sight: Sight) -> None:
+        """A loss that is not taken apart. Its graph says what it is a mean over."""
+        where, result = self._source.where(call), self._case.seen(call)
+        if sight.does_more:
+            raise NoPatch(
+                f"The loss function at {where} keeps or reports something, which each replica would do apart."
+            )
+        ways = ways_to_join(self._case, result.reductions.get("", []) if result else [])
+        if ways is None:
+            self._term.unsafe = DEPENDS_ON_DATA
+        self._term.unsafe = self._term.unsafe or chosen_reduction(self._case)
+        way = ways[min(self._attempt, len(ways) - 1)] if ways else None
+        mean, total = self._code(call), self._term.total
+        if way is not None and way.kind == "sum":
+            self._set(mean, None)
+            return
+        integers = [
+            arg.value for arg in call.args if (s := self._case.seen(arg.value)) and s.shape and s.shape.dtype == "int64"
+        ]
+        if way is not None and way.kind == "targets" and integers:
+            self._set(mean, f"({self._code(integers[0])} != {way.ignored_target}).sum()")
+            weighed = f"{self._edit.library('torch')}.where({self._term.count} > 0, {total} * {self._term.count}, 0)"
+        elif self._carrier.batch is not None and (way is None or way.kind == "mean"):
+            assert self._case.usage is not None
+            self._set(mean, self._number(f"{self._carrier.batch}.size({self._case.usage.wrapper.dim})"))
+            weighed = f"{total} * {self._term.count}"
+        else:
+            raise NoPatch(f"There is no telling what the loss at {where} is a mean over.")
+        self._term.lines.append(f"{total} = {weighed}")

@@ -1,0 +1,168 @@
+"""Joins the replicas' losses into the one that a single GPU would have computed."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from dpdoctor.analysis.inspected import Inspected, inspected
+from dpdoctor.fixes import outputs
+from dpdoctor.fixes.base import Case, Patch
+from dpdoctor.fixes.moves import is_move
+from dpdoctor.fixes.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, chosen_reduction, ways_to_join
+from dpdoctor.fixes.syntax import flow
+from dpdoctor.fixes.syntax.editing import Edit
+from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name, root_of
+from dpdoctor.record.passes import Result
+from dpdoctor.record.proof import Reduction
+
+_BY_ROWS = '''\
+def {name}(means, batch):
+    """Joins the GPUs' means into the whole batch's. Their chunks can differ in size."""
+    rows = means.new_tensor([chunk.size({dim}) for chunk in batch.chunk(means.numel(){along})])
+    return (means.flatten() * rows).sum() / rows.sum()
+'''
+_BY_TARGETS = '''\
+def {name}(means, targets):
+    """Joins the GPUs' means into the whole batch's. Each is over the targets that are not ignored."""
+    chunks = targets.chunk(means.numel(){along})
+    counts = {torch}.stack([(chunk != {ignored}).sum() for chunk in chunks]).to(means.device)
+    return {torch}.where(counts > 0, means.flatten() * counts, 0).sum() / counts.sum()
+'''
+
+
+def patches(case: Case) -> Iterator[Patch]:
+    passes = [each for each in inspected(case.run) if each.seen.replicas > 1 and _numbers(each)]
+    each = max(passes, key=lambda each: each.seen.call)
+    source, call = case.wrapper_call(each.seen.site)
+    sight = case.seen(call)
+    reductions = sight.reductions if sight else {}
+    step = max(found.step for found in each.trace.calls)
+    # Where a graph does not settle how a loss joins its samples, the proof does.
+    for attempt in range(2):
+        joiner = _Joiner(case, each, Edit(source), call, reductions, attempt)
+        joiner.join_all()
+        summary = "The GPUs' losses are joined into one number, as one GPU would compute it."
+        yield Patch(summary, joiner.edit.result(), step, joiner.unsafe, keeps_outputs=False)
+
+
+def _numbers(each: Inspected) -> list[Result]:
+    return [r for r in each.seen.results if all(shape and math.prod(shape.sizes) == 1 for shape in r.shapes)]
+
+
+class _Joiner:
+    def __init__(
+        self,
+        case: Case,
+        each: Inspected,
+        edit: Edit,
+        call: cst.Call,
+        reductions: dict[str, list[Reduction]],
+        attempt: int,
+    ) -> None:
+        self._case, self._each, self.edit, self._call = case, each, edit, call
+        self._reductions, self._attempt = reductions, attempt
+        self._helpers: dict[str, str] = {}
+        self.unsafe = chosen_reduction(case)
+
+    def join_all(self) -> None:
+        edit, source, call = self.edit, self.edit.source, self._call
+        results = {result.path: result for result in _numbers(self._each)}
+        if "" in results:
+            self._join_in_place(call, results[""])
+        elif (names := outputs.unpacked(source, call)) is not None:
+            for place, name in enumerate(names):
+                if (result := results.get(f"[{place}]")) and not all(map(self._is_joined, flow.readers(source, name))):
+                    line = f"{name.value} = {self._joined(name.value, result)}"
+                    edit.insert_after(source.own_line(call), cst.parse_statement(line))
+        elif len(results) == len(self._each.seen.results) and all(re.fullmatch(r"\['[^']*'\]", p) for p in results):
+            self._join_each_entry(results)
+        else:
+            self._join_parts(results)
+
+    def _join_parts(self, results: dict[str, Result]) -> None:
+        for part, key in outputs.parts_read(self.edit.source, self._call).items():
+            if (result := results.get(f"[{key!r}]")) and not self._is_joined(part):
+                self._join_in_place(part, result)
+
+    def _join_each_entry(self, results: dict[str, Result]) -> None:
+        """A dict of losses, which the script may add up without naming them."""
+        try:
+            self._join_parts(results)
+        except NoPatch:
+            joined = {self._joined("value", result) for result in results.values()}
+            target = flow.partner(self.edit.source, self._call)
+            if len(joined) > 1 or not isinstance(target, cst.Name):
+                raise
+            line = f"{target.value} = {{key: {joined.pop()} for key, value in {target.value}.items()}}"
+            self.edit.insert_after(self.edit.source.own_line(self._call), cst.parse_statement(line))
+
+    def _is_joined(self, node: cst.CSTNode) -> bool:
+        source = self.edit.source
+        return source.is_deleted(node) or last_name(source.parent(node)) in ("mean", "sum")
+
+    def _join_in_place(self, node: cst.BaseExpression, result: Result) -> None:
+        template = cst.parse_expression(self._joined("_", result))
+        assert isinstance(template, cst.Call)
+        hole = template.func.value if isinstance(template.func, cst.Attribute) else template.args[0].value
+        self.edit.replace(node, lambda inner: template.deep_replace(hole, inner))
+
+    def _joined(self, code: str, result: Result) -> str:
+        is_float = all(shape and "float" in shape.dtype for shape in result.shapes)
+        # With no graph it is a metric: a rate, or a count.
+        guesses = [Reduction("scaled-sum" if is_float else "sum")]
+        terms = self._reductions.get(result.path, guesses)
+        ways = ways_to_join(self._case, terms)
+        if ways is None:
+            ways, self.unsafe = [Reduction("mean"), *(t for t in terms if t.kind == "targets")], DEPENDS_ON_DATA
+        way = ways[min(self._attempt, len(ways) - 1)]
+        if way.kind == "sum":
+            return f"{code}.sum()"
+        batch = self._targets() if way.kind == "targets" else self._each.batch and self._argument(self._each.batch.path)
+        if not batch:
+            if len(set(self._each.chunks)) > 1 or (way.kind == "targets" and way.ignored_target != DEFAULT_IGNORED):
+                raise NoPatch("Each GPU's loss needs a weight, and the batch that gives it has no name at the call.")
+            return f"{code}.mean()"
+        return f"{self._helper(way)}({code}, {batch})"
+
+    def _helper(self, way: Reduction) -> str:
+        wanted, template = ("mean_over_targets", _BY_TARGETS) if way.kind == "targets" else ("mean_over_gpus", _BY_ROWS)
+        dim, edit = self._each.seen.dim, self.edit
+        torch = edit.library("torch") if way.kind == "targets" else ""
+        code = template.format(
+            name="{name}", dim=dim, along=f", {dim}" * bool(dim), torch=torch, ignored=way.ignored_target
+        )
+        if code not in self._helpers:
+            written = edit.source.module.code.replace("\r\n", "\n").replace(edit.source.module.default_indent, "    ")
+            if code.format(name=wanted) in written:
+                # An earlier patch has put it there.
+                self._helpers[code] = wanted
+            else:
+                self._helpers[code] = edit.name(wanted)
+                edit.define(cst.parse_statement(code.format(name=self._helpers[code])), self._call)
+        return self._helpers[code]
+
+    def _targets(self) -> str | None:
+        integers = [tensor for tensor in self._each.seen.tensors if tensor.shape.dtype == "int64"]
+        integers.sort(
+            key=lambda tensor: bool(re.search("label|target", tensor.path + (self._argument(tensor.path) or "")))
+        )
+        return self._argument(integers[-1].path) if integers else None
+
+    def _argument(self, path: str) -> str | None:
+        """Code that names the tensor at such a path as `args[0]['image']`."""
+        found = re.fullmatch(r"(?:args\[(\d+)\]|kwargs\['(\w+)'\])(.*)", path)
+        if found is None:
+            return None
+        place, name, rest = found.groups()
+        arg = keyword(self._call, name or "", int(place) if place else None)
+        starred = [other for other in self._call.args if other.star == ("*" if place else "**")]
+        if arg is None and len(starred) == 1 and (name or starred[0] is self._call.args[0]):
+            arg, rest = starred[0], f"[{place or self.edit.literal(name)}]{rest}"
+        value = arg.value if arg else None
+        while value is not None and is_move(value):
+            value = value.func.value  # type: ignore[attr-defined]
+        return self.edit.source.code(value) + rest if value is not None and root_of(value) else None

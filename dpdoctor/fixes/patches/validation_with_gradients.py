@@ -1,0 +1,135 @@
+"""Turns gradients off around the passes whose graphs nothing can use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from dpdoctor.analysis.graphs import unused_graphs
+from dpdoctor.analysis.usage import is_trained
+from dpdoctor.fixes.base import Case, Patch
+from dpdoctor.fixes.syntax import flow
+from dpdoctor.fixes.syntax.editing import Edit
+from dpdoctor.fixes.syntax.source import Loop, NoPatch, Source, last_name, walk
+from dpdoctor.record.basics import Site
+from dpdoctor.record.trace import Call, DirectCall
+
+_NEED_A_GRAPH = {"backward", "grad"}
+_ASK_FOR_ONE = {*_NEED_A_GRAPH, "requires_grad_", "enable_grad", "set_grad_enabled", "retain_grad", "step"}
+_CUT_THE_GRAPH = {"detach", "item", "tolist", "numpy", "argmax", "argmin", "size", "long", "int", "len", "eq"}
+
+
+def patches(case: Case) -> Iterator[Patch]:
+    trained: list[Call | DirectCall] = []
+    unused: list[Call | DirectCall] = []
+    step = 1
+    for trace in case.run.processes:
+        ids = {graphs.call for graphs in unused_graphs(trace)}
+        trained += [*filter(is_trained, trace.calls), *(call for call in trace.direct_calls if call.graphs_used)]
+        unused += [call for call in trace.all_calls if call.id in ids and call.stack]
+        step = max(step, min((span.step for span in trace.spans if span.call in ids), default=1))
+    # A criterion that is given such a pass's output builds a graph only because of it.
+    models = [call for call in unused if isinstance(call, Call) or call.trainable_bytes]
+    training_lines = {site for call in trained for site in call.stack}
+    wrapped: dict[cst.BaseStatement, tuple[Source, str]] = {}
+    for call in {tuple(call.stack): call for call in models}.values():
+        site = next((site for site in call.stack if site not in training_lines), None)
+        if site != call.stack[0] and call.training is not False:
+            raise NoPatch(f"Training runs {_named(call.stack[0])} too, and these passes are not in eval mode.")
+        if site is None:
+            source, statement, manager = _by_mode(case, call, trained)
+        else:
+            source, manager = case.files.source(site.file), "no_grad()"
+            statement = _without_training(case, source, site, training_lines)
+        wrapped[statement] = source, manager
+    if not wrapped:
+        raise NoPatch("These passes are made by a library, not by the script.")
+    edits = {source: Edit(source) for source, _ in wrapped.values()}
+    for statement, (source, manager) in wrapped.items():
+        if not any(outer in wrapped for outer in source.around(statement)):
+            _wrap(edits[source], statement, manager)
+    changes = {path: content for edit in edits.values() for path, content in edit.result().items()}
+    yield Patch("The passes that nothing trains on run without gradients.", changes, step)
+
+
+def _named(site: Site) -> str:
+    return f"{site.file}:{site.line}"
+
+
+def _statement_at(source: Source, site: Site) -> cst.SimpleStatementLine:
+    calls = source.calls_at(site.line)
+    statement = source.own_line(calls[0]) if calls else None
+    if statement is None or _suspends(statement):
+        raise NoPatch(f"The statement at {_named(site)} cannot be put in a `with` block.")
+    return statement
+
+
+def _suspends(statement: cst.CSTNode) -> bool:
+    """Other code would run while gradients are off."""
+    return any(walk(statement, cst.Yield)) or any(walk(statement, cst.Await))
+
+
+def _by_mode(
+    case: Case, call: Call | DirectCall, trained: list[Call | DirectCall]
+) -> tuple[Source, cst.BaseStatement, str]:
+    """One loop serves both phases, so only the module's mode tells them apart."""
+    site = call.stack[0]
+    if not all(other.training for other in trained if other.stack[:1] == [site]):
+        raise NoPatch(f"{_named(site)} also trains in eval mode, so nothing tells these passes from training.")
+    source, found = case.wrapper_call(site)
+    if not isinstance(found.func, cst.Name | cst.Attribute):
+        raise NoPatch(f"The wrapper called at {_named(site)} has no name.")
+    return source, _statement_at(source, site), f"set_grad_enabled({source.code(found.func)}.training)"
+
+
+def _without_training(case: Case, source: Source, site: Site, training_lines: set[Site]) -> cst.BaseStatement:
+    """The outermost loop around the line in which nothing can need a graph, or else the line alone."""
+    line = _statement_at(source, site)
+    if (use := _use_of_graphs(case, source, line)) is not None:
+        raise NoPatch(f"The result of {_named(site)} can reach the backward pass at {use}, which may run later.")
+    chosen: cst.BaseStatement = line
+    for loop in (outer for outer in source.around_in_body(line) if isinstance(outer, Loop)):
+        trains = any(Site(site.file, number) in training_lines for number in source.lines(loop))
+        if trains or _suspends(loop) or _may_ask_for_graphs(case, loop, set()) or _use_of_graphs(case, source, loop):
+            break
+        chosen = loop
+    return chosen
+
+
+def _use_of_graphs(case: Case, start: Source, statement: cst.BaseStatement) -> str | None:
+    """A backward pass that something computed here can reach."""
+
+    def stops(source: Source, node: cst.CSTNode) -> bool:
+        sight = case.seen(node)
+        cuts = last_name(node) in (_CUT_THE_GRAPH if isinstance(node, cst.Call) else ("data", "shape"))
+        return (
+            (cuts and not isinstance(node, cst.Name))
+            or isinstance(node, cst.Comparison)
+            or (sight is not None and sight.kind == "plain")
+        )
+
+    for call in walk(statement, cst.Call):
+        for source, node in flow.spread(case.sources, (start, call), stops):
+            if isinstance(node, cst.Call) and last_name(node) in _NEED_A_GRAPH:
+                return source.where(node)
+    return None
+
+
+def _may_ask_for_graphs(case: Case, code: cst.CSTNode, visited: set[cst.CSTNode]) -> bool:
+    visited.add(code)
+    for call in walk(code, cst.Call):
+        functions = [function for _, function in flow.definitions(case.sources, call) if function not in visited]
+        if last_name(call) in _ASK_FOR_ONE or any(_may_ask_for_graphs(case, found, visited) for found in functions):
+            return True
+    return False
+
+
+def _wrap(edit: Edit, statement: cst.BaseStatement, manager: str) -> None:
+    item = cst.WithItem(cst.parse_expression(f"{edit.library('torch')}.{manager}"))
+    edit.replace(
+        statement,
+        lambda inner: cst.With(
+            [item], cst.IndentedBlock([inner.with_changes(leading_lines=[])]), leading_lines=inner.leading_lines
+        ),
+    )

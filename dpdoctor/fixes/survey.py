@@ -1,0 +1,62 @@
+"""Marks the expressions around a run's lines, so that another run can say what their values are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import libcst as cst
+
+from dpdoctor.fixes.syntax.editing import Replacement, replaced
+from dpdoctor.fixes.syntax.source import Source, last_name
+from dpdoctor.record.proof import SURVEYOR, Sight
+
+_WORTH_A_LOOK = (
+    cst.Name | cst.Attribute | cst.Subscript | cst.Call | cst.BinaryOperation | cst.UnaryOperation | cst.Comparison
+    | cst.DictComp | cst.ListComp | cst.IfExp
+)  # fmt: skip
+# A call in these would be wrong, or change what is printed.
+_LEFT_ALONE = (
+    cst.FunctionDef | cst.ClassDef | cst.Lambda | cst.Import | cst.ImportFrom | cst.Global | cst.Nonlocal
+    | cst.FormattedString | cst.Annotation | cst.MatchPattern | cst.AsName | cst.TypeAlias
+)  # fmt: skip
+
+
+class Survey:
+    def __init__(self, lines: Mapping[Source, Iterable[int]]) -> None:
+        """It covers the functions that hold these lines, and those that load something."""
+        self._numbers: dict[cst.CSTNode, int] = {}
+        self.sights: dict[int, Sight] = {}
+        self.texts: dict[str, str] = {}
+        for source, wanted in lines.items():
+            calls = [call for line in set(wanted) for call in source.calls_at(line)]
+            calls += [call for call in source.calls if last_name(call).startswith("load")]
+            bodies = dict.fromkeys(source.body_of(call) for call in sorted(calls, key=source.start))
+            variables = set(source.variables)
+            nodes = [node for body in bodies for node in _expressions(source, variables, body)]
+            changes = {node: self._mark(node) for node in nodes}
+            self.texts[source.path] = replaced(source.module, changes).code
+
+    def _mark(self, node: cst.CSTNode) -> Replacement:
+        number = self._numbers[node] = len(self._numbers)
+        return lambda inner: cst.Call(
+            cst.Name(SURVEYOR),
+            [cst.Arg(cst.Integer(str(number))), cst.Arg(inner)],
+            [cst.LeftParen()],
+            [cst.RightParen()],
+        )
+
+    def __call__(self, node: cst.CSTNode) -> Sight | None:
+        """None if it never ran."""
+        return self.sights.get(self._numbers.get(node, -1))
+
+
+def _expressions(source: Source, variables: set[cst.Name], body: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    pending: list[cst.CSTNode] = [body.body] if isinstance(body, cst.FunctionDef | cst.Lambda) else list(body.children)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, _LEFT_ALONE):
+            continue
+        pending += node.children
+        is_label = isinstance(node, cst.Name) and node not in variables
+        if isinstance(node, _WORTH_A_LOOK) and not (is_label or source.is_stored(node) or source.is_deleted(node)):
+            yield node

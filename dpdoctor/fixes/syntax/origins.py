@@ -1,0 +1,60 @@
+"""Where a value can come from, on any path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from dpdoctor.fixes.syntax import flow
+from dpdoctor.fixes.syntax.source import Source, expressions_in, keyword, last_name, root_of, walk
+
+_SAME_OBJECT = {"cuda", "to", "float", "train", "eval"}
+
+
+def origins(sources: list[Source], source: Source, node: cst.CSTNode) -> list[flow.Place]:
+    """The expressions, definitions and imports that may have made it: back through variables, arguments and returns."""
+    pending, seen, found = [(source, node)], {node}, []
+    while pending:
+        place = pending.pop()
+        earlier = list(_steps_back(sources, *place))
+        if not earlier:
+            found.append(place)
+        pending += [step for step in earlier if step[1] not in seen]
+        seen.update(step[1] for step in earlier)
+    return [place for place in found if last_name(place[1]) != "None"]
+
+
+def _steps_back(sources: list[Source], source: Source, node: cst.CSTNode) -> Iterator[flow.Place]:
+    if isinstance(node, cst.IfExp):
+        yield from ((source, node.body), (source, node.orelse))
+    elif isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and last_name(node) in _SAME_OBJECT:
+        yield source, node.func.value
+    elif isinstance(node, cst.Call):
+        for other, function in flow.definitions(sources, node):
+            returns = (found for found in walk(function, cst.Return) if other.body_of(found) is function)
+            yield from ((other, found.value) for found in returns if found.value)
+    elif isinstance(node, cst.Name | cst.Attribute) and source.is_stored(node):
+        yield from _values_stored(sources, source, node)
+    elif isinstance(node, cst.Name):
+        yield from ((source, store) for store in flow.stores_to(source, node))
+    elif isinstance(node, cst.Attribute) and root_of(node):
+        for other in sources:
+            alike = (found for found in walk(other.module, cst.Attribute) if found.attr.value == node.attr.value)
+            yield from ((other, found) for found in alike if other.is_stored(found))
+
+
+def _values_stored(sources: list[Source], source: Source, store: cst.CSTNode) -> Iterator[flow.Place]:
+    parent = source.parent(store)
+    if isinstance(parent, cst.Param) and isinstance(function := source.body_of(parent), cst.FunctionDef):
+        parameters = [found for found in function.params.params if found.name.value not in ("self", "cls")]
+        place = next((place for place, found in enumerate(parameters) if found is parent), None)
+        for other, call in flow.callers(sources, function, source):
+            if given := keyword(call, parent.name.value, place):
+                yield other, given.value
+        if parent.default:
+            yield source, parent.default
+        return
+    if isinstance(parent, cst.AssignTarget | cst.AnnAssign | cst.Element):
+        values = expressions_in(source.statement_of(store))
+        yield from ((source, value) for value in values if flow.partner(source, value) is store)

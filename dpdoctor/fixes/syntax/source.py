@@ -1,0 +1,176 @@
+"""A file of the user's, parsed, with what surrounds each node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+import libcst as cst
+from libcst import metadata
+
+N = TypeVar("N", bound=cst.CSTNode)
+
+Loop = cst.For | cst.While
+Block = cst.IndentedBlock | cst.Module
+Body = cst.FunctionDef | cst.Lambda | cst.Module
+
+
+class NoPatch(Exception):
+    """Why there is no safe patch, in a sentence for the user."""
+
+
+def walk(node: cst.CSTNode, kind: type[N]) -> Iterator[N]:
+    """In the order of the text."""
+    pending = [node]
+    while pending:
+        found = pending.pop()
+        if isinstance(found, kind):
+            yield found
+        pending += reversed(found.children)
+
+
+def expressions_in(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
+    return walk(node, cst.BaseExpression)  # type: ignore[type-abstract]
+
+
+def last_name(node: cst.CSTNode) -> str:
+    """`c` of `a.b.c`, or of `a.b.c(...)`."""
+    node = node.func if isinstance(node, cst.Call) else node
+    return node.attr.value if isinstance(node, cst.Attribute) else node.value if isinstance(node, cst.Name) else ""
+
+
+def key_of(node: cst.CSTNode) -> int | str | None:
+    """The literal in `x[0]` or `x["loss"]`."""
+    match node:
+        case cst.Subscript(
+            slice=[cst.SubscriptElement(slice=cst.Index(value=cst.Integer() | cst.SimpleString() as k))]
+        ):
+            return k.evaluated_value if isinstance(k.evaluated_value, int | str) else None
+    return None
+
+
+def root_of(node: cst.CSTNode) -> cst.Name | None:
+    """The name that a reference starts from. None for what computes, and so may differ when evaluated again."""
+    if isinstance(node, cst.Attribute) or (isinstance(node, cst.Subscript) and key_of(node) is not None):
+        return root_of(node.value)
+    return node if isinstance(node, cst.Name) else None
+
+
+def keyword(call: cst.Call, name: str, place: int | None = None) -> cst.Arg | None:
+    positional = [arg for arg in call.args if arg.keyword is None and not arg.star]
+    named = next((arg for arg in call.args if arg.keyword and arg.keyword.value == name), None)
+    return named or (positional[place] if place is not None and place < len(positional) else None)
+
+
+class Source:
+    def __init__(self, path: str, shown: str, content: bytes) -> None:
+        self.path, self.shown, self.content = path, shown, content
+        try:
+            self.module = cst.parse_module(content)
+        except (cst.ParserSyntaxError, SyntaxError, UnicodeError, RecursionError):
+            raise NoPatch(f"{shown} cannot be parsed.") from None
+        if self.module.bytes != content:
+            raise NoPatch(f"{shown} has layout that would not survive an edit, such as a form feed.")
+        self._wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
+        self._parents = self._wrapper.resolve(metadata.ParentNodeProvider)
+        self._places = self._wrapper.resolve(metadata.PositionProvider)
+
+    def code(self, node: cst.CSTNode) -> str:
+        return self.module.code_for_node(node)
+
+    def lines(self, node: cst.CSTNode) -> range:
+        return range(self._places[node].start.line, self._places[node].end.line + 1)
+
+    def where(self, node: cst.CSTNode) -> str:
+        return f"{self.shown}:{self.lines(node)[0]}"
+
+    def start(self, node: cst.CSTNode) -> tuple[int, int]:
+        return self._places[node].start.line, self._places[node].start.column
+
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self._parents[node]
+
+    def around(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        """From its parent out to the module."""
+        while node is not self.module:
+            yield (node := self._parents[node])
+
+    def holds(self, outer: cst.CSTNode, inner: cst.CSTNode) -> bool:
+        return outer is inner or any(found is outer for found in self.around(inner))
+
+    def body_of(self, node: cst.CSTNode) -> cst.CSTNode:
+        """The function that it runs in, or the module."""
+        return next(found for found in self.around(node) if isinstance(found, Body))
+
+    def around_in_body(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        for found in self.around(node):
+            if isinstance(found, Body):
+                return
+            yield found
+
+    def statement_of(self, node: cst.CSTNode) -> cst.BaseStatement:
+        statements = (found for found in (node, *self.around(node)) if isinstance(found, cst.BaseStatement))
+        # An `elif` is a statement too, but stands in no block.
+        return next(found for found in statements if isinstance(self._parents[found], Block))
+
+    def own_line(self, node: cst.CSTNode) -> cst.SimpleStatementLine:
+        """Its statement, which must be one that can be moved or replaced whole."""
+        statement = self.statement_of(node)
+        if not isinstance(statement, cst.SimpleStatementLine) or len(statement.body) > 1:
+            raise NoPatch(f"The code at {self.where(node)} shares its line with another statement.")
+        return statement
+
+    def siblings(self, statement: cst.CSTNode) -> tuple[Sequence[cst.BaseStatement], Sequence[cst.BaseStatement]]:
+        """The statements of its block that stand before it, and those after it."""
+        block = self._parents[statement]
+        assert isinstance(block, Block)
+        place = next(place for place, found in enumerate(block.body) if found is statement)
+        return block.body[:place], block.body[place + 1 :]
+
+    def calls_at(self, line: int) -> list[cst.Call]:
+        return [call for call in self.calls if line in self.lines(call)]
+
+    def is_main_guard(self, node: cst.CSTNode) -> bool:
+        return isinstance(node, cst.If) and any(name.value == "__name__" for name in walk(node.test, cst.Name))
+
+    def conditions_of(self, node: cst.CSTNode) -> list[cst.CSTNode]:
+        """What decides, within its function, whether it runs."""
+        branches = cst.If | cst.IfExp | cst.Try | cst.Match | cst.BooleanOperation
+        return [
+            found
+            for found in self.around_in_body(node)
+            if isinstance(found, branches) and not self.is_main_guard(found)
+        ]
+
+    @cached_property
+    def calls(self) -> list[cst.Call]:
+        return list(walk(self.module, cst.Call))
+
+    @cached_property
+    def variables(self) -> list[cst.Name]:
+        """Every name that is not an attribute's or a keyword's."""
+        return [name for name in walk(self.module, cst.Name) if not self._is_label(name)]
+
+    def _is_label(self, name: cst.Name) -> bool:
+        parent = self._parents[name]
+        return name is getattr(parent, "attr", None) or name is getattr(parent, "keyword", None)
+
+    def is_stored(self, node: cst.CSTNode) -> bool:
+        return self._wrapper.resolve(metadata.ExpressionContextProvider).get(node) is metadata.ExpressionContext.STORE
+
+    def is_deleted(self, node: cst.CSTNode) -> bool:
+        return self._wrapper.resolve(metadata.ExpressionContextProvider).get(node) is metadata.ExpressionContext.DEL
+
+    def owner(self, name: cst.Name) -> metadata.Scope | None:
+        """The scope that the variable lives in."""
+        scope = self._wrapper.resolve(metadata.ScopeProvider).get(name)
+        return next((found.scope for found in scope[name.value]), None) if scope is not None else None
+
+    def is_global(self, name: cst.Name) -> bool:
+        return isinstance(self.owner(name), metadata.GlobalScope | metadata.BuiltinScope | None)
+
+    def mentions(self, name: cst.Name) -> list[cst.Name]:
+        """Of the same variable."""
+        owner = self.owner(name)
+        return [other for other in self.variables if other.value == name.value and self.owner(other) is owner]

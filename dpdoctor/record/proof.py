@@ -1,0 +1,105 @@
+"""What `fix` asks of the runs that it makes for itself, and what they answer. None of it is saved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dpdoctor.record.basics import Shape, Site
+
+# The builtin that a surveyed script passes its expressions through.
+SURVEYOR = "_dpdoctor_saw"
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How both versions of a script are run, so that their values can be compared."""
+
+    # Give the first GPU some of the last one's rows, which shows any wrong weighting of the chunks.
+    uneven: bool = False
+    # No dropout, and BatchNorm on its running statistics: both depend on how the batch is split.
+    alike_on_one_gpu: bool = False
+
+
+@dataclass
+class Experiment:
+    """A run of other text than is on disk."""
+
+    # By real path.
+    sources: dict[str, str] = field(default_factory=dict)
+    # The same, with each expression of interest passed through the surveyor. It runs in the source's place.
+    surveyed: dict[str, str] = field(default_factory=dict)
+    # If given, the run's values are recorded.
+    conditions: Conditions | None = None
+
+
+@dataclass
+class Reduction:
+    """One of the terms that a loss is the sum of."""
+
+    # "targets" is a classification loss's mean, over the targets that it does not ignore.
+    # "scaled-sum" is a sum divided by a Python number. "other" is whatever cannot be put together from chunks.
+    kind: Literal["mean", "sum", "scaled-sum", "targets", "other"]
+    ignored_target: int | None = None
+
+
+@dataclass
+class Sight:
+    """An expression's value, the first time that it was evaluated."""
+
+    kind: Literal["tensor", "wrapper", "module", "callable", "library", "plain", "other"]
+    # In full, of the value's class; of a function, its own.
+    name: str
+    shape: Shape | None = None
+    # Of a tensor, or a wrapper's first. None is the host.
+    device: int | None = None
+    requires_grad: bool = False
+    holds_gpu_tensors: bool = False
+    # Of each small tensor with a graph in the value, by its path.
+    reductions: dict[str, list[Reduction]] = field(default_factory=dict)
+    # A later value was of another kind or class.
+    varies: bool = False
+    # Of a torch criterion: where it was built, its reduction, and whether it has class weights.
+    built_at: Site | None = None
+    reduction: str | None = None
+    weighted: bool = False
+    # The user's code that a call runs; for a wrapper, its module's `forward`.
+    code_at: Site | None = None
+    # That code stores or reports something. Of a wrapper: it has hooks, or its own way to split or join.
+    does_more: bool = False
+
+
+@dataclass
+class Digest:
+    """Enough of a tensor to tell how far it lies from another."""
+
+    label: str
+    shape: Shape
+    # The distance between two sketches estimates that between their tensors.
+    sketch: list[float]
+    not_finite: int = 0
+
+
+@dataclass
+class Values:
+    losses: list[Digest] = field(default_factory=list)
+    # After each backward pass, by the parameter's place.
+    gradients: list[dict[int, Digest]] = field(default_factory=list)
+    # Of the modules that the script itself calls.
+    outputs: list[Digest] = field(default_factory=list)
+    # What the script fetched from a GPU, to print it or to decide something.
+    reads: list[Digest] = field(default_factory=list)
+    # The coarsest floating type that a layer computed in.
+    precision: Literal["float32", "float16", "bfloat16"] = "float32"
+    met_dropout: bool = False
+    met_batch_norm: bool = False
+    met_uneven_chunks: bool = False
+
+
+@dataclass
+class Answers:
+    """What one process found."""
+
+    rank: int | None = None
+    sights: dict[int, Sight] = field(default_factory=dict)
+    values: Values = field(default_factory=Values)

@@ -1,0 +1,107 @@
+"""What `fix` did, on a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from dpdoctor.record.results import Attempt, Repair
+from dpdoctor.reports import tables, terminal, wording
+from dpdoctor.reports.text import inert
+from dpdoctor.units import counted, format_size
+
+_STYLES = {"proved": "bold green", "unsafe": "bold yellow", "unverified": "bold yellow"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def diff_lines(patch: str, margin: str = "") -> list[RenderableType]:
+    """For the eye. Control characters are spelled out, so this is not for `git apply`."""
+    lines = (line.removesuffix("\r").expandtabs(4) for line in patch.removesuffix("\n").split("\n") if patch)
+    return [inert(margin + line, _DIFF_STYLES.get(line[:1], "")) for line in lines]
+
+
+def render(repair: Repair, width: int) -> Iterator[RenderableType]:
+    if not repair.attempts and (repair.before.script.error or not repair.before.highest_peak):
+        yield from terminal.render(repair.before, width, with_traceback=True)
+    yield from terminal.spaced(_sections(repair, width))
+
+
+def _sections(repair: Repair, width: int) -> Iterator[terminal.Section]:
+    after = repair.after
+    if repair.attempts or (after.highest_peak and not after.script.error):
+        yield terminal.heading(wording.heading(after), width)
+        yield from (_attempt(attempt, width) for attempt in repair.attempts if attempt.outcome != "refused")
+        yield _peaks(repair)
+        yield from _remaining(repair, width)
+        yield terminal.ending(after)
+    yield [inert(note) for note in repair.notes]
+    yield [inert(line, "" if number else "bold") for number, line in enumerate(conclusion(repair))]
+
+
+def _attempt(attempt: Attempt, width: int) -> terminal.Section:
+    title = inert(f"{attempt.outcome}[{attempt.rule}]", _STYLES[attempt.outcome])
+    saving = attempt.peak_before_bytes - (attempt.peak_after_bytes or attempt.peak_before_bytes)
+    gain = f"frees {format_size(saving)}" if saving > attempt.peak_before_bytes / 100 else ""
+    title = terminal.title_line(title, wording.place(attempt.file, attempt.line), gain, width)
+    texts = [attempt.summary, attempt.proof, attempt.reason]
+    section = [title, *(terminal.indented(inert(text)) for text in texts if text)]
+    if not attempt.applied:
+        section += [terminal.indented(Text("It is left out. --unsafe would add:", "bold"))]
+        section += [terminal.indented(line) for line in diff_lines(attempt.patch or "", "│ ")]
+    return section
+
+
+def _peaks(repair: Repair) -> terminal.Section:
+    before, after = repair.before, repair.after
+    if not repair.patch:
+        return []
+    rows = [
+        [
+            wording.gpu_label(after, new),
+            format_size(old.needed_bytes or old.peak_allocated_bytes),
+            format_size(new.needed_bytes or new.peak_allocated_bytes),
+        ]
+        for old, new in zip(before.devices, after.devices, strict=False)
+    ]
+    is_cut_short = before.script.error is not None and not before.ran_out_of_memory
+    headers = ["", "until it failed" if is_cut_short else "before", "after"]
+    return tables.table(f"Peak allocated ({after.memory_basis})", headers, rows, range(1, 3))
+
+
+def _remaining(repair: Repair, width: int) -> Iterator[terminal.Section]:
+    tried = {(attempt.rule, attempt.file, attempt.line): attempt for attempt in repair.attempts if not attempt.applied}
+    if repair.patch and repair.after.findings:
+        yield [Text("What remains, by the lines of the patched files:", "bold")]
+    for finding in repair.after.findings:
+        attempt = tried.get((finding.rule, finding.file, finding.line))
+        why = ""
+        if attempt is None:
+            why = "" if repair.interrupted else "fix has no patch for this rule."
+        elif attempt.outcome == "refused":
+            why = " ".join(filter(None, ["No safe patch.", attempt.reason, attempt.proof]))
+        yield terminal.finding_section(repair.after, finding, width, why)
+
+
+def conclusion(repair: Repair) -> list[str]:
+    patches = sum(attempt.applied for attempt in repair.attempts)
+    held = len([attempt for attempt in repair.attempts if attempt.outcome != "refused"]) - patches
+    lines = ["Interrupted."] * repair.interrupted
+    if not patches:
+        nothing = "There is no safe patch." if repair.attempts else "There is nothing to patch."
+        return [*(lines or [nothing]), "No file was changed."]
+    count = f"{patches} patch{'' if patches == 1 else 'es'}"
+    old = max(device.needed_bytes or device.peak_allocated_bytes for device in repair.before.devices)
+    new = max(device.needed_bytes or device.peak_allocated_bytes for device in repair.after.devices)
+    if repair.before.script.error and not repair.after.script.error:
+        lines.append(f"With {count} the script runs, and peaks at {format_size(new)}.")
+    elif old == new:
+        lines.append(f"With {count} the highest peak stays at {format_size(new)}.")
+    else:
+        lines.append(f"With {count} the highest peak goes from {format_size(old)} to {format_size(new)}.")
+    if held:
+        lines.append(f"{counted(held, 'other')} needs --unsafe." if held == 1 else f"{held} others need --unsafe.")
+    if repair.written:
+        return [*lines, f"Wrote {', '.join(repair.written)}."]
+    return [*lines, "No file was changed. --write applies the diff, and so does `git apply`."]
