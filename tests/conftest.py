@@ -1,8 +1,29 @@
 import functools
+import os
 import shutil
 import subprocess
 
 import pytest
+
+# Torch leaves several hundred thousand objects, and walking them is a quarter of a short script's time. Young objects
+# are collected as usual and `gc.collect()` still works; only the automatic full collections and those at exit go.
+_FEWER_COLLECTIONS = """
+import atexit, gc
+gc.set_threshold(*gc.get_threshold()[:2], 1000)
+atexit.register(gc.freeze)
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_interpreters(tmp_path_factory):
+    """Applies to every Python that a test starts. A module that tests how scripts start and end overrides it."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(_FEWER_COLLECTIONS, encoding="utf-8")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])))
+        # There is a worker for each core already, and idle threads spin.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
 
 
 @functools.cache

@@ -27,6 +27,11 @@ print(json.dumps({
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_interpreters():
+    """Here Python starts and ends exactly as it does for a user."""
+
+
 @pytest.mark.parametrize("target", [["my project/train é.py"], ["-m", "package.train"], ["link.py"]], ids=str)
 def test_the_script_sees_what_python_shows_it(tmp_path, target):
     for name in ("my project/train é.py", "package/train.py"):
