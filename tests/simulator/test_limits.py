@@ -36,15 +36,15 @@ REFUSALS = """
     library = torch.library.Library("mine", "DEF")
     library.define("fused(Tensor x) -> Tensor")
     library.impl("fused", lambda x: x, "CUDA")
-    spec = importlib.util.spec_from_file_location("_bisect", sys.argv[1])
+    spec = importlib.util.spec_from_file_location("resource", sys.argv[1])
     extension = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(extension)
-    assert extension.bisect_left([0, 1, 2], torch.tensor(2)) == 2
+    assert extension.getrlimit(torch.tensor(2)) == extension.getrlimit(2)
 
     x = torch.ones(4, device="cuda")
     for attempt in (
         lambda: torch.ops.mine.fused(x),
-        lambda: extension.bisect_left([0, 1, 2], x[0]),
+        lambda: extension.getrlimit(x[0]),
         lambda: cpp_extension.load("warp", ["warp.cpp", "warp.cu"]),
         lambda: torch.cuda.CUDAGraph(),
         lambda: x.untyped_storage().resize_(0),
@@ -74,7 +74,8 @@ def test_real_values_leave_nothing_to_guess(tmp_path):
 
 
 def test_what_cannot_be_simulated_is_named_and_not_blamed_on_the_script(tmp_path):
-    compiled = importlib.util.find_spec("_bisect")
+    # Debian builds most of the small compiled modules into the interpreter, but not this one.
+    compiled = importlib.util.find_spec("resource")
     if not compiled.has_location:
         pytest.skip("needs a compiled module to pose as a CUDA extension")
     extension = tmp_path / "extension.so"
@@ -90,7 +91,7 @@ def test_what_cannot_be_simulated_is_named_and_not_blamed_on_the_script(tmp_path
     assert run["script"]["error"] is None
     assert run["processes"][0]["obstacle"]["line"] == line_of(script, "# fatal")
     named = [
-        "the op mine.fused", "the CUDA extension _bisect.bisect_left", "the CUDA extension warp", "CUDA graphs",
+        "the op mine.fused", "the CUDA extension resource.getrlimit", "the CUDA extension warp", "CUDA graphs",
         "resizing a storage", "handing a GPU tensor", "nested tensors",
     ]  # fmt: skip
     assert [what for what in named if f"dpdoctor cannot simulate {what}" not in done.stdout] == []
