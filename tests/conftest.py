@@ -2,6 +2,7 @@ import functools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,23 @@ import atexit, gc
 gc.set_threshold(*gc.get_threshold()[:2], 1000)
 atexit.register(gc.freeze)
 """
+
+# These go first, in this order, so that no core idles at the end while another works through a long file.
+_SLOWEST_FILES = """
+    cli/test_compare.py cli/test_launch.py simulator/test_frameworks.py simulator/test_cases.py
+    rules/test_rank_data_rules.py cli/test_fit.py simulator/test_ddp.py rules/test_loss_on_output_device.py
+    samples/test_causes_and_cures.py samples/test_memory_samples.py
+""".split()
+
+
+def pytest_configure(config):
+    # Or xdist would sort the files by their number of tests, and the slowest have the fewest.
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(_SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(scope="module", autouse=True)
