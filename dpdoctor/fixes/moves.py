@@ -12,6 +12,15 @@ def is_move(node: cst.CSTNode) -> bool:
     return isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and last_name(node) in ("cuda", "to")
 
 
+def unmoved(node: cst.BaseExpression) -> cst.BaseExpression:
+    """`x` of `x.cuda()`. Anything else is returned as it is."""
+    return (
+        node.func.value
+        if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and is_move(node)
+        else node
+    )
+
+
 def without_device(move: cst.Call) -> cst.BaseExpression:
     """What is left of `x.to(device, ...)`: a cast, or just `x`."""
     assert isinstance(move.func, cst.Attribute)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import libcst as cst
-
 from dpdoctor.fixes.base import Case
-from dpdoctor.fixes.syntax.source import keyword, walk
 from dpdoctor.record.proof import Reduction
 
 DEFAULT_IGNORED = -100
@@ -28,16 +25,6 @@ def ways_to_join(case: Case, terms: list[Reduction]) -> list[Reduction] | None:
     if kinds and kinds <= {"mean", "scaled-sum"}:
         return [Reduction("mean")]
     return [Reduction("sum")] if kinds and kinds <= {"sum", "scaled-sum"} else None
-
-
-def chosen_reduction(case: Case) -> str | None:
-    """Why a loss that was a mean in this run may be a sum in another."""
-    for source in case.sources:
-        for given in filter(None, (keyword(call, "reduction") for call in source.calls)):
-            # A loss class hands its own setting on, and is given it elsewhere.
-            if source.code(given.value) not in ("reduction", "self.reduction") and any(walk(given.value, cst.Name)):
-                return f"It suits the reduction that this run used, but {source.where(given)} can choose another."
-    return None
 
 
 def _may_ignore_targets(case: Case) -> bool:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator
 
 import libcst as cst
 
+from dpdoctor.fixes.project import Files
 from dpdoctor.fixes.syntax.editing import Replacement, replaced
 from dpdoctor.fixes.syntax.source import Source, last_name
+from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import SURVEYOR, Sight
+from dpdoctor.record.run import Run
 
 _WORTH_A_LOOK = (
     cst.Name | cst.Attribute | cst.Subscript | cst.Call | cst.BinaryOperation | cst.UnaryOperation | cst.Comparison
@@ -22,13 +26,13 @@ _LEFT_ALONE = (
 
 
 class Survey:
-    def __init__(self, lines: Mapping[Source, Iterable[int]]) -> None:
-        """It covers the functions that hold these lines, and those that load something."""
+    def __init__(self, run: Run, files: Files) -> None:
+        """It covers the functions that lead to a module's call or hold a finding, and those that load something."""
         self._numbers: dict[cst.CSTNode, int] = {}
         self.sights: dict[int, Sight] = {}
         self.texts: dict[str, str] = {}
-        for source, wanted in lines.items():
-            calls = [call for line in set(wanted) for call in source.calls_at(line)]
+        for source, wanted in _lines_of_interest(run, files).items():
+            calls = [call for line in wanted for call in source.calls_at(line)]
             calls += [call for call in source.calls if last_name(call).startswith("load")]
             bodies = dict.fromkeys(source.body_of(call) for call in sorted(calls, key=source.start))
             variables = set(source.variables)
@@ -48,6 +52,16 @@ class Survey:
     def __call__(self, node: cst.CSTNode) -> Sight | None:
         """None if it never ran."""
         return self.sights.get(self._numbers.get(node, -1))
+
+
+def _lines_of_interest(run: Run, files: Files) -> dict[Source, set[int]]:
+    sites = {site for trace in run.processes for call in trace.all_calls for site in call.stack}
+    sites |= {Site(found.file, found.line) for found in run.findings if found.file and found.line}
+    lines: dict[Source, set[int]] = defaultdict(set)
+    for file, line in sorted(sites):
+        for source in files.sources([file]):
+            lines[source].add(line)
+    return lines
 
 
 def _expressions(source: Source, variables: set[cst.Name], body: cst.CSTNode) -> Iterator[cst.CSTNode]:

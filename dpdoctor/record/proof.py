@@ -54,19 +54,21 @@ class Sight:
     # Of a tensor, or a wrapper's first. None is the host.
     device: int | None = None
     requires_grad: bool = False
-    holds_gpu_tensors: bool = False
     # Of each small tensor with a graph in the value, by its path.
     reductions: dict[str, list[Reduction]] = field(default_factory=dict)
     # A later value was of another kind or class.
     varies: bool = False
-    # Of a torch criterion: where it was built, its reduction, and whether it has class weights.
-    built_at: Site | None = None
+    # Of a torch criterion: its reduction, and whether it has class weights.
     reduction: str | None = None
     weighted: bool = False
     # The user's code that a call runs; for a wrapper, its module's `forward`.
     code_at: Site | None = None
     # That code stores or reports something. Of a wrapper: it has hooks, or its own way to split or join.
     does_more: bool = False
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2]
 
 
 @dataclass

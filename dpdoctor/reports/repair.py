@@ -16,10 +16,10 @@ _STYLES = {"proved": "bold green", "unsafe": "bold yellow", "unverified": "bold 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def diff_lines(patch: str, margin: str = "") -> list[RenderableType]:
+def diff_lines(patch: str) -> list[RenderableType]:
     """For the eye. Control characters are spelled out, so this is not for `git apply`."""
     lines = (line.removesuffix("\r").expandtabs(4) for line in patch.removesuffix("\n").split("\n") if patch)
-    return [inert(margin + line, _DIFF_STYLES.get(line[:1], "")) for line in lines]
+    return [inert(line, _DIFF_STYLES.get(line[:1], "")) for line in lines]
 
 
 def render(repair: Repair, width: int) -> Iterator[RenderableType]:
@@ -49,7 +49,8 @@ def _attempt(attempt: Attempt, width: int) -> terminal.Section:
     section = [title, *(terminal.indented(inert(text)) for text in texts if text)]
     if not attempt.applied:
         section += [terminal.indented(Text("It is left out. --unsafe would add:", "bold"))]
-        section += [terminal.indented(line) for line in diff_lines(attempt.patch or "", "│ ")]
+        changed = (line for line in (attempt.patch or "").split("\n") if line[:1] in ("+", "-") and line[1:].strip())
+        section += [terminal.code_line("    ", line, _DIFF_STYLES[line[0]]) for line in map(str.rstrip, changed)]
     return section
 
 

@@ -88,10 +88,10 @@ def _source(run: Run, file: str | None, line: int | None) -> Section:
         return []
     numbered = list(enumerate(excerpt.text.split("\n"), excerpt.first_line))[:6]
     digits = len(str(numbered[-1][0]))
-    return [_code(f"  {number:>{digits}} │ ", text, "") for number, text in numbered]
+    return [code_line(f"  {number:>{digits}} │ ", text, "") for number, text in numbered]
 
 
-def _code(margin: str, line: str, style: str) -> RenderableType:
+def code_line(margin: str, line: str, style: str) -> RenderableType:
     """A line that is too long wraps under its own first word."""
     line = line.expandtabs(4)
     words = line.lstrip(" ")
@@ -141,7 +141,7 @@ def finding_section(run: Run, finding: Finding, width: int, why_by_hand: str = "
         gain = f"saves about {format_seconds(finding.saves_seconds)} a step"
     title = title_line(title, wording.place(finding.file, finding.line), gain, width)
     code = [
-        _code("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in finding.fix.split("\n")
+        code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in finding.fix.split("\n")
     ]
     fix = [indented(Text("Fix by hand:" if why_by_hand else "Fix:", "bold")), *code] if finding.fix else []
     fix = [indented(inert(why_by_hand)), *fix] if why_by_hand else fix

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from dpdoctor.fixes.effect import shortfall
 from dpdoctor.fixes.patches import AUTHORS
 from dpdoctor.fixes.project import Files, Project, texts_of
 from dpdoctor.fixes.survey import Survey
-from dpdoctor.fixes.syntax.source import NoPatch, Source
+from dpdoctor.fixes.syntax.source import NoPatch
 from dpdoctor.launch.target import Target
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import Experiment
@@ -214,14 +213,7 @@ class _Fixer:
         return Case(run, site, usage, files, sources, version.survey)
 
     def _survey(self, version: _Version) -> Survey:
-        run, files = version.run, version.files
-        sites = {site for trace in run.processes for call in trace.all_calls for site in call.stack}
-        sites |= {Site(found.file, found.line) for found in run.findings if found.file and found.line}
-        lines: dict[Source, list[int]] = defaultdict(list)
-        for file, line in sorted(sites):
-            for source in files.sources([file]):
-                lines[source].append(line)
-        survey = Survey(lines)
+        survey = Survey(version.run, version.files)
         experiment = Experiment(texts_of(version.patched), survey.texts)
         job = self._bench.job(self._target, "discard", experiment=experiment, unlimited=self._unlimited)
         surveyed, answers = self._bench.experiment(job)

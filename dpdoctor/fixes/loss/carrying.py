@@ -9,9 +9,10 @@ import libcst as cst
 
 from dpdoctor.fixes.base import Case
 from dpdoctor.fixes.loss.slicing import Slice
-from dpdoctor.fixes.moves import is_move
+from dpdoctor.fixes.moves import unmoved
+from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit, Replacement, replaced, unused_name
-from dpdoctor.fixes.syntax.source import NoPatch, expressions_in, key_of, last_name, root_of, walk
+from dpdoctor.fixes.syntax.source import Body, Loop, NoPatch, expressions_in, key_of, last_name, root_of, walk
 from dpdoctor.fixes.wrapping import Member
 from dpdoctor.record.proof import Sight
 
@@ -46,8 +47,9 @@ class Carrier:
         """The code as the helper module runs it."""
         return replaced(node, self._changes)
 
-    def local(self, wanted: str) -> str:
-        self._taken.add(name := unused_name(wanted, self._taken))
+    def local(self, *wanted: str) -> str:
+        """The first of these names that is free in the helper's `forward`."""
+        self._taken.add(name := unused_name(next((n for n in wanted if n not in self._taken), wanted[0]), self._taken))
         return name
 
     def _rows_of_outputs(self) -> int | None:
@@ -66,11 +68,11 @@ class Carrier:
             raise NoPatch(f"The code at {self._source.where(node)} cannot move into another function.")
         elif isinstance(node, cst.Arg) and (sight := self._per_class(node)):
             self._add_member(node.value, last_name(node.keyword or node), sight)
+        elif isinstance(node, cst.Arg) and self._counts_all_rows(node):
+            self._changes[node.value] = cst.parse_expression("-1")
         elif not (isinstance(node, cst.BaseExpression) and self._is_free(node) and self._carry_value(node)):
             for child in node.children:
                 self._carry(child)
-            if isinstance(node, cst.Call) and last_name(node) in ("view", "reshape"):
-                self._free_the_rows(node)
 
     def _per_class(self, arg: cst.Arg) -> Sight | None:
         """Class weights, also where this run had none."""
@@ -117,7 +119,10 @@ class Carrier:
         if self._is_batch(sight):
             self._add_argument(node, "targets", source.code(node))
             return True
-        plain = node.func.value if is_move(node) else node  # type: ignore[attr-defined]
+        if self._is_flattened_batch(node, sight):
+            self._add_flattened_batch(node)
+            return True
+        plain = unmoved(node)
         if root_of(plain) is None or any(self._is_data(part) for part in expressions_in(plain) if part is not plain):
             return False
         if sight.kind in ("tensor", "module", "wrapper"):
@@ -140,31 +145,37 @@ class Carrier:
         dim = self._usage.wrapper.dim
         return sight.shape is not None and sight.shape.sizes[dim : dim + 1] == (self._rows,)
 
-    def _free_the_rows(self, view: cst.Call) -> None:
-        """In `view(batch * length, classes)` the first size is the whole batch's, so it becomes -1."""
-        sizes = [self._source.code(arg.value) for arg in view.args]
-        first = view.args[0].value if len(sizes) > 1 or (sizes and not sizes[0].startswith(("(", "["))) else None
-        if first is None or "-1" in sizes or self._usage.wrapper.dim or not self._is_free(first):
-            return
-        result = self._case.seen(view)
-        is_number = (sight := self._case.seen(first)) is None or sight.name == "builtins.int"
-        by_rows = self._rows and result and result.shape and result.shape.sizes[0] % self._rows == 0
-        if (
-            is_number
-            and by_rows
-            and not isinstance(first, cst.Tuple | cst.List)
-            and not any(map(self._is_data, walk(first, cst.Name)))
-        ):
-            self._changes[first] = cst.parse_expression("-1")
-            self.arguments = {n: v for n, v in self.arguments.items() if not self._is_only_in(n, first)}
+    def _counts_all_rows(self, arg: cst.CSTNode) -> bool:
+        """As the first size in `view(batch * length, classes)` does. In a replica it must be -1."""
+        view = self._source.parent(arg)
+        if not (isinstance(view, cst.Call) and last_name(view) in ("view", "reshape") and arg in view.args[:1]):
+            return False
+        size, result = self._case.seen(view.args[0].value), self._case.seen(view)
+        is_number = size.name == "builtins.int" if size else isinstance(view.args[0].value, cst.Integer)
+        has_no_free_size = "-1" not in (self._source.code(other.value) for other in view.args)
+        return is_number and has_no_free_size and self._has_whole_rows(result) and self._is_free(arg)
 
-    def _is_only_in(self, name: str, node: cst.CSTNode) -> bool:
-        uses = [old for old, new in self._changes.items() if isinstance(new, cst.Name) and new.value == name]
-        if all(self._source.holds(node, use) for use in uses):
-            self._names = {key: value for key, value in self._names.items() if value != name}
-            self._taken.discard(name)
-            return True
-        return False
+    def _has_whole_rows(self, sight: Sight | None) -> bool:
+        sizes = sight.shape.sizes if sight and sight.shape else ()
+        return bool(sizes and self._rows and sizes[0] % self._rows == 0 and not self._usage.wrapper.dim)
+
+    def _is_flattened_batch(self, node: cst.BaseExpression, sight: Sight) -> bool:
+        """As after `mask = mask.view(-1)`. A constant of such a length is told apart by being made outside the step."""
+        if not (sight.shape and len(sight.shape.sizes) == 1 and self._has_whole_rows(sight) and root_of(node)):
+            return False
+        source = self._source
+        around = source.around(self._slice.call)
+        step = next(outer for outer in around if isinstance(outer, Loop | Body))
+        return any(source.holds(step, store) for store in flow.stores_to(source, node))
+
+    def _add_flattened_batch(self, node: cst.BaseExpression) -> None:
+        named = (given for _, given in self.arguments.values() if root_of(unmoved(given)))
+        batch = next((given for given in named if (sight := self._case.seen(given)) and self._is_batch(sight)), None)
+        if batch is None:
+            raise NoPatch(f"`{self._source.code(node)}` is flat, so the wrapper cannot split it by samples.")
+        rows = f"{self._source.code(unmoved(batch))}.size(0)"
+        self._add_argument(node, "targets", f"{self._source.code(node)}.view({rows}, -1)")
+        self._changes[node] = cst.parse_expression(f"{self._names[self._identity(node)]}.flatten()")
 
     def _name_for(self, node: cst.BaseExpression, otherwise: str) -> str:
         while isinstance(node, cst.Call | cst.Subscript) and not isinstance(key_of(node), str):
@@ -178,7 +189,7 @@ class Carrier:
 
     def _identity(self, node: cst.BaseExpression) -> object:
         """The same for two expressions that surely have the same value."""
-        plain = node.func.value if is_move(node) else node  # type: ignore[attr-defined]
+        plain = unmoved(node)
         return self._source.code(node) if root_of(plain) else node
 
     def _add_argument(self, node: cst.BaseExpression, otherwise: str, code: str) -> None:
@@ -186,7 +197,7 @@ class Carrier:
             wanted = self._name_for(node, otherwise)
             # In `targets = targets.view(...)` the parameter is the variable.
             is_rebound = isinstance(node, cst.Name) and wanted in self._bound and wanted not in self.arguments
-            self._names[key] = wanted if is_rebound else self.local(wanted)
+            self._names[key] = wanted if is_rebound else self.local(wanted, otherwise)
             self.arguments[self._names[key]] = code, node
             sight = self._case.seen(node)
             if self.batch is None and not is_rebound and sight is not None and self._is_batch(sight):

@@ -97,7 +97,7 @@ def _absorb(case: Case, found: Slice, node: cst.BaseExpression) -> None:
         for read in flow.readers(source, name):
             if source.is_deleted(read):
                 found.deleted.append(read)
-            elif source.start(read) <= source.start(line.body[0]) or source.holds(line, read):
+            elif source.statement_of(read) in found.lines[: found.lines.index(line) + 1]:
                 raise NoPatch(f"{source.where(read)} reads `{name.value}` from the step before.")
             else:
                 _absorb(case, found, read)

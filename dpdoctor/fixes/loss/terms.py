@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import libcst as cst
 
+from dpdoctor.fixes import choices
 from dpdoctor.fixes.base import Case
 from dpdoctor.fixes.loss.carrying import Carrier
-from dpdoctor.fixes.reductions import DEPENDS_ON_DATA, chosen_reduction, ways_to_join
+from dpdoctor.fixes.reductions import DEPENDS_ON_DATA, ways_to_join
 from dpdoctor.fixes.syntax.editing import Edit, with_arguments
-from dpdoctor.fixes.syntax.origins import origins
 from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name, root_of
 from dpdoctor.record.proof import Sight
 
@@ -49,9 +49,9 @@ class Terms:
             raise NoPatch(f"The loss at {self._source.where(call)} is not always the same.")
         self._term = Term(prefix, self._carrier.local(f"{prefix}loss"))
         library, _, name = sight.name.rpartition(".")
-        built = self._construction(call, sight) if name not in ("mean", "sum") else None
+        self._term.unsafe = choices.other_loss(self._case, self._source, call.func, sight)
         if library in ("torch.nn.functional", "torch.nn.modules.loss") and name in _CLASSIFYING | _ELEMENTWISE:
-            self._torch_loss(call, sight, name, built if sight.kind == "module" else call)
+            self._torch_loss(call, sight, name)
         elif name in ("mean", "sum") and sight.code_at is None and library != "builtins":
             self._mean_or_sum(call, name)
         elif sight.code_at is not None or sight.kind == "module" or library == "torch.nn.functional":
@@ -66,12 +66,12 @@ class Terms:
         is_bare = bare and len(self._source.lines(node)) == 1
         return self._source.code(inside.with_changes(lpar=[], rpar=[]) if is_bare else inside)
 
-    def _named(self, node: cst.BaseExpression, wanted: str) -> cst.BaseExpression:
+    def _named(self, node: cst.BaseExpression, *wanted: str) -> cst.BaseExpression:
         """Evaluated once, for a value that the count needs too."""
         inside: cst.BaseExpression = self._carrier.inside(node)
         if root_of(inside):
             return inside
-        name = self._carrier.local(wanted)
+        name = self._carrier.local(*wanted)
         self._term.lines.append(f"{name} = {self._code(node, bare=True)}")
         return cst.Name(name)
 
@@ -96,8 +96,10 @@ class Terms:
             code = self._source.code(self._named(values, "losses"))
             self._set(f"{code}.sum()", self._number(f"{code}.numel()"))
 
-    def _torch_loss(self, call: cst.Call, sight: Sight, name: str, built: cst.Call | None) -> None:
+    def _torch_loss(self, call: cst.Call, sight: Sight, name: str) -> None:
         is_object = sight.kind == "module"
+        settings = choices.constructions(self._case, self._source, call.func, sight) if is_object else [call]
+        built = settings[0] if len(settings) == 1 else None
         reduction = sight.reduction if is_object else "mean"
         given = keyword(built, "reduction") if built else None
         if given is not None and not is_object and isinstance(given.value, cst.SimpleString):
@@ -115,7 +117,7 @@ class Terms:
         kind = self._case.seen(targets.value)
         classifies = name in _CLASSIFYING and kind is not None and kind.shape is not None and "int" in kind.shape.dtype
         counted = targets if classifies or name in _CLASSIFYING else scores
-        value = self._named(counted.value, "targets" if counted is targets else "outputs")
+        value = self._named(counted.value, *(("targets", "labels") if counted is targets else ("outputs", "scores")))
         inside: cst.Call = self._carrier.inside(call)
         arguments = [
             new.with_changes(value=value) if old is counted else new
@@ -164,32 +166,6 @@ class Terms:
         count = f"{counted}.sum() if {weight} is None else {weight}[{targets}[{counted}]].sum()"
         self._set(total, count, f"{counted} = {kept}")
 
-    def _construction(self, call: cst.Call, sight: Sight) -> cst.Call | None:
-        """Where a criterion is built, if in one place. The patch is unsafe if the script can choose another kind."""
-        found = origins(self._case.sources, self._source, call.func)
-        name = sight.name.rpartition(".")[2]
-        built = [node for _, node in found if isinstance(node, cst.Call)]
-        reductions = {
-            last_name(node) and source.code(given.value)
-            for source, node in found
-            if isinstance(node, cst.Call) and (given := keyword(node, "reduction"))
-        }
-        is_fixed = (
-            len(found) == 1 and not built and sight.kind != "module" and not isinstance(found[0][1], cst.Subscript)
-        )
-        if not is_fixed and not (
-            len(built) == len(found)
-            and {last_name(node) for node in built} <= {name, "partial"}
-            and (len(built) == 1 or not reductions)
-        ):
-            source, other = next(
-                (place for place in found if last_name(place[1]) != name), found[-1] if found else (self._source, call)
-            )
-            self._term.unsafe = (
-                f"It suits the {name} that this run used, but {source.where(other)} can choose another loss."
-            )
-        return built[0] if len(found) == len(built) == 1 and last_name(built[0]) == name else None
-
     def _whole_function(self, call: cst.Call, sight: Sight) -> None:
         """A loss that is not taken apart. Its graph says what it is a mean over."""
         where, result = self._source.where(call), self._case.seen(call)
@@ -200,7 +176,9 @@ class Terms:
         ways = ways_to_join(self._case, result.reductions.get("", []) if result else [])
         if ways is None:
             self._term.unsafe = DEPENDS_ON_DATA
-        self._term.unsafe = self._term.unsafe or chosen_reduction(self._case)
+        self._term.unsafe = (
+            self._term.unsafe or choices.other_reduction(self._case) or choices.other_branch(self._case, sight)
+        )
         way = ways[min(self._attempt, len(ways) - 1)] if ways else None
         mean, total = self._code(call), self._term.total
         if way is not None and way.kind == "sum":

@@ -9,7 +9,7 @@ import libcst as cst
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit, with_arguments
-from dpdoctor.fixes.syntax.source import NoPatch, Source, keyword, last_name
+from dpdoctor.fixes.syntax.source import NoPatch, Source, key_of, keyword, last_name, walk
 
 # Calls that work alike wherever the tensors are.
 _ANYWHERE = {
@@ -38,6 +38,12 @@ def patches(case: Case) -> Iterator[Patch]:
     yield Patch("The checkpoint is loaded to the host.", edit.result(), unsafe=unsafe)
 
 
+def _is_loop_variable(source: Source, node: cst.CSTNode) -> bool:
+    loops = (getattr(outer, "for_in", outer) for outer in source.around(node))
+    targets = (loop.target for loop in loops if isinstance(loop, cst.For | cst.CompFor))
+    return isinstance(node, cst.Name) and any(name.value == node.value for t in targets for name in walk(t, cst.Name))
+
+
 def _unproved_uses(case: Case, start: Source, load: cst.Call) -> Iterator[str]:
     """The proof covers the uses that ran. Any other may need the tensors on a GPU."""
 
@@ -46,7 +52,12 @@ def _unproved_uses(case: Case, start: Source, load: cst.Call) -> Iterator[str]:
             raise NoPatch(f"{source.where(node)} makes the checkpoint's own tensors the model's weights.")
         if isinstance(node, cst.Call) and last_name(node) in _LEAVE_NO_TRACE:
             return True
-        sight = case.seen(node)
+        # A variable may have been seen with another value than the one that is followed.
+        is_variable = isinstance(node, cst.Name | cst.Attribute) and not _is_loop_variable(source, node)
+        sight = None if is_variable else case.seen(node)
+        if sight is None and key_of(node) is not None:
+            twins = (found for found in walk(source.body_of(node), cst.Subscript) if found.deep_equals(node))
+            sight = next(filter(None, map(case.seen, twins)), None)
         if sight is None or sight.kind == "callable":
             return isinstance(node, cst.FormattedString) or last_name(node) in ("shape", "dtype")
         # A single number on the host mixes with tensors on any device.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from dpdoctor.fixes.base import Case, Patch
-from dpdoctor.fixes.moves import is_move, without_device
+from dpdoctor.fixes.moves import is_move, unmoved, without_device
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit, replaced
 from dpdoctor.fixes.syntax.source import NoPatch, Source, key_of, last_name, walk
@@ -26,12 +26,13 @@ _SMALL = 8
 
 def patches(case: Case) -> Iterator[Patch]:
     assert case.usage is not None
-    source, call = case.wrapper_call(case.usage.typical.site)
-    patcher = _Patcher(case, source, call)
-    body = source.body_of(call)
-    moves = [found for found in source.calls if source.body_of(found) is body and patcher.is_upload(found)]
-    for move in moves:
-        patcher.consider(move)
+    calling, call = case.wrapper_call(case.usage.typical.site)
+    source = case.files.source(case.site.file)
+    patcher = _Patcher(case, source, calling, call)
+    bodies = {calling.body_of(call), *map(source.body_of, source.calls_at(case.site.line))}
+    for move in source.calls:
+        if source.body_of(move) in bodies and patcher.is_upload(move):
+            patcher.consider(move)
     if not patcher.dropped:
         raise NoPatch(
             f"The batch is put on the GPU at {case.site.file}:{case.site.line} by more than a `.to()` beside the call."
@@ -42,12 +43,14 @@ def patches(case: Case) -> Iterator[Patch]:
 
 
 class _Patcher:
-    def __init__(self, case: Case, source: Source, call: cst.Call) -> None:
+    def __init__(self, case: Case, source: Source, calling: Source, call: cst.Call) -> None:
+        """`source` has the moves, and `calling` the wrapper's call."""
         assert case.usage is not None
-        self._case, self._source, self._call = case, source, call
+        self._case, self._source, self._calling, self._call = case, source, calling, call
         self._largest = max(math.prod(tensor.shape.sizes) for tensor in case.usage.typical.inputs)
         self._always_wrapped = is_always_wrapped(case, case.usage)
         self.edit = Edit(source)
+        self._followed: set[tuple[cst.CSTNode, bool]] = set()
         self.dropped: list[cst.Call] = []
         # Small tensors that a comprehension moved along with the batch, each with the move that they still need.
         self._late: dict[cst.CSTNode, cst.Call] = {}
@@ -55,7 +58,7 @@ class _Patcher:
     def is_upload(self, call: cst.Call) -> bool:
         if not is_move(call):
             return False
-        before, after = self._case.seen(call.func.value), self._case.seen(call)  # type: ignore[attr-defined]
+        before, after = self._case.seen(unmoved(call)), self._case.seen(call)
         if before is None or after is None or not (before.shape and after.shape):
             return False
         # `x.to(other)` casts as well as moves.
@@ -75,47 +78,68 @@ class _Patcher:
         if whole is None and self._is_small(move):
             return
         late: list[cst.CSTNode] = []
-        ends = list(self._ends(whole or move, late if whole else None))
-        if self._call not in ends:
+        self._followed.clear()
+        ends = list(self._ends(self._source, whole or move, late if whole else None))
+        if (self._calling, self._call) not in ends:
             return
-        for end in ends:
-            if not (isinstance(end, cst.Call) and self._source.code(end.func) == self._source.code(self._call.func)):
+        for source, end in ends:
+            if not (isinstance(end, cst.Call) and source.code(end.func) == self._calling.code(self._call.func)):
                 if self._case.site.line in self._source.lines(move) or whole:
-                    raise NoPatch(f"{self._source.where(end)} uses the batch on the GPU too.")
+                    raise NoPatch(f"{source.where(end)} uses the batch on the GPU too.")
                 return
+        if not self._always_wrapped and self._source.body_of(move) is not self._calling.body_of(self._call):
+            raise NoPatch(f"The model is not always wrapped, and {self._source.where(move)} cannot tell when it is.")
         self.dropped.append(move)
         self._late.update(dict.fromkeys(late, move))
 
-    def _ends(self, node: cst.CSTNode, late: list[cst.CSTNode] | None) -> Iterator[cst.CSTNode]:
+    def _ends(self, source: Source, node: cst.CSTNode, late: list[cst.CSTNode] | None) -> Iterator[flow.Place]:
         """What takes the value in, past variables, views and casts. `late` is given while it is still a container."""
-        source = self._source
+        if (node, late is None) in self._followed:
+            return
+        self._followed.add((node, late is None))
         parent, target = source.parent(node), flow.partner(source, node)
+        user = source.parent(parent) if isinstance(parent, cst.Arg) else parent
+        functions = list(flow.definitions(self._case.sources, user)) if isinstance(user, cst.Call) else []
         if isinstance(target, cst.Name):
-            for read in flow.readers(source, target):
-                if not source.is_deleted(read):
-                    yield from self._ends(read, late) if not source.holds(source.statement_of(target), read) else [read]
+            yield from self._ends_of_variable(source, target, late)
         elif isinstance(target, cst.Tuple) and late is not None:
             for name in (element.value for element in target.elements):
-                reads = flow.readers(source, name) if isinstance(name, cst.Name) else []
-                if any(map(self._is_small, reads)):
+                if not isinstance(name, cst.Name):
+                    yield source, name
+                elif any(map(self._is_small, flow.readers(source, name))):
                     late.append(name)
                 else:
-                    yield from [end for read in reads for end in self._ends(read, None)] if reads else [name]
+                    yield from self._ends_of_variable(source, name, None)
         elif isinstance(parent, cst.Subscript) and not source.is_stored(parent):
             if late is not None and key_of(parent) is not None and self._is_small(parent):
                 late.append(parent)
             else:
-                yield from self._ends(parent, None)
-        else:
-            user = source.parent(parent) if isinstance(parent, cst.Arg) else parent
-            if last_name(user) in _CHEAP:
-                yield from self._ends(user if isinstance(user, cst.Call) else source.parent(user), None)
-            elif last_name(user) not in _FACTS:
-                yield user
+                yield from self._ends(source, parent, None)
+        elif last_name(user) in _CHEAP:
+            yield from self._ends(source, user if isinstance(user, cst.Call) else source.parent(user), None)
+        elif (
+            len(functions) == 1
+            and isinstance(user, cst.Call)
+            and isinstance(parent, cst.Arg)
+            and user is not self._call
+        ):
+            other, function = functions[0]
+            parameters = flow.parameters_for(function, user, parent)
+            if len(parameters) != 1 or parameters[0].star or parent.star:
+                yield source, user
+            else:
+                yield from self._ends_of_variable(other, parameters[0].name, late if other is self._source else None)
+        elif last_name(user) not in _FACTS:
+            yield source, user
+
+    def _ends_of_variable(self, source: Source, name: cst.Name, late: list[cst.CSTNode] | None) -> Iterator[flow.Place]:
+        for read in flow.readers(source, name):
+            if not source.is_deleted(read):
+                yield from self._ends(source, read, late)
 
     def rewrite(self) -> None:
         for node, move in self._late.items():
-            moved = replaced(move, {move.func.value: node.deep_clone()})  # type: ignore[attr-defined]
+            moved = replaced(move, {unmoved(move): node.deep_clone()})
             if isinstance(node, cst.Name):
                 line = cst.parse_statement(f"{node.value} = {self._source.code(moved)}")
                 self.edit.insert_after(self._source.own_line(node), line)

@@ -11,8 +11,9 @@ import libcst as cst
 from dpdoctor.analysis.inspected import Inspected, inspected
 from dpdoctor.fixes import outputs
 from dpdoctor.fixes.base import Case, Patch
-from dpdoctor.fixes.moves import is_move
-from dpdoctor.fixes.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, chosen_reduction, ways_to_join
+from dpdoctor.fixes.choices import other_reduction
+from dpdoctor.fixes.moves import unmoved
+from dpdoctor.fixes.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, ways_to_join
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit
 from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name, root_of
@@ -66,7 +67,7 @@ class _Joiner:
         self._case, self._each, self.edit, self._call = case, each, edit, call
         self._reductions, self._attempt = reductions, attempt
         self._helpers: dict[str, str] = {}
-        self.unsafe = chosen_reduction(case)
+        self.unsafe = other_reduction(case)
 
     def join_all(self) -> None:
         edit, source, call = self.edit, self.edit.source, self._call
@@ -162,7 +163,5 @@ class _Joiner:
         starred = [other for other in self._call.args if other.star == ("*" if place else "**")]
         if arg is None and len(starred) == 1 and (name or starred[0] is self._call.args[0]):
             arg, rest = starred[0], f"[{place or self.edit.literal(name)}]{rest}"
-        value = arg.value if arg else None
-        while value is not None and is_move(value):
-            value = value.func.value  # type: ignore[attr-defined]
+        value = unmoved(arg.value) if arg else None
         return self.edit.source.code(value) + rest if value is not None and root_of(value) else None

@@ -101,13 +101,10 @@ def _use_of_graphs(case: Case, start: Source, statement: cst.BaseStatement) -> s
     """A backward pass that something computed here can reach."""
 
     def stops(source: Source, node: cst.CSTNode) -> bool:
-        sight = case.seen(node)
-        cuts = last_name(node) in (_CUT_THE_GRAPH if isinstance(node, cst.Call) else ("data", "shape"))
-        return (
-            (cuts and not isinstance(node, cst.Name))
-            or isinstance(node, cst.Comparison)
-            or (sight is not None and sight.kind == "plain")
-        )
+        # Not by what the survey saw: a variable that held 0 in this run may hold a loss in another.
+        if isinstance(node, cst.Attribute):
+            return last_name(node) in ("data", "shape")
+        return isinstance(node, cst.Comparison) or (isinstance(node, cst.Call) and last_name(node) in _CUT_THE_GRAPH)
 
     for call in walk(statement, cst.Call):
         for source, node in flow.spread(case.sources, (start, call), stops):

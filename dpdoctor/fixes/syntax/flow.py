@@ -159,11 +159,11 @@ def _next_places(sources: list[Source], source: Source, node: cst.CSTNode) -> It
         if last_name(parent) in _ADDERS and isinstance(parent.func, cst.Attribute):
             yield from _readers_of(sources, source, parent.func.value)
         for other, function in definitions(sources, parent):
-            for parameter in _parameters_for(function, parent, node):
+            for parameter in parameters_for(function, parent, node):
                 yield from ((other, name) for name in readers(other, parameter.name))
 
 
-def _parameters_for(function: cst.FunctionDef, call: cst.Call, arg: cst.Arg) -> list[cst.Param]:
+def parameters_for(function: cst.FunctionDef, call: cst.Call, arg: cst.Arg) -> list[cst.Param]:
     parameters = [found for found in walk(function.params, cst.Param) if found.name.value not in ("self", "cls")]
     if arg.keyword is not None:
         return [found for found in parameters if found.name.value == arg.keyword.value or found.star == "**"]

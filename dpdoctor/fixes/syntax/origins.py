@@ -41,7 +41,8 @@ def _steps_back(sources: list[Source], source: Source, node: cst.CSTNode) -> Ite
     elif isinstance(node, cst.Attribute) and root_of(node):
         for other in sources:
             alike = (found for found in walk(other.module, cst.Attribute) if found.attr.value == node.attr.value)
-            yield from ((other, found) for found in alike if other.is_stored(found))
+            stores = (found for found in alike if other.is_stored(found))
+            yield from ((other, found) for found in stores if other.code(found) == source.code(node))
 
 
 def _values_stored(sources: list[Source], source: Source, store: cst.CSTNode) -> Iterator[flow.Place]:

@@ -19,7 +19,7 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 def impose(conditions: Conditions, values: Values) -> None:
     # The probe's own seed reaches only the host's generator.
-    torch.manual_seed(torch.initial_seed())
+    torch.cuda.manual_seed_all(0)
     torch.backends.cudnn.allow_tf32 = False
     _hold_weights()
     _watch_chunks(conditions.uneven, values)

@@ -8,7 +8,6 @@ import functools
 import inspect
 import itertools
 import numbers
-import weakref
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
@@ -19,9 +18,7 @@ from torch import nn
 
 from dpdoctor.backends.tensors import gpu_of, shape_of, tensors_in
 from dpdoctor.hooks import frames
-from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.experiment.reductions import reductions_of
-from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import SURVEYOR, Sight
 
 _MOST_LOOKS = 200
@@ -31,8 +28,6 @@ _WRAPPERS_WORK = ("__init__", "__call__", "forward", "scatter", "replicate", "ga
 _STORES = {"STORE_ATTR", "STORE_GLOBAL"}
 # Calls that report or keep something, or that turn a tensor into a number which the graph then takes for a constant.
 _EFFECTS = {"print", "log", "info", "add_scalar", "update", "copy_", "add_", "lerp_", "item", "tolist", "backward"}
-
-_built_at: weakref.WeakKeyDictionary[nn.Module, Site | None] = weakref.WeakKeyDictionary()
 
 
 def install(sights: dict[int, Sight]) -> None:
@@ -51,11 +46,6 @@ def install(sights: dict[int, Sight]) -> None:
 
     vars(builtins)[SURVEYOR] = saw
 
-    @wrap(nn.modules.loss._Loss, "__init__")
-    def note_criterion(original: Any, criterion: nn.Module, *args: Any, **kwargs: Any) -> None:
-        original(criterion, *args, **kwargs)
-        _built_at[criterion] = frames.user_site()
-
 
 def _name_of(value: Any) -> str:
     named = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
@@ -67,7 +57,7 @@ def _describe(value: Any) -> Sight:
     if isinstance(value, nn.DataParallel):
         _describe_wrapper(value, sight)
     elif isinstance(value, nn.Module):
-        sight.kind, sight.built_at = "module", _built_at.get(value)
+        sight.kind = "module"
         sight.reduction = value.reduction if isinstance(value, nn.modules.loss._Loss) else None
         sight.weighted = getattr(value, "weight", None) is not None
         _describe_code([part.forward for part in value.modules()], sight)
@@ -95,7 +85,6 @@ def _describe_tensors(value: Any, sight: Sight) -> None:
         sight.kind, sight.shape, sight.device = "tensor", shape_of(value), gpu_of(value)
         sight.requires_grad = value.requires_grad
     for path, tensor in itertools.islice(tensors_in(value), _MOST_TENSORS):
-        sight.holds_gpu_tensors |= tensor.is_cuda
         if tensor.grad_fn is not None and tensor.numel() <= _MOST_GPUS:
             sight.reductions[path] = reductions_of(tensor.grad_fn)
 

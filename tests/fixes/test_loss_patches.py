@@ -1,0 +1,270 @@
+"""The loss moves inside exactly, or not at all."""
+
+import pytest
+
+from tests.fixes.workshop import Workshop, assert_same
+
+FOCAL = """
+    class Focal(nn.Module):
+        def __init__(self, extra=0):
+            super().__init__()
+            self.extra = extra
+
+        def forward(self, out, y):
+            ce = F.cross_entropy(out, y, reduction="none")
+            loss = ((1 - (-ce).exp()) ** 2 * ce).mean()
+            if self.extra:
+                loss = loss + out.sigmoid().sum() / out.abs().sum()
+            return loss
+"""
+
+EXACT = {
+    "functional": """
+        out = model(x)  # scores
+        # The usual loss.
+        loss = F.cross_entropy(out, y.cuda())
+        loss.backward()
+        del out, x
+    """,
+    "weights_and_padding": """
+        loss = F.cross_entropy(model(x), padded.cuda(), weight=weights, ignore_index=0, label_smoothing=0.1)
+        loss.backward()
+    """,
+    "class_of_no_weight": """
+        criterion = nn.CrossEntropyLoss(weights)
+        loss = criterion(model(x), padded.cuda())
+        loss.backward()
+        said = criterion.reduction
+    """,
+    "criterion_as_argument": """
+        def train(model, criterion, batches):
+            for x, y in batches:
+                out = model(x.cuda())
+                y = y.cuda()
+                loss = criterion(out.log_softmax(1), y)
+                loss.backward()
+            return loss
+
+        loss = train(model, nn.NLLLoss(ignore_index=0), [(x, padded)])
+    """,
+    "trainer": """
+        class Trainer:
+            def __init__(self):
+                self.model, self.criterion = model, nn.MSELoss()
+
+            def step(self, batch):
+                return 2 * self.criterion(self.model(batch["x"]), batch["y"].cuda())
+
+        loss = Trainer().step({"x": x, "y": torch.randn(11, 5)})
+        loss.backward()
+    """,
+    "flat_mask": """
+        x, y = torch.randn(11, 3, 4), torch.randint(5, (11, 3)).cuda()
+        out = model(x)
+        each = F.cross_entropy(out.view(33, 5), y.view(-1), reduction="none")
+        mask = (y > 1).view(-1)
+        loss = (each * mask).sum() / mask.sum()
+        loss.backward()
+    """,
+    "selected_rows": """
+        keep = padded.cuda() > 0
+        loss = model(x)[keep].square().mean().sqrt()
+        loss.backward()
+    """,
+    "two_terms_and_a_penalty": """
+        with torch.autocast("cuda", enabled=False):
+            out = model(x)
+        class_loss = F.cross_entropy(out, padded.cuda(), ignore_index=0)
+        soft_loss = F.kl_div(out.log_softmax(1), torch.full((11, 5), 0.2).cuda(), reduction="batchmean")
+        loss = class_loss + 0.3 * soft_loss + sum(p.square().sum() for p in model.parameters())
+        loss.backward()
+    """,
+    "ratio_of_sums": """
+        p = model(x).sigmoid()
+        t = F.one_hot(y, 5).cuda()
+        loss = 1 - 2 * (p * t).sum() / (p.sum() + t.sum())
+        loss.backward()
+    """,
+    "soft_targets": """
+        loss = F.cross_entropy(model(x), torch.rand(11, 5).softmax(1).cuda())
+        loss.backward()
+    """,
+    "own_module": FOCAL
+    + """
+    criterion = Focal()
+    loss = criterion(model(x), y.cuda())
+    loss.backward()
+    """,
+    "own_function_with_padding": """
+        def criterion(out, y):
+            return F.cross_entropy(out, y, ignore_index=0)
+
+        loss = criterion(model(x), padded.cuda())
+        loss.backward()
+    """,
+    "time_major": """
+        model = nn.DataParallel(net, dim=1)
+        x, y = torch.randn(3, 11, 4), torch.randint(5, (3, 11))
+        loss = F.cross_entropy(model(x).flatten(0, 1), y.cuda().flatten(), ignore_index=0)
+        loss.backward()
+    """,
+    "wrapped_on_condition": """
+        model = net
+        if torch.cuda.device_count() > 1:
+            model = nn.DataParallel(net)
+        loss = F.cross_entropy(model(x.cuda()), y.cuda())
+        loss.backward()
+    """,
+    "name_used_again": """
+        out = model(x)
+        loss = F.cross_entropy(out, y.cuda())
+        loss.backward()
+        out = net(x.cuda())
+        said = out.argmax(1).tolist()
+    """,
+    "criterion_changes": """
+        criterion = nn.CrossEntropyLoss()
+        for step in range(2):
+            loss = criterion(model(x), padded.cuda())
+            loss.backward()
+            criterion = nn.CrossEntropyLoss(weights)
+    """,
+}
+
+REFUSED = {
+    "metric": ("feed other code", """
+        out = model(x)
+        F.cross_entropy(out, y.cuda()).backward()
+        accuracy = (out.argmax(1) == y.cuda()).float().mean()
+    """),
+    "branch_not_taken": ("feed other code", """
+        out = model(x)
+        loss = F.cross_entropy(out, y.cuda())
+        if len(x) > 100:
+            loss = loss + out.square().mean()
+        loss.backward()
+    """),
+    "read_by_a_function": ("feed other code", """
+        def show():
+            print(f"{out.shape}")
+
+        out = model(x)
+        F.cross_entropy(out, y.cuda()).backward()
+    """),
+    "kept_on_an_object": ("feed other code", """
+        net.last = model(x)
+        F.cross_entropy(net.last, y.cuda()).backward()
+    """),
+    "read_by_name": ("any variable", """
+        out = model(x)
+        F.cross_entropy(out, y.cuda()).backward()
+        "{out}".format(**locals())
+    """),
+    "returned": ("leave their function", """
+        def predict():
+            return model(x)
+
+        F.cross_entropy(predict(), y.cuda()).backward()
+    """),
+    "whole_batch_figure": ("whole batch", """
+        out = model(x)
+        F.cross_entropy(out - out.mean(), y.cuda()).backward()
+    """),
+    "figure_on_its_own_line": ("between the call and its loss", """
+        out = model(x)
+        scale = out.abs().mean()
+        F.cross_entropy(out / scale, y.cuda()).backward()
+    """),
+    "not_a_sum": ("not a mean or a sum", """
+        model(x).std().backward()
+    """),
+    "criterion_counts": ("keeps or reports", """
+        class Counting(nn.Module):
+            def forward(self, out, y):
+                self.last = out.detach()
+                return F.cross_entropy(out, y)
+
+        criterion = Counting()
+        criterion(model(x), y.cuda()).backward()
+    """),
+    "hooked_wrapper": ("hooks", """
+        model.register_forward_hook(lambda module, args, out: out * 2)
+        F.cross_entropy(model(x), y.cuda()).backward()
+    """),
+}  # fmt: skip
+
+UNSAFE = {
+    "criterion_by_flag": ("another loss", """
+        criterion = nn.CrossEntropyLoss() if len(x) < 100 else nn.MultiMarginLoss()
+        criterion(model(x), y.cuda()).backward()
+    """),
+    "term_by_flag": ("another way", FOCAL + """
+    criterion = Focal(extra=len(x) > 100)
+    criterion(model(x), y.cuda()).backward()
+    """),
+    "mask_that_is_full_so_far": ("not a plain mean", """
+        def criterion(out, y):
+            return (F.cross_entropy(out, y, reduction="none") * (y > 0)).sum() / (y > 0).sum()
+
+        criterion(model(x), y.cuda()).backward()
+    """),
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def workshop(tmp_path_factory):
+    scripts = EXACT | {name: script for name, (_, script) in (REFUSED | UNSAFE).items()}
+    return Workshop(tmp_path_factory.mktemp("losses"), dict.fromkeys(scripts, "loss-on-output-device"), scripts)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_the_moved_loss_and_its_gradients_are_the_scripts_own(workshop, name):
+    assert "class ModelWithLoss" in workshop.text(name) and "dpdoctor" not in workshop.text(name)
+    assert workshop.patches[name].unsafe is None
+    assert_same(workshop.left(name, patched=False), workshop.left(name, patched=True))
+
+
+def test_a_script_that_wraps_only_several_gpus_still_runs_on_one(workshop):
+    on_one = workshop.left("wrapped_on_condition", patched=True, gpus=1)
+    assert on_one["numbers"] == pytest.approx(workshop.left("wrapped_on_condition", False)["numbers"], abs=1e-6)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_tempting_loss_is_left_alone(workshop, name):
+    assert REFUSED[name][0] in workshop.refusals[name]
+
+
+@pytest.mark.parametrize("name", UNSAFE)
+def test_a_patch_that_suits_only_this_run_is_unsafe(workshop, name):
+    assert UNSAFE[name][0] in workshop.patches[name].unsafe
+
+
+def test_the_patch_reads_as_written_by_hand(workshop):
+    text = workshop.text("functional")
+    assert text[text.index("from torch import nn") : text.index("net = ")] == '''\
+from torch import nn
+
+
+class ModelWithLoss(nn.Module):
+    """Computes the loss on each GPU, so that the outputs are not gathered on one."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, y):
+        out = self.model(x)  # scores
+        loss = F.cross_entropy(out, y, reduction="sum")
+        count = (y != -100).sum()
+        return loss.reshape(1), count.reshape(1)
+
+
+'''  # fmt: skip
+    assert text[text.index("model_with_loss") :] == """\
+model_with_loss = nn.DataParallel(ModelWithLoss(model.module), model.device_ids)
+sums, counts = model_with_loss(x, y.cuda())
+# The usual loss.
+loss = sums.sum() / counts.sum()
+loss.backward()
+del x
+"""  # fmt: skip
