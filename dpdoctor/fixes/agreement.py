@@ -30,12 +30,17 @@ def has_substance(processes: Sequence[Values]) -> bool:
     return any(any(digest.sketch) and not digest.not_finite for digest in gradients or outputs)
 
 
-def compare(old: Sequence[Values], new: Sequence[Values], outputs_too: bool, same_gpus: bool) -> Agreement:
+def compare(
+    old: Sequence[Values], new: Sequence[Values], outputs_too: bool, same_gpus: bool, on_cpu: bool = False
+) -> Agreement:
     if len(old) != len(new):
         return Agreement(math.inf, "the number of processes differs")
     worst = Agreement()
     for first, second in zip(old, new, strict=True):
         tolerance = max(_TOLERANCES[first.precision], _TOLERANCES[second.precision])
+        if on_cpu and same_gpus and first.precision == second.precision == "float32":
+            # The same kernels on the same chunks, and no atomic additions.
+            tolerance /= 10
         for label, difference in _differences(first, second, outputs_too, same_gpus):
             if difference > tolerance:
                 return Agreement(difference, f"{label} differs" + f" by {difference:.1%}" * math.isfinite(difference))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import libcst as cst
@@ -10,8 +10,10 @@ import libcst as cst
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.fixes.project import Files
 from dpdoctor.fixes.survey import Survey
+from dpdoctor.fixes.syntax.editing import Edit
 from dpdoctor.fixes.syntax.source import NoPatch, Source
 from dpdoctor.record.basics import Site
+from dpdoctor.record.proof import WITNESS
 from dpdoctor.record.run import Run
 
 
@@ -29,6 +31,15 @@ class Patch:
     keeps_outputs: bool = True
     # It joins the chunks' losses, so the proof makes the chunks unequal.
     joins_chunks: bool = False
+    # The changed files before and after, with the values that must agree passed through the witness. A small weight
+    # would hide a wrong term in the whole loss, and a metric may not be read for many steps.
+    witnessed: tuple[dict[str, bytes], dict[str, bytes]] | None = None
+
+
+def witnessed(
+    edit: Edit, nodes: Sequence[cst.CSTNode], after: Mapping[cst.CSTNode, str] | None = None
+) -> tuple[dict[str, bytes], dict[str, bytes]]:
+    return Edit(edit.source).marked(WITNESS, nodes, after or {}), edit.marked(WITNESS, nodes, after or {})
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class Case:
     site: Site
     usage: Usage | None
     files: Files
-    # The user's files that took part in the run.
+    # The user's files that the run imported.
     sources: list[Source]
     seen: Survey
 

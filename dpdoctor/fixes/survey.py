@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import libcst as cst
 
@@ -11,7 +13,7 @@ from dpdoctor.fixes.project import Files
 from dpdoctor.fixes.syntax.editing import Replacement, replaced
 from dpdoctor.fixes.syntax.source import Source, last_name
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import SURVEYOR, Sight
+from dpdoctor.record.proof import SURVEYOR, Answers, Sight
 from dpdoctor.record.run import Run
 
 _WORTH_A_LOOK = (
@@ -29,7 +31,9 @@ class Survey:
     def __init__(self, run: Run, files: Files) -> None:
         """It covers the functions that lead to a module's call or hold a finding, and those that load something."""
         self._numbers: dict[cst.CSTNode, int] = {}
-        self.sights: dict[int, Sight] = {}
+        self._sights: dict[int, Sight] = {}
+        self._files = files
+        self._names = list(dict.fromkeys(excerpt.file for excerpt in run.excerpts))
         self.texts: dict[str, str] = {}
         for source, wanted in _lines_of_interest(run, files).items():
             calls = [call for line in wanted for call in source.calls_at(line)]
@@ -49,9 +53,20 @@ class Survey:
             [cst.RightParen()],
         )
 
+    def take(self, answers: Sequence[Answers]) -> None:
+        """Where ranks differ, the first counts."""
+        for found in reversed(answers):
+            self._sights |= found.sights
+            self._names += map(os.path.relpath, found.files)
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        """Every file of the user's that the run imported."""
+        return self._files.sources(self._names)
+
     def __call__(self, node: cst.CSTNode) -> Sight | None:
         """None if it never ran."""
-        return self.sights.get(self._numbers.get(node, -1))
+        return self._sights.get(self._numbers.get(node, -1))
 
 
 def _lines_of_interest(run: Run, files: Files) -> dict[Source, set[int]]:

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 
 import libcst as cst
 
-from dpdoctor.analysis.usage import Usage
 from dpdoctor.fixes.base import Case
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit, replaced
+from dpdoctor.fixes.syntax.origins import origins
 from dpdoctor.fixes.syntax.source import Loop, NoPatch, Source, keyword, last_name, root_of, walk
 from dpdoctor.record.basics import Site
 
-_KEEP_THE_WRAPPER = {"cuda", "to", "train", "eval", "half", "float", "double", "bfloat16"}
+_CRITERIONS_SETTINGS = {"reduction", "ignore_index", "label_smoothing", "beta", "delta"}
 _WIDEST_LINE = 100
 
 
@@ -29,25 +29,11 @@ def construction(case: Case, site: Site | None) -> tuple[Source, cst.Call] | Non
     return None
 
 
-def is_always_wrapped(case: Case, usage: Usage) -> bool:
+def is_always_wrapped(case: Case, source: Source, call: cst.Call) -> bool:
     """Many scripts wrap only where they see several GPUs, or choose DDP by a flag. A patch must suit those runs too."""
-    built = construction(case, usage.wrapper.site)
-    if built is None:
-        return False
-    source, call = built
-    body = source.body_of(call)
-    returns = [found for found in walk(body, cst.Return) if source.body_of(found) is body]
-    if source.conditions_of(call) or any(source.lines(found)[-1] < source.lines(call)[0] for found in returns):
-        return False
-    callers = flow.callers(case.sources, body, source) if isinstance(body, cst.FunctionDef) else ()
-    if any(other.conditions_of(caller) for other, caller in callers):
-        return False
-    statement = source.statement_of(call)
-    targets = [target for part in walk(statement, cst.Assign) for target in flow.targets_of(part) if root_of(target)]
-    stores = [store for target in targets for store in flow.stores_to(source, target)]
-    later = [source.parent(store) for store in stores if source.start(store) > source.start(call)]
-    values = [getattr(source.parent(found), "value", found) for found in later if isinstance(found, cst.AssignTarget)]
-    return all(isinstance(value, cst.Call) and last_name(value) in _KEEP_THE_WRAPPER for value in values)
+    found = [origin for _, origin in origins(case.sources, source, call.func) if last_name(origin) != "None"]
+    names = {last_name(origin) if isinstance(origin, cst.Call) else "" for origin in found}
+    return bool(names) and all(name.endswith("DataParallel") and "Distributed" not in name for name in names)
 
 
 @dataclass
@@ -74,9 +60,10 @@ class Helper:
 
 def add_wrapper(case: Case, edit: Edit, call: cst.Call, helper: Helper, user: cst.BaseStatement) -> str:
     """Defines the helper and wraps it like the wrapper that `call` calls, in time for `user`. Returns its name."""
-    source, usage, sight = edit.source, case.usage, case.seen(call.func)
-    assert usage is not None and sight is not None
-    if sight.does_more or sight.varies:
+    source, sight = edit.source, case.seen(call.func)
+    assert sight is not None
+    always_wrapped = is_always_wrapped(case, source, call)
+    if sight.does_more or (sight.varies and always_wrapped):
         raise NoPatch(
             f"The wrapper called at {source.where(call)} has hooks or methods of its own, or is not always the same."
         )
@@ -92,12 +79,13 @@ def add_wrapper(case: Case, edit: Edit, call: cst.Call, helper: Helper, user: cs
     arguments = ", ".join([f"{kind}({', '.join([f'{model}.module', *members])})", *_placement(case, edit, model)])
     line = f"{name} = {wrapper}({arguments})"
     line = line if len(line) <= _WIDEST_LINE - 8 else f"{name} = {wrapper}(\n    {arguments}\n)"
-    if not is_always_wrapped(case, usage):
+    if not always_wrapped:
         line = line.replace("\n", "\n    ")
         bare = f"{name} = {kind}({', '.join([model, *members])})"
         line = f"if isinstance({model}, {nn}.DataParallel):\n    {line}\nelse:\n    {bare}"
     needed = [call.func, *(member.value for member in helper.members)]
-    edit.insert_before(_place_to_build(source, user, needed), _indented_as(source, cst.parse_statement(line)))
+    place = user if helper.members and _retunes_a_criterion(case) else _place_to_build(source, user, needed)
+    edit.insert_before(place, _indented_as(source, cst.parse_statement(line)))
     return name
 
 
@@ -140,13 +128,17 @@ def _placement(case: Case, edit: Edit, model: str) -> list[str]:
     return [*arguments, f"dim={wrapper.dim}"] if wrapper.dim else arguments
 
 
+def _retunes_a_criterion(case: Case) -> bool:
+    """The helper's copy of it would not follow."""
+    settings = ((s, found) for s in case.sources for found in s.attributes if last_name(found) in _CRITERIONS_SETTINGS)
+    return any(source.is_stored(found) and source.code(found.value) != "self" for source, found in settings)
+
+
 def _place_to_build(source: Source, user: cst.BaseStatement, needed: list[cst.BaseExpression]) -> cst.BaseStatement:
     """Above the outermost loop in which nothing that it needs can change. Else right above its use: it is cheap."""
     if not all(map(root_of, needed)):
         return user
     stores = [store for value in needed for store in flow.stores_to(source, value)]
-    members = {source.code(value) for value in needed[1:]}
-    stores += [n for n in walk(source.module, cst.Attribute) if source.is_stored(n) and source.code(n.value) in members]
     bodies = {source.body_of(store) for store in stores} - {source.body_of(user), source.module}
     # Any of these may be called from the loop.
     if any(not isinstance(body, cst.FunctionDef) or body.name.value != "__init__" for body in bodies):

@@ -13,7 +13,6 @@ from dpdoctor.hooks.imports import on_failure, when_imported
 from dpdoctor.probe import guard, seeding
 from dpdoctor.probe.ending import Ending, new_trace
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
-from dpdoctor.record.proof import Answers, Experiment
 
 
 def start() -> None:
@@ -72,15 +71,6 @@ def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exc
         if settings.strategy.shard_loaders:
             sharding.install(_rank(), settings.strategy.ranks)
     if settings.experiment is not None:
-        _begin_experiment(settings.experiment, ending)
+        from dpdoctor.probe.experiment.start import begin
 
-
-def _begin_experiment(experiment: Experiment, ending: Ending) -> None:
-    from dpdoctor.probe.experiment import conditions, survey, values
-
-    ending.answers = answers = Answers()
-    if experiment.surveyed:
-        survey.install(answers.sights)
-    if experiment.conditions is not None:
-        conditions.impose(experiment.conditions, answers.values)
-        values.record(answers.values)
+        begin(settings.experiment, session)

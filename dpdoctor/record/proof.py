@@ -9,6 +9,8 @@ from dpdoctor.record.basics import Shape, Site
 
 # The builtin that a surveyed script passes its expressions through.
 SURVEYOR = "_dpdoctor_saw"
+# The builtin that both versions of a script pass a value through, to have it compared.
+WITNESS = "_dpdoctor_witness"
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Experiment:
 
     # By real path.
     sources: dict[str, str] = field(default_factory=dict)
-    # The same, with each expression of interest passed through the surveyor. It runs in the source's place.
-    surveyed: dict[str, str] = field(default_factory=dict)
+    # The same, with expressions passed through one of the builtins above. It runs in the source's place.
+    marked: dict[str, str] = field(default_factory=dict)
     # If given, the run's values are recorded.
     conditions: Conditions | None = None
 
@@ -89,7 +91,7 @@ class Values:
     gradients: list[dict[int, Digest]] = field(default_factory=list)
     # Of the modules that the script itself calls.
     outputs: list[Digest] = field(default_factory=list)
-    # What the script fetched from a GPU, to print it or to decide something.
+    # What the script fetched from a GPU, to print it or to decide something; and what was witnessed.
     reads: list[Digest] = field(default_factory=list)
     # The coarsest floating type that a layer computed in.
     precision: Literal["float32", "float16", "bfloat16"] = "float32"
@@ -104,4 +106,6 @@ class Answers:
 
     rank: int | None = None
     sights: dict[int, Sight] = field(default_factory=dict)
+    # Every file of the user's that was imported.
+    files: list[str] = field(default_factory=list)
     values: Values = field(default_factory=Values)

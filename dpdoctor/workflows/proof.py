@@ -11,6 +11,7 @@ import psutil
 from dpdoctor.analysis.strategies import ran
 from dpdoctor.fixes.agreement import compare, has_substance
 from dpdoctor.fixes.base import Patch
+from dpdoctor.fixes.project import texts_of
 from dpdoctor.launch.target import Target
 from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.proof import Conditions, Experiment, Values
@@ -38,6 +39,7 @@ class Verdict:
 @dataclass(frozen=True)
 class _Trial:
     texts: dict[str, str]
+    marked: dict[str, str]
     conditions: Conditions
     steps: int
     on_one_gpu: bool = False
@@ -55,7 +57,8 @@ class Prover:
             return Verdict("unverified", obstacle)
         affordable = int(_SECONDS_FOR_MORE_STEPS / max(self._seconds_a_step(run), 1e-3))
         steps = max(patch.step, min(affordable, _MOST_STEPS, self._bench.plan.settings.steps or _MOST_STEPS))
-        trial = _Trial(old, Conditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
+        old_marked, new_marked = map(texts_of, patch.witnessed or ({}, {}))
+        trial = _Trial(old, old_marked, Conditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
         self._bench.progress("running both versions with real values")
         first, expected = self._values(trial)
         if first.script.ending == "failed" and trial.conditions.uneven:
@@ -66,14 +69,14 @@ class Prover:
             return Verdict("unverified", f"With real values, the script {self._fate(first)}.")
         if not has_substance(expected):
             return Verdict("unverified", "The script's gradients are all zero or not finite, so they show nothing.")
-        second, found = self._values(dataclasses.replace(trial, texts=new, on_one_gpu=False))
+        second, found = self._values(dataclasses.replace(trial, texts=new, marked=new_marked, on_one_gpu=False))
         if not ran(second):
             outcome: Literal["differs", "unverified"] = "differs" if second.script.ending == "failed" else "unverified"
             return Verdict(outcome, f"With real values{_with(trial)}, the patched script {self._fate(second)}.")
-        agreement = compare(expected, found, patch.keeps_outputs, not against_one_gpu)
+        agreement = compare(expected, found, patch.keeps_outputs, not against_one_gpu, self._simulates)
         if agreement.mismatch is None:
             return Verdict("agrees", _account(trial, found, first, agreement.difference))
-        if compare(expected, self._values(trial, again=True)[1], patch.keeps_outputs, True).mismatch:
+        if compare(expected, self._values(trial, again=True)[1], patch.keeps_outputs, True, self._simulates).mismatch:
             return Verdict("unverified", "Two runs of the script differ even with the same seeds.")
         beside = " from one GPU's" if against_one_gpu and " by " in agreement.mismatch else ""
         return Verdict("differs", f"With the patch{_with(trial)}, {agreement.mismatch}{beside}.")
@@ -83,7 +86,7 @@ class Prover:
             if done == trial and not again:
                 return run, values
         job = self._bench.job(
-            self._target, "discard", experiment=Experiment(trial.texts, conditions=trial.conditions),
+            self._target, "discard", experiment=Experiment(trial.texts, trial.marked, trial.conditions),
             strategy=Strategy("single") if trial.on_one_gpu else None, steps=trial.steps, wait_for_optimizers=False,
             real_values=self._simulates, unlimited=True,
         )  # fmt: skip

@@ -150,8 +150,8 @@ def big_loss(folder, loss, first=""):
     """)  # fmt: skip
 
 
-def test_a_loss_that_compares_samples_is_caught_by_the_proof_even_with_unsafe(tmp_path):
-    script = big_loss(tmp_path / "project", "logits.log_softmax(0).mean()")
+def test_a_term_that_compares_samples_is_caught_however_small_its_weight(tmp_path):
+    script = big_loss(tmp_path / "project", "(logits.square().mean() + 1e-9 * logits.log_softmax(0).mean())")
     original = script.read_text()
     done, result = fix(script.parent, "--write", "--unsafe", "train.py")
     assert (done.returncode, result["patch"], script.read_text()) == (0, "", original)

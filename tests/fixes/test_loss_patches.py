@@ -122,6 +122,31 @@ EXACT = {
         out = net(x.cuda())
         said = out.argmax(1).tolist()
     """,
+    "targets_masked_after_the_call": """
+        y = y.cuda()
+        out = model(x)
+        y[:3] = -100
+        loss = F.cross_entropy(out, y)
+        loss.backward()
+    """,
+    "statistic_of_the_targets": """
+        mask = (padded > 0).float().cuda()
+        loss = (F.cross_entropy(model(x), y.cuda(), reduction="none") * mask / (mask.mean() + 1)).mean()
+        loss.backward()
+    """,
+    "targets_flattened_before": """
+        x, y = torch.randn(11, 3, 4), torch.randint(5, (11, 3)).cuda()
+        y = y.view(-1)
+        loss = F.cross_entropy(model(x).view(-1, 5), y)
+        loss.backward()
+    """,
+    "also_given_the_bare_model": """
+        def run(model):
+            F.cross_entropy(model(x.cuda()), y.cuda()).backward()
+
+        run(model)
+        run(model.module)
+    """,
     "criterion_changes": """
         criterion = nn.CrossEntropyLoss()
         for step in range(2):
@@ -201,6 +226,14 @@ UNSAFE = {
     "term_by_flag": ("another way", FOCAL + """
     criterion = Focal(extra=len(x) > 100)
     criterion(model(x), y.cuda()).backward()
+    """),
+    "weights_by_flag": ("another way", """
+        balance = weights if len(x) > 100 else None
+
+        def criterion(out, y):
+            return F.cross_entropy(out, y, weight=balance)
+
+        criterion(model(x), y.cuda()).backward()
     """),
     "mask_that_is_full_so_far": ("not a plain mean", """
         def criterion(out, y):

@@ -38,7 +38,7 @@ SCRIPTS = {
     with torch.no_grad():
         said = model(x, y)[1].shape
     """),
-        "by_key": ("patch", 'return {"loss": outputs["loss"]}', WITH_LOSS + """
+        "by_key": ("patch", 'if key != "logits"}', WITH_LOSS + """
     model = nn.DataParallel(Net(as_dict))
     result = model(x, y=y)
     result["loss"].mean().backward()
@@ -46,6 +46,14 @@ SCRIPTS = {
         "by_place": ("patch", "model_trimmed(x, y).mean()", WITH_LOSS + """
     model = nn.DataParallel(Net(as_tuple))
     model(x, y)[0].mean().backward()
+    """),
+        "fed_by_two_calls": ("patch", "return None, outputs[1]", WITH_LOSS + """
+    model = nn.DataParallel(Net(lambda loss, logits: (logits, loss)))
+    if len(x) > 100:
+        result = model(x[:100], y[:100])
+    else:
+        result = model(x, y)
+    result[1].mean().backward()
     """),
         "read_later": ("refused", "`logits` feeds other code", WITH_LOSS + """
     model = nn.DataParallel(Net(as_tuple))
@@ -83,6 +91,8 @@ SCRIPTS = {
     if torch.cuda.device_count() > 1:
         model = nn.DataParallel(model)
     x = x.cuda()  # here""" + TRAIN),
+        "on_one_line": ("patch", "if len(x): y = y.cuda()  # here", IMAGES + """
+    if len(x): x, y = x.cuda(), y.cuda()  # here""" + TRAIN),
         "labels_follow_it": ("refused", "uses the batch on the GPU too", IMAGES + """
     x = x.cuda()  # here
     F.cross_entropy(model(x), y.to(x.device)).backward()
@@ -133,7 +143,7 @@ SCRIPTS = {
     model.eval()
     said = run(False)
     """),
-        "one_loop_for_both": ("patch", "with torch.set_grad_enabled(model.training):", """
+        "one_loop_for_both": ("patch", "with torch.set_grad_enabled(training):", """
     for training in (True, False):
         model.train(training)
         loss = F.cross_entropy(model(x), y.cuda())

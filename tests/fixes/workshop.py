@@ -60,7 +60,7 @@ class Workshop:
         files = Files(Project(), {})
         run, _ = self._run({})
         survey = Survey(run, files)
-        survey.sights = self._run({}, surveyed=survey.texts)[1][0].sights
+        survey.take(self._run({}, surveyed=survey.texts)[1])
         self.patches, self.refusals = {}, {}
         for name, path in self.paths.items():
             own = _only(run, str(path))

@@ -18,6 +18,9 @@ from dpdoctor.record.proof import Sight
 
 # One value for each class, even where there are as many classes as samples.
 _PER_CLASS = ("weight", "pos_weight")
+_STATISTICS = set(
+    "sum mean max min amax amin std var norm median quantile prod any all count_nonzero bincount histc unique".split()
+) | {"item"}
 _OF_A_MODULE = {"self", "model", "training", "forward", "train", "eval", "type", "float", "half", "to", "apply"}
 
 
@@ -122,6 +125,12 @@ class Carrier:
         if self._is_flattened_batch(node, sight):
             self._add_flattened_batch(node)
             return True
+        if self._sums_up_the_batch(node, sight):
+            if sight.kind == "tensor":
+                self._add_member(node, "statistic", sight)
+            else:
+                self._add_argument(node, "statistic", source.code(node))
+            return True
         plain = unmoved(node)
         if root_of(plain) is None or any(self._is_data(part) for part in expressions_in(plain) if part is not plain):
             return False
@@ -136,6 +145,15 @@ class Carrier:
         else:
             self._add_member(node, "function", sight)
         return True
+
+    def _sums_up_the_batch(self, node: cst.BaseExpression, sight: Sight) -> bool:
+        """Such as `mask.mean()`, which must be taken outside, of the whole batch."""
+        if not isinstance(node, cst.Call) or sight.kind not in ("tensor", "plain"):
+            return False
+        function = self._case.seen(node.func)
+        reduces = last_name(node) in _STATISTICS or (function is not None and function.code_at is not None)
+        sizes = sight.shape.sizes if sight.shape else ()
+        return reduces and any(map(self._is_data, expressions_in(node))) and not (sizes and self._has_whole_rows(sight))
 
     def _is_data(self, node: cst.CSTNode) -> bool:
         sight = self._case.seen(node)

@@ -101,6 +101,12 @@ class Terms:
         settings = choices.constructions(self._case, self._source, call.func, sight) if is_object else [call]
         built = settings[0] if len(settings) == 1 else None
         reduction = sight.reduction if is_object else "mean"
+        if (
+            is_object
+            and built
+            and any(arg.star or last_name(arg.keyword or arg) in _OLD_ARGUMENTS for arg in built.args)
+        ):
+            self._term.unsafe = f"It suits the reduction that this run used, which the {name}'s arguments can change."
         given = keyword(built, "reduction") if built else None
         if given is not None and not is_object and isinstance(given.value, cst.SimpleString):
             reduction = given.value.raw_value
@@ -142,7 +148,7 @@ class Terms:
         member = self._carrier.member_for(call.func)
         # A copy, since the script may use its criterion elsewhere.
         member.setup = [
-            f"self.{member.name} = {self._edit.library('copy')}.copy({member.name})",
+            f"self.{member.name} = {self._edit.library('copy.copy')}({member.name})",
             f"self.{member.name}.reduction = {word}",
         ]
         return inside
@@ -169,16 +175,9 @@ class Terms:
     def _whole_function(self, call: cst.Call, sight: Sight) -> None:
         """A loss that is not taken apart. Its graph says what it is a mean over."""
         where, result = self._source.where(call), self._case.seen(call)
-        if sight.does_more:
-            raise NoPatch(
-                f"The loss function at {where} keeps or reports something, which each replica would do apart."
-            )
         ways = ways_to_join(self._case, result.reductions.get("", []) if result else [])
         if ways is None:
             self._term.unsafe = DEPENDS_ON_DATA
-        self._term.unsafe = (
-            self._term.unsafe or choices.other_reduction(self._case) or choices.other_branch(self._case, sight)
-        )
         way = ways[min(self._attempt, len(ways) - 1)] if ways else None
         mean, total = self._code(call), self._term.total
         if way is not None and way.kind == "sum":

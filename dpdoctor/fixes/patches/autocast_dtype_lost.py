@@ -9,7 +9,7 @@ import libcst as cst
 from dpdoctor.analysis.inspected import Inspected, inspected
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax.editing import Edit
-from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name, walk
+from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name
 from dpdoctor.fixes.wrapping import construction
 
 _SUBCLASS = '''\
@@ -46,7 +46,7 @@ def _in_forward(case: Case) -> dict[str, bytes] | None:
         torch = edit.library("torch")
     except NoPatch:
         return None
-    functions = walk(edit.source.module, cst.FunctionDef)
+    functions = edit.source.functions
     forward = next((found for found in functions if edit.source.lines(found)[0] == line and not found.decorators), None)
     if forward is None or not isinstance(forward.body, cst.IndentedBlock):
         return None

@@ -69,5 +69,7 @@ def _unproved_uses(case: Case, start: Source, load: cst.Call) -> Iterator[str]:
         computes = isinstance(node, cst.BinaryOperation) or (
             isinstance(node, cst.Call) and last_name(node) not in _ANYWHERE and not is_followed
         )
-        if computes and case.seen(node) is None:
+        parent = source.parent(node)
+        becomes_data = last_name(flow.partner(source, node) or parent) == "data" and isinstance(parent, cst.Assign)
+        if (computes or becomes_data or isinstance(parent, cst.AugAssign)) and case.seen(node) is None:
             yield f"{source.where(node)} did not run, and may need the checkpoint's tensors on a GPU."

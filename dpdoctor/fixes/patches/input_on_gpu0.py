@@ -23,6 +23,8 @@ _FACTS = {"size", "shape", "dim", "ndim", "numel", "dtype", "len", "keys"}
 # A tensor smaller than the largest input by this factor may as well stay where it is.
 _SMALL = 8
 
+_Line = cst.SimpleStatementLine | cst.SimpleStatementSuite
+
 
 def patches(case: Case) -> Iterator[Patch]:
     assert case.usage is not None
@@ -48,7 +50,7 @@ class _Patcher:
         assert case.usage is not None
         self._case, self._source, self._calling, self._call = case, source, calling, call
         self._largest = max(math.prod(tensor.shape.sizes) for tensor in case.usage.typical.inputs)
-        self._always_wrapped = is_always_wrapped(case, case.usage)
+        self._always_wrapped = is_always_wrapped(case, calling, call)
         self.edit = Edit(source)
         self._followed: set[tuple[cst.CSTNode, bool]] = set()
         self.dropped: list[cst.Call] = []
@@ -141,14 +143,21 @@ class _Patcher:
         for node, move in self._late.items():
             moved = replaced(move, {unmoved(move): node.deep_clone()})
             if isinstance(node, cst.Name):
-                line = cst.parse_statement(f"{node.value} = {self._source.code(moved)}")
-                self.edit.insert_after(self._source.own_line(node), line)
+                late = cst.parse_statement(f"{node.value} = {self._source.code(moved)}")
+                self.edit.insert_after(self._source.own_line(node), late)
             else:
                 self.edit.replace(node, moved)
-        for line in dict.fromkeys(map(self._source.own_line, self.dropped)):
+        for line in dict.fromkeys(map(self._line_of, self.dropped)):
             self._rewrite_line(line, [move for move in self.dropped if self._source.holds(line, move)])
 
-    def _rewrite_line(self, line: cst.SimpleStatementLine, moves: list[cst.Call]) -> None:
+    def _line_of(self, move: cst.Call) -> _Line:
+        """Its statement, which may stand on the line of an `if`."""
+        suite = next((o for o in self._source.around_in_body(move) if isinstance(o, cst.SimpleStatementSuite)), None)
+        if suite is not None and len(suite.body) == 1 and self._always_wrapped:
+            return suite
+        return self._source.own_line(move)
+
+    def _rewrite_line(self, line: _Line, moves: list[cst.Call]) -> None:
         source, edit = self._source, self.edit
         is_wrapped = (
             f"isinstance({source.code(self._call.func)}, {edit.library('torch.nn')}.DataParallel)"
@@ -203,22 +212,22 @@ class _Patcher:
                 )
         return replaced(whole, {move: left})  # type: ignore[no-any-return]
 
-    def _remove(self, line: cst.SimpleStatementLine, leaves_something: bool) -> None:
+    def _remove(self, line: _Line, leaves_something: bool) -> None:
         """An `if` that held nothing else goes with it."""
-        block = self._source.parent(line)
-        outer = self._source.parent(block) if isinstance(block, cst.IndentedBlock) else None
-        is_alone = not leaves_something and not any(self._source.siblings(line))
-        if (
-            is_alone
-            and isinstance(outer, cst.If)
-            and outer.orelse is None
-            and self._source.statement_of(outer) is outer
-        ):
+        source = self._source
+        is_suite = isinstance(line, cst.SimpleStatementSuite)
+        block = line if is_suite else source.parent(line)
+        is_alone = not leaves_something and (is_suite or not any(source.siblings(line)))
+        outer = source.parent(block) if is_alone and block is not source.module else None
+        if isinstance(outer, cst.If) and outer.orelse is None and source.statement_of(outer) is outer:
             asks = {last_name(call) for call in walk(outer.test, cst.Call)}
-            if asks <= {"is_available", "device_count"} and not any(walk(outer.body, cst.Comment)):
+            if asks <= {"is_available", "device_count"} and not any(walk(block, cst.Comment)):
                 self.edit.remove(outer)
                 return
-        self.edit.remove(line)
+        if is_suite:
+            self.edit.replace(line, line.with_changes(body=[cst.Pass()]))
+        else:
+            self.edit.remove(line)
 
 
 def _only(values: cst.Tuple, kept: list[int]) -> cst.BaseExpression:

@@ -10,8 +10,8 @@ import libcst as cst
 
 from dpdoctor.analysis.inspected import Inspected, inspected
 from dpdoctor.fixes import outputs
-from dpdoctor.fixes.base import Case, Patch
-from dpdoctor.fixes.choices import other_reduction
+from dpdoctor.fixes.base import Case, Patch, witnessed
+from dpdoctor.fixes.choices import other_reduction, other_way
 from dpdoctor.fixes.moves import unmoved
 from dpdoctor.fixes.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, ways_to_join
 from dpdoctor.fixes.syntax import flow
@@ -47,7 +47,8 @@ def patches(case: Case) -> Iterator[Patch]:
         joiner = _Joiner(case, each, Edit(source), call, reductions, attempt)
         joiner.join_all()
         summary = "The GPUs' losses are joined into one number, as one GPU would compute it."
-        yield Patch(summary, joiner.edit.result(), step, joiner.unsafe, keeps_outputs=False)
+        marked = witnessed(joiner.edit, joiner.joined_in_place, joiner.joined_after)
+        yield Patch(summary, joiner.edit.result(), step, joiner.unsafe, keeps_outputs=False, witnessed=marked)
 
 
 def _numbers(each: Inspected) -> list[Result]:
@@ -67,7 +68,11 @@ class _Joiner:
         self._case, self._each, self.edit, self._call = case, each, edit, call
         self._reductions, self._attempt = reductions, attempt
         self._helpers: dict[str, str] = {}
-        self.unsafe = other_reduction(case)
+        wrapper = case.seen(call.func)
+        self.unsafe = other_reduction(case) or (other_way(case, wrapper, is_model=True) if wrapper else None)
+        self.joined_in_place: list[cst.CSTNode] = []
+        # The variables that are joined below a statement.
+        self.joined_after: dict[cst.CSTNode, str] = {}
 
     def join_all(self) -> None:
         edit, source, call = self.edit, self.edit.source, self._call
@@ -75,10 +80,12 @@ class _Joiner:
         if "" in results:
             self._join_in_place(call, results[""])
         elif (names := outputs.unpacked(source, call)) is not None:
+            line, joined = source.own_line(call), []
             for place, name in enumerate(names):
                 if (result := results.get(f"[{place}]")) and not all(map(self._is_joined, flow.readers(source, name))):
-                    line = f"{name.value} = {self._joined(name.value, result)}"
-                    edit.insert_after(source.own_line(call), cst.parse_statement(line))
+                    edit.insert_after(line, cst.parse_statement(f"{name.value} = {self._joined(name.value, result)}"))
+                    joined.append(name.value)
+            self.joined_after[line] = f"[{', '.join(joined)}]"
         elif len(results) == len(self._each.seen.results) and all(re.fullmatch(r"\['[^']*'\]", p) for p in results):
             self._join_each_entry(results)
         else:
@@ -100,6 +107,7 @@ class _Joiner:
                 raise
             line = f"{target.value} = {{key: {joined.pop()} for key, value in {target.value}.items()}}"
             self.edit.insert_after(self.edit.source.own_line(self._call), cst.parse_statement(line))
+            self.joined_after[self.edit.source.own_line(self._call)] = target.value
 
     def _is_joined(self, node: cst.CSTNode) -> bool:
         source = self.edit.source
@@ -108,6 +116,11 @@ class _Joiner:
     def _join_in_place(self, node: cst.BaseExpression, result: Result) -> None:
         template = cst.parse_expression(self._joined("_", result))
         assert isinstance(template, cst.Call)
+        source = self.edit.source
+        is_sure_to_run = source.parent(source.statement_of(node)) is source.parent(source.statement_of(self._call))
+        if result.path not in self._reductions and not is_sure_to_run:
+            self.unsafe = self.unsafe or f"There is no telling whether `{source.code(node)}` is a rate or a count."
+        self.joined_in_place.append(node)
         hole = template.func.value if isinstance(template.func, cst.Attribute) else template.args[0].value
         self.edit.replace(node, lambda inner: template.deep_replace(hole, inner))
 

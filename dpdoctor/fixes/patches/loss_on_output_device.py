@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from dpdoctor.fixes.base import Case, Patch
+from dpdoctor.fixes import choices
+from dpdoctor.fixes.base import Case, Patch, witnessed
 from dpdoctor.fixes.loss.carrying import Carrier
 from dpdoctor.fixes.loss.slicing import Slice, slice_loss
 from dpdoctor.fixes.loss.terms import Term, Terms
@@ -56,9 +57,23 @@ def _patch(case: Case, found: Slice, attempt: int) -> Patch:
     gathered = [name for call, term in terms.items() for name in _join(edit, call, term)]
     edit.insert_under_comments(place, cst.parse_statement(f"{', '.join(gathered)} = {invocation}"))
     edit.forget(found.deleted)
-    unsafe = next((term.unsafe for term in terms.values() if term.unsafe), None)
+    reasons = (*(term.unsafe for term in terms.values()), *_doubts(case, found))
     summary = "Each GPU computes the loss of its own chunk, and only sums and counts are gathered."
-    return Patch(summary, edit.result(), case.usage.typical.step, unsafe, keeps_outputs=False, joins_chunks=True)
+    return Patch(
+        summary, edit.result(), case.usage.typical.step, next(filter(None, reasons), None), keeps_outputs=False,
+        joins_chunks=True, witnessed=witnessed(edit, found.terms),
+    )  # fmt: skip
+
+
+def _doubts(case: Case, found: Slice) -> Iterator[str | None]:
+    """About the script's own functions, which now run on each chunk."""
+    for call in (call for part in found.code for call in walk(part, cst.Call) if found.depends_on_outputs(call)):
+        sight = case.seen(call.func)
+        if call is not found.call and sight is not None and sight.code_at is not None:
+            if sight.does_more:
+                raise NoPatch(f"The function called at {found.source.where(call)} keeps or reports something.")
+            yield choices.other_reduction(case) or choices.other_way(case, sight)
+    yield choices.half_precision(case)
 
 
 def _prefix(source: Source, term: cst.Call) -> str:
@@ -90,7 +105,7 @@ def _place_of_call(found: Slice) -> cst.BaseStatement:
     changes = [
         (lines.index(source.statement_of(use)), place, store)
         for use in uses
-        for store in flow.stores_to(source, use)
+        for store in (*flow.stores_to(source, use), *flow.changes_to(source, use))
         for place, line in enumerate(lines)
         if line not in found.moved and source.holds(line, store)
     ]

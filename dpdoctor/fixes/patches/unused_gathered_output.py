@@ -10,7 +10,7 @@ import libcst as cst
 from dpdoctor.fixes import outputs
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax import flow
-from dpdoctor.fixes.syntax.editing import Edit
+from dpdoctor.fixes.syntax.editing import Edit, replaced
 from dpdoctor.fixes.syntax.source import NoPatch
 from dpdoctor.fixes.wrapping import Helper, add_wrapper
 from dpdoctor.record.trace import Call
@@ -61,24 +61,26 @@ def _by_place(edit: Edit, call: cst.Call, names: list[cst.Name], typical: Call) 
 
 
 def _by_key(edit: Edit, call: cst.Call, typical: Call) -> list[str]:
-    source = edit.source
+    """What is left keeps its keys and places, since another call may feed the same lines."""
+    source, large = edit.source, _largest_unused(typical)
     parts = outputs.parts_read(source, call)
     for part, key in parts.items():
-        if str(key) == _largest_unused(typical):
+        if str(key) == large:
             raise NoPatch(f"`{source.code(part)}` feeds other code, at {source.where(part)}.")
-    taken = {
-        key: f"outputs.{key}" if isinstance(part, cst.Attribute) else f"outputs[{edit.literal(key)}]"
-        for part, key in parts.items()
-    }
     if source.parent(call) in parts:
         edit.replace(source.parent(call), lambda part: part.value)
-        return [f"return {_FORWARD}{next(iter(taken.values())).removeprefix('outputs')}"]
-    by_name = all(isinstance(key, str) for key in taken)
-    keys = list(taken) if by_name else sorted(taken, key=str)
-    for part, key in parts.items():
-        edit.replace(part, f"{source.code(part.value)}[{edit.literal(key) if by_name else keys.index(key)}]")
-    if by_name:
-        returned = "{" + ", ".join(f"{edit.literal(key)}: {taken[key]}" for key in keys) + "}"
-    else:
-        returned = f"[{', '.join(taken[key] for key in keys)}]"
-    return [f"outputs = {_FORWARD}", f"return {returned}"]
+        return [f"return {source.code(replaced(source.parent(call), {call: cst.parse_expression(_FORWARD)}))}"]
+    places = [key for key in parts.values() if isinstance(key, int)]
+    if len(places) == len(parts) and places:
+        kept = [f"outputs[{place}]" if place in places else "None" for place in range(max(places) + 1)]
+        if "None" not in kept:
+            return [f"return {_FORWARD}[:{len(kept)}]"]
+        return [f"outputs = {_FORWARD}", f"return {', '.join(kept)}"]
+    if places or large.isdigit():
+        raise NoPatch(f"The outputs of {source.where(call)} are read both by name and by place.")
+    kept_items = f"{{key: value for key, value in outputs.items() if key != {edit.literal(large)}}}"
+    by_attribute = any(isinstance(part, cst.Attribute) for part in parts)
+    return [
+        f"outputs = {_FORWARD}",
+        f"return type(outputs)(**{kept_items})" if by_attribute else f"return {kept_items}",
+    ]

@@ -11,7 +11,7 @@ from dpdoctor.analysis.usage import is_trained
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit
-from dpdoctor.fixes.syntax.source import Loop, NoPatch, Source, last_name, walk
+from dpdoctor.fixes.syntax.source import Loop, NoPatch, Source, expressions_in, last_name, root_of, walk
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Call, DirectCall
 
@@ -38,7 +38,7 @@ def patches(case: Case) -> Iterator[Patch]:
         if site != call.stack[0] and call.training is not False:
             raise NoPatch(f"Training runs {_named(call.stack[0])} too, and these passes are not in eval mode.")
         if site is None:
-            source, statement, manager = _by_mode(case, call, trained)
+            source, statement, manager = _as_backward_is(case, call.stack[0])
         else:
             source, manager = case.files.source(site.file), "no_grad()"
             statement = _without_training(case, source, site, training_lines)
@@ -70,35 +70,50 @@ def _suspends(statement: cst.CSTNode) -> bool:
     return any(walk(statement, cst.Yield)) or any(walk(statement, cst.Await))
 
 
-def _by_mode(
-    case: Case, call: Call | DirectCall, trained: list[Call | DirectCall]
-) -> tuple[Source, cst.BaseStatement, str]:
-    """One loop serves both phases, so only the module's mode tells them apart."""
-    site = call.stack[0]
-    if not all(other.training for other in trained if other.stack[:1] == [site]):
-        raise NoPatch(f"{_named(site)} also trains in eval mode, so nothing tells these passes from training.")
-    source, found = case.wrapper_call(site)
-    if not isinstance(found.func, cst.Name | cst.Attribute):
-        raise NoPatch(f"The wrapper called at {_named(site)} has no name.")
-    return source, _statement_at(source, site), f"set_grad_enabled({source.code(found.func)}.training)"
+def _as_backward_is(case: Case, site: Site) -> tuple[Source, cst.BaseStatement, str]:
+    """One loop serves both phases, so gradients go by the condition that its backward pass has."""
+    source = case.files.source(site.file)
+    line = _statement_at(source, site)
+    later = source.siblings(line)[1]
+    for outer in source.around_in_body(line):
+        later = [*later, *source.siblings(outer)[1]] if isinstance(outer, cst.With) else later
+    uses = [use for _, use in _uses_of_graphs(case, source, line)]
+    for guard in (found for found in later if isinstance(found, cst.If)):
+        if uses and set(uses) <= set(walk(guard.body, cst.Call)) and not any(walk(guard.test, cst.Call)):
+            stores = (
+                store for name in expressions_in(guard.test) if root_of(name) for store in flow.stores_to(source, name)
+            )
+            if not any(source.start(line) <= source.start(store) < source.start(guard) for store in stores):
+                is_flag = (
+                    isinstance(guard.test, cst.Comparison | cst.UnaryOperation) or last_name(guard.test) == "training"
+                )
+                sight, test = case.seen(guard.test), source.code(guard.test)
+                is_flag = is_flag or (sight is not None and sight.name == "builtins.bool" and not sight.varies)
+                return source, line, f"set_grad_enabled({test if is_flag else f'bool({test})'})"
+    raise NoPatch(f"Training runs {_named(site)} too, and no condition beside it says when.")
 
 
 def _without_training(case: Case, source: Source, site: Site, training_lines: set[Site]) -> cst.BaseStatement:
     """The outermost loop around the line in which nothing can need a graph, or else the line alone."""
     line = _statement_at(source, site)
-    if (use := _use_of_graphs(case, source, line)) is not None:
-        raise NoPatch(f"The result of {_named(site)} can reach the backward pass at {use}, which may run later.")
+    for other, use in _uses_of_graphs(case, source, line):
+        raise NoPatch(f"The result of {_named(site)} can reach the backward pass at {other.where(use)}.")
     chosen: cst.BaseStatement = line
     for loop in (outer for outer in source.around_in_body(line) if isinstance(outer, Loop)):
         trains = any(Site(site.file, number) in training_lines for number in source.lines(loop))
-        if trains or _suspends(loop) or _may_ask_for_graphs(case, loop, set()) or _use_of_graphs(case, source, loop):
+        if (
+            trains
+            or _suspends(loop)
+            or _may_ask_for_graphs(case, loop, set())
+            or any(_uses_of_graphs(case, source, loop))
+        ):
             break
         chosen = loop
     return chosen
 
 
-def _use_of_graphs(case: Case, start: Source, statement: cst.BaseStatement) -> str | None:
-    """A backward pass that something computed here can reach."""
+def _uses_of_graphs(case: Case, start: Source, statement: cst.BaseStatement) -> Iterator[flow.Place]:
+    """The backward passes that something computed here can reach."""
 
     def stops(source: Source, node: cst.CSTNode) -> bool:
         # Not by what the survey saw: a variable that held 0 in this run may hold a loss in another.
@@ -109,8 +124,7 @@ def _use_of_graphs(case: Case, start: Source, statement: cst.BaseStatement) -> s
     for call in walk(statement, cst.Call):
         for source, node in flow.spread(case.sources, (start, call), stops):
             if isinstance(node, cst.Call) and last_name(node) in _NEED_A_GRAPH:
-                return source.where(node)
-    return None
+                yield source, node
 
 
 def _may_ask_for_graphs(case: Case, code: cst.CSTNode, visited: set[cst.CSTNode]) -> bool:

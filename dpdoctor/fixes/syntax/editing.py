@@ -29,8 +29,11 @@ class _Replacer(cst.CSTTransformer):
         self._changes = changes
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        change = self._changes.get(original_node, updated_node)
-        return change if isinstance(change, cst.CSTNode) else change(updated_node)
+        return _applied(self._changes.get(original_node, updated_node), updated_node)
+
+
+def _applied(change: Replacement, node: cst.CSTNode) -> Any:
+    return change if isinstance(change, cst.CSTNode) else change(node)
 
 
 def replaced(node: cst.CSTNode, changes: Mapping[cst.CSTNode, Replacement]) -> Any:
@@ -85,13 +88,14 @@ class Edit:
         return ascii(value)
 
     def library(self, module: str) -> str:
-        """How the file spells `torch`, `torch.nn` or `copy`. It is imported if need be."""
+        """How the file spells `torch`, `torch.nn` or `copy.copy`. It is imported if need be."""
         top = module.partition(".")[0]
         spellings = dict(self._imports())
         if module in spellings or top in spellings:
             return spellings.get(module) or spellings[top] + module.removeprefix(top)
         if top not in self._imported:
-            if any(name.value == top and self.source.is_stored(name) for name in self.source.variables):
+            stored = (name.value for name in self.source.variables if self.source.is_stored(name))
+            if top in (*stored, *spellings.values()):
                 raise NoPatch(f"The patch needs the module {top}, and {self.source.shown} has a variable of that name.")
             self._imported.add(top)
             self._add_import(top)
@@ -176,18 +180,35 @@ class Edit:
 
     def result(self) -> dict[str, bytes]:
         """The file's new content, by its path."""
+        return self._made(self._changes, self._after)
+
+    def marked(self, function: str, nodes: Iterable[cst.CSTNode], after: Mapping[cst.CSTNode, str]) -> dict[str, bytes]:
+        """The result, with these expressions passed through a function, and some code too after these statements."""
         changes = dict(self._changes)
+        for node in nodes:
+            change = changes.get(node, lambda same: same)
+            changes[node] = lambda new, change=change: cst.Call(cst.Name(function), [cst.Arg(_applied(change, new))])  # type: ignore[misc]
+        added = {
+            line: [*self._after.get(line, []), cst.parse_statement(f"{function}({code})")]
+            for line, code in after.items()
+        }
+        return self._made(changes, {**self._after, **added})
+
+    def _made(
+        self, replacements: Mapping[cst.CSTNode, Replacement], after: Mapping[cst.CSTNode, list[cst.BaseStatement]]
+    ) -> dict[str, bytes]:
+        changes = dict(replacements)
         for block in {
-            self.source.parent(found) for found in (*self._before, *self._under_comments, *self._after, *self._removed)
+            self.source.parent(found) for found in (*self._before, *self._under_comments, *after, *self._removed)
         }:
             assert isinstance(block, Block)
-            changes[block] = lambda new, old=block: self._rearranged(old, new)  # type: ignore[misc]
+            changes[block] = lambda new, old=block: self._rearranged(old, new, after)  # type: ignore[misc]
         try:
             return {self.source.path: replaced(self.source.module, changes).bytes}
         except UnicodeError:
             raise NoPatch(f"The patch cannot be written in the encoding of {self.source.shown}.") from None
 
-    def _rearranged(self, old: Block, new: Block) -> Block:
+    def _rearranged(self, old: Block, new: Block, after: Mapping[cst.CSTNode, list[cst.BaseStatement]]) -> Block:
         body: list[Any] = []
         # Blank lines and comments that wait for the next statement.
         waiting: list[cst.EmptyLine] = []
@@ -210,7 +231,7 @@ class Edit:
             else:
                 waiting = [*lines, *_trailing_comment(statement)] if kept == "all" else lines
             # Imports come before the definitions that need them.
-            added = sorted(self._after.get(original, []), key=lambda found: isinstance(found, _DEFINITION))
+            added = sorted(after.get(original, []), key=lambda found: isinstance(found, _DEFINITION))
             for found in added:
                 body.append(
                     found.with_changes(leading_lines=[_BLANK] * 2 if isinstance(found, _DEFINITION) else waiting)

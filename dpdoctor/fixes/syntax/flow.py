@@ -23,7 +23,7 @@ def readers(source: Source, binding: cst.Name) -> list[cst.Name]:
         name
         for name in source.mentions(binding)
         if (not source.is_stored(name) or isinstance(source.parent(name), cst.AugAssign))
-        and _meets(source, binding, name)
+        and meets(source, binding, name)
     ]
 
 
@@ -31,7 +31,7 @@ def _reads_names_by_text(call: cst.Call) -> bool:
     return isinstance(call.func, cst.Name) and last_name(call) in ("locals", "globals", "vars") and not call.args
 
 
-def _meets(source: Source, binding: cst.Name, read: cst.Name) -> bool:
+def meets(source: Source, binding: cst.Name, read: cst.Name) -> bool:
     """Looks back from the read, for the binding or for another that surely comes between."""
     inner: cst.CSTNode = read
     for outer in source.around(read):
@@ -103,13 +103,23 @@ def stores_to(source: Source, reference: cst.CSTNode) -> list[cst.CSTNode]:
     assert root is not None
     found: list[cst.CSTNode] = [name for name in source.mentions(root) if source.is_stored(name)]
     labels = {part.attr.value for part in walk(reference, cst.Attribute)}
-    found += [
-        node for node in walk(source.module, cst.Attribute) if node.attr.value in labels and source.is_stored(node)
-    ]
+    found += [node for node in source.attributes if node.attr.value in labels and source.is_stored(node)]
     keyed = {source.code(part.value) for part in walk(reference, cst.Subscript)}
     return found + [
         n for n in walk(source.module, cst.Subscript) if source.is_stored(n) and source.code(n.value) in keyed
     ]
+
+
+def changes_to(source: Source, reference: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    """Mentions that may change its value in place: `x[0] = 1`, `x.add_(1)`, or `f(x)` as a statement."""
+    for name in source.mentions(reference) if isinstance(reference, cst.Name) else ():
+        for outer in source.around(name):
+            if source.is_stored(outer) or last_name(outer).endswith("_"):
+                yield name
+            elif isinstance(outer, cst.Arg) and isinstance(source.parent(call := source.parent(outer)), cst.Expr):
+                yield from [name] * (last_name(call) != "print")
+            if not isinstance(outer, cst.Attribute | cst.Subscript):
+                break
 
 
 def callers(sources: Iterable[Source], function: cst.FunctionDef, home: Source) -> Iterator[tuple[Source, cst.Call]]:
@@ -121,9 +131,7 @@ def callers(sources: Iterable[Source], function: cst.FunctionDef, home: Source) 
 
 def definitions(sources: Iterable[Source], call: cst.Call) -> Iterator[tuple[Source, cst.FunctionDef]]:
     for source in sources:
-        yield from (
-            (source, found) for found in walk(source.module, cst.FunctionDef) if found.name.value == last_name(call)
-        )
+        yield from ((source, found) for found in source.functions if found.name.value == last_name(call))
 
 
 def spread(sources: list[Source], start: Place, stops: Callable[[Source, cst.CSTNode], bool]) -> Iterator[Place]:
@@ -179,7 +187,7 @@ def _readers_of(sources: list[Source], source: Source, target: cst.CSTNode) -> I
         yield from ((source, name) for name in found)
     elif isinstance(target, cst.Attribute):
         for other in sources:
-            alike = (node for node in walk(other.module, cst.Attribute) if node.attr.value == target.attr.value)
+            alike = (node for node in other.attributes if node.attr.value == target.attr.value)
             yield from ((other, node) for node in alike if not other.is_stored(node))
     elif isinstance(target, cst.Subscript):
         yield from _readers_of(sources, source, target.value)

@@ -9,7 +9,7 @@ import libcst as cst
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.source import Source, expressions_in, keyword, last_name, root_of, walk
 
-_SAME_OBJECT = {"cuda", "to", "float", "train", "eval"}
+_SAME_OBJECT = {"cuda", "to", "float", "half", "double", "bfloat16", "train", "eval"}
 
 
 def origins(sources: list[Source], source: Source, node: cst.CSTNode) -> list[flow.Place]:
@@ -22,7 +22,7 @@ def origins(sources: list[Source], source: Source, node: cst.CSTNode) -> list[fl
             found.append(place)
         pending += [step for step in earlier if step[1] not in seen]
         seen.update(step[1] for step in earlier)
-    return [place for place in found if last_name(place[1]) != "None"]
+    return found
 
 
 def _steps_back(sources: list[Source], source: Source, node: cst.CSTNode) -> Iterator[flow.Place]:
@@ -37,12 +37,31 @@ def _steps_back(sources: list[Source], source: Source, node: cst.CSTNode) -> Ite
     elif isinstance(node, cst.Name | cst.Attribute) and source.is_stored(node):
         yield from _values_stored(sources, source, node)
     elif isinstance(node, cst.Name):
-        yield from ((source, store) for store in flow.stores_to(source, node))
+        for store in source.mentions(node):
+            is_near = source.body_of(store) is source.body_of(node)
+            if source.is_stored(store) and (flow.meets(source, store, node) if is_near else _lasts(source, store)):
+                yield source, store
     elif isinstance(node, cst.Attribute) and root_of(node):
         for other in sources:
-            alike = (found for found in walk(other.module, cst.Attribute) if found.attr.value == node.attr.value)
-            stores = (found for found in alike if other.is_stored(found))
-            yield from ((other, found) for found in stores if other.code(found) == source.code(node))
+            alike = (found for found in other.attributes if found.attr.value == node.attr.value)
+            stores = (found for found in alike if other.is_stored(found) and other.code(found) == source.code(node))
+            for found in stores:
+                is_near = other is source and source.body_of(found) is source.body_of(node)
+                if _lasts(other, found, node if is_near else None):
+                    yield other, found
+
+
+def _lasts(source: Source, store: cst.CSTNode, read: cst.CSTNode | None = None) -> bool:
+    """False if its own block goes on to store another value, before the read if one is given."""
+    for later in source.siblings(source.statement_of(store))[1]:
+        if read is not None and source.holds(later, read):
+            break
+        if any(walk(later, cst.Return)):
+            break
+        targets = flow.targets_of(later.body[0]) if isinstance(later, cst.SimpleStatementLine) else []
+        if source.code(store) in map(source.code, targets):
+            return False
+    return True
 
 
 def _values_stored(sources: list[Source], source: Source, store: cst.CSTNode) -> Iterator[flow.Place]:
@@ -50,10 +69,11 @@ def _values_stored(sources: list[Source], source: Source, store: cst.CSTNode) ->
     if isinstance(parent, cst.Param) and isinstance(function := source.body_of(parent), cst.FunctionDef):
         parameters = [found for found in function.params.params if found.name.value not in ("self", "cls")]
         place = next((place for place, found in enumerate(parameters) if found is parent), None)
-        for other, call in flow.callers(sources, function, source):
-            if given := keyword(call, parent.name.value, place):
-                yield other, given.value
-        if parent.default:
+        given = [
+            (other, keyword(call, parent.name.value, place)) for other, call in flow.callers(sources, function, source)
+        ]
+        yield from ((other, arg.value) for other, arg in given if arg)
+        if parent.default and not (given and all(arg for _, arg in given)):
             yield source, parent.default
         return
     if isinstance(parent, cst.AssignTarget | cst.AnnAssign | cst.Element):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -73,8 +73,22 @@ class Source:
         if self.module.bytes != content:
             raise NoPatch(f"{shown} has layout that would not survive an edit, such as a form feed.")
         self._wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
-        self._parents = self._wrapper.resolve(metadata.ParentNodeProvider)
-        self._places = self._wrapper.resolve(metadata.PositionProvider)
+
+    @cached_property
+    def _parents(self) -> Mapping[cst.CSTNode, cst.CSTNode]:
+        return self._wrapper.resolve(metadata.ParentNodeProvider)
+
+    @cached_property
+    def _places(self) -> Mapping[cst.CSTNode, metadata.CodeRange]:
+        return self._wrapper.resolve(metadata.PositionProvider)
+
+    @cached_property
+    def functions(self) -> list[cst.FunctionDef]:
+        return list(walk(self.module, cst.FunctionDef))
+
+    @cached_property
+    def attributes(self) -> list[cst.Attribute]:
+        return list(walk(self.module, cst.Attribute))
 
     def code(self, node: cst.CSTNode) -> str:
         return self.module.code_for_node(node)
@@ -130,18 +144,6 @@ class Source:
 
     def calls_at(self, line: int) -> list[cst.Call]:
         return [call for call in self.calls if line in self.lines(call)]
-
-    def is_main_guard(self, node: cst.CSTNode) -> bool:
-        return isinstance(node, cst.If) and any(name.value == "__name__" for name in walk(node.test, cst.Name))
-
-    def conditions_of(self, node: cst.CSTNode) -> list[cst.CSTNode]:
-        """What decides, within its function, whether it runs."""
-        branches = cst.If | cst.IfExp | cst.Try | cst.Match | cst.BooleanOperation
-        return [
-            found
-            for found in self.around_in_body(node)
-            if isinstance(found, branches) and not self.is_main_guard(found)
-        ]
 
     @cached_property
     def calls(self) -> list[cst.Call]:

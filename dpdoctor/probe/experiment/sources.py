@@ -21,7 +21,7 @@ _run: dict[str, str] = {}
 
 def substitute(experiment: Experiment) -> None:
     _shown.update(experiment.sources)
-    _run.update(experiment.sources | experiment.surveyed)
+    _run.update(experiment.sources | experiment.marked)
     if not _run:
         return
     # Until torch is imported and the survey begins.

@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import numbers
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
@@ -19,7 +20,7 @@ from torch import nn
 from dpdoctor.backends.tensors import gpu_of, shape_of, tensors_in
 from dpdoctor.hooks import frames
 from dpdoctor.probe.experiment.reductions import reductions_of
-from dpdoctor.record.proof import SURVEYOR, Sight
+from dpdoctor.record.proof import SURVEYOR, Answers, Sight
 
 _MOST_LOOKS = 200
 _MOST_TENSORS = 200
@@ -45,6 +46,13 @@ def install(sights: dict[int, Sight]) -> None:
         return value
 
     vars(builtins)[SURVEYOR] = saw
+
+
+def list_files(answers: Answers) -> None:
+    paths = (inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values()))
+    answers.files = sorted(
+        {frames.user_file(path) or "" for path in paths if isinstance(path, str) and path.endswith(".py")} - {""}
+    )
 
 
 def _name_of(value: Any) -> str:

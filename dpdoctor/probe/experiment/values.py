@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import itertools
 import sys
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from dpdoctor.backends.tensors import shape_of, tensors_in, wrap_tensor_method
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
-from dpdoctor.record.proof import Digest, Values
+from dpdoctor.record.proof import WITNESS, Digest, Values
 
 _SKETCH_SIZE = 64
 _MOST_DIGESTS = 2000
@@ -137,5 +138,11 @@ def record(values: Values) -> None:
                 recorder.add(values.reads, f"the value read at {_here()}", tensor)
         return original(tensor, *args, **kwargs)
 
+    def witness(value: Any) -> Any:
+        for _, tensor in tensors_in(value):
+            recorder.add(values.reads, f"the value at {_here()}", tensor)
+        return value
+
+    vars(builtins)[WITNESS] = witness
     for name in _READS:
         wrap_tensor_method(name)(read)

@@ -1,0 +1,15 @@
+"""Begins an experiment, once torch is imported."""
+
+from dpdoctor.probe.experiment import conditions, survey, values
+from dpdoctor.probe.session import Session
+from dpdoctor.record.proof import Answers, Experiment
+
+
+def begin(experiment: Experiment, session: Session) -> None:
+    session.ending.answers = answers = Answers()
+    if experiment.conditions is not None:
+        conditions.impose(experiment.conditions, answers.values)
+        values.record(answers.values)
+    elif experiment.marked:
+        survey.install(answers.sights)
+        session.before_drain.append(lambda: survey.list_files(answers))
