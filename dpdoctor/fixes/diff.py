@@ -15,7 +15,7 @@ def folder_for(paths: Iterable[str]) -> str:
 
 def unified_diff(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> str:
     """Bytes that are not UTF-8 are kept as `surrogateescape` keeps them."""
-    folder = folder_for(old)
+    folder = folder_for(new)
     return "".join(line for path in sorted(new) for line in _lines(os.path.relpath(path, folder), old[path], new[path]))
 
 

@@ -15,6 +15,7 @@ from dpdoctor.fixes.syntax.source import Source, last_name
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import SURVEYOR, Answers, Sight
 from dpdoctor.record.run import Run
+from dpdoctor.record.writes import is_inside
 
 _WORTH_A_LOOK = (
     cst.Name | cst.Attribute | cst.Subscript | cst.Call | cst.BinaryOperation | cst.UnaryOperation | cst.Comparison
@@ -55,9 +56,11 @@ class Survey:
 
     def take(self, answers: Sequence[Answers]) -> None:
         """Where ranks differ, the first counts."""
+        # Not a library that is installed from its source tree.
+        folders = {os.path.abspath(folder) for folder in (".", *map(os.path.dirname, self._names))}
         for found in reversed(answers):
             self._sights |= found.sights
-            self._names += map(os.path.relpath, found.files)
+            self._names += (os.path.relpath(path) for path in found.files if is_inside(path, folders))
 
     @cached_property
     def sources(self) -> list[Source]:

@@ -54,7 +54,7 @@ class NotWritten(Exception):
 
 
 def _notes(repair: Repair, project: Project, patched: dict[str, bytes]) -> Iterator[str]:
-    if patched and (folder := diff.folder_for(project.originals)) != os.path.realpath(os.getcwd()):
+    if patched and (folder := diff.folder_for(patched)) != os.path.realpath(os.getcwd()):
         yield f"The diff's paths start from {os.path.relpath(folder)}."
     for path in sorted(project.stale.intersection(patched)):
         yield f"{os.path.relpath(path)} changed while it was run."

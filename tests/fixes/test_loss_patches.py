@@ -227,6 +227,13 @@ UNSAFE = {
     criterion = Focal(extra=len(x) > 100)
     criterion(model(x), y.cuda()).backward()
     """),
+    "dice_over_the_batch": ("not a plain mean", """
+        def criterion(out, y):
+            dice = (out.softmax(1) * F.one_hot(y, 5)).sum(0) / out.softmax(1).sum(0)
+            return F.cross_entropy(out, y) - 1e-6 * dice.mean()
+
+        criterion(model(x), y.cuda()).backward()
+    """),
     "weights_by_flag": ("another way", """
         balance = weights if len(x) > 100 else None
 

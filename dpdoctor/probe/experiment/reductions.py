@@ -13,6 +13,9 @@ from dpdoctor.record.proof import Reduction
 _LINEAR = {"Unsqueeze", "Squeeze", "View", "UnsafeView", "ReshapeAlias", "Clone", "ToCopy", "Neg", "Add", "Sub", "Rsub"}
 # After these, the number of values depends on the data.
 _SELECTIONS = {"MaskedSelect", "Topk", "Sort"}
+_ALONG_A_DIMENSION = {"Sum", "Mean", "Softmax", "LogSoftmax", "Logsumexp", "Var", "Std", "Amax", "Max", "Cumsum"}
+# Where the loss ends and the model begins.
+_LAYERS = {"Addmm", "Mm", "Convolution"}
 _MOST_NODES_BELOW = 40
 
 
@@ -34,7 +37,7 @@ def _terms(node: Any) -> Iterator[Reduction]:
             yield Reduction("scaled-sum") if term.kind == "sum" else term
     elif op == "Sum" or reduction == SUM:
         yield Reduction("sum")
-    elif (op != "Mean" and reduction != MEAN) or _selects(node):
+    elif (op != "Mean" and reduction != MEAN) or _looks_across_samples(node):
         yield Reduction("other")
     elif op.startswith("NllLoss"):
         weighs = saved_by(node, "weight") is not None
@@ -56,12 +59,22 @@ def _is_by_a_number(node: Any) -> bool:
     return constant is None or not constant.is_cuda
 
 
-def _selects(node: Any) -> bool:
+def _looks_across_samples(node: Any) -> bool:
     below = [node]
     for found in below:
         indices = found._saved_indices if op_of(found) == "Index" else ()
         if op_of(found) in _SELECTIONS or any(index is not None and index.dtype == torch.bool for index in indices):
             return True
-        if not _is_gathered(found) and len(below) < _MOST_NODES_BELOW:
+        if found is not node and _works_along_the_batch(found):
+            return True
+        if not _is_gathered(found) and op_of(found) not in _LAYERS and len(below) < _MOST_NODES_BELOW:
             below += sources_of(found)
     return False
+
+
+def _works_along_the_batch(node: Any) -> bool:
+    """As a Dice loss over the whole batch does. With no dimension given, it works along all."""
+    if op_of(node) not in _ALONG_A_DIMENSION:
+        return False
+    dims = getattr(node, "_saved_dim", None)
+    return not dims or (isinstance(dims, tuple) and 0 in dims)
