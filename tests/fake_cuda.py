@@ -46,6 +46,7 @@ class FakeCuda:
             torch.cuda.memory: {"_record_memory_history": self.record, "_snapshot": self.snapshot},
             torch._C: {
                 "_cuda_memorySnapshot": None,
+                "_cuda_getCurrentRawStream": lambda device: 0,
                 "_cuda_record_memory_history": None,
                 "_cuda_attach_out_of_memory_observer": lambda observer: None,
                 "_cuda_memoryStats": self.statistics,
@@ -70,6 +71,6 @@ class FakeCuda:
     def statistics(self, device):
         gpu = self.recorded["devices"][device] if device < 2 and not self.was_reset else {}
         return {
-            name: {"all": {"peak": gpu.get(f"peak_{name}", 0), "current": 0}}
-            for name in ("allocated_bytes", "reserved_bytes")
+            name: {"all": {"peak": gpu.get(f"peak_{name}", 0), "current": 0, "allocated": 0}}
+            for name in ("allocated_bytes", "reserved_bytes", "requested_bytes", "allocation", "segment")
         }

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dpdoctor.backends.base import Allocation, MemoryEvent, Recognition, Release
+from dpdoctor.backends.repeats import Readdressing
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Block, Call, Span, Trace
 
@@ -76,6 +77,14 @@ class Ledger:
 
         self._give_sites(born, window)
         self._forget_dull_windows()
+
+    def readdress(self, moves: Readdressing) -> None:
+        if moves:
+            self._alive = {(place[0], moves.get(place, place[1])): block for place, block in self._alive.items()}
+
+    @property
+    def has_its_first_steps(self) -> bool:
+        return self._windows_seen[True] > _FIRST_TRAINING_WINDOWS
 
     def describe(self, trace: Trace) -> None:
         trace.spans = [span for window in self._windows for span in window.spans]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from dpdoctor.backends.base import Backend, Recognition, Stamp
+from dpdoctor.backends.repeats import SkipsRepeats
 from dpdoctor.hooks import frames
 from dpdoctor.probe.ending import Ending
 from dpdoctor.probe.ledger import Ledger
@@ -40,6 +42,18 @@ class Activity:
     call: int | None = None
 
 
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Bookkeeping makes many objects and no cycles, and each full collection would walk all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Session:
     def __init__(self, settings: Settings, backend: Backend, ending: Ending) -> None:
         self.settings, self.backend, self.ending = settings, backend, ending
@@ -60,6 +74,8 @@ class Session:
         self._activities = [Activity("setup")]
         self._spans: list[tuple[Stamp, Span]] = []
         self._recognitions: list[Recognition] = []
+        self._skipper = backend if isinstance(backend, SkipsRepeats) else None
+        self._previous_step: object = None
         self._next_save = 0.0
         self._broken_step: int | None = None
         self._open_span()
@@ -145,17 +161,19 @@ class Session:
         """Say what these tensors' blocks are. Only addresses are kept, never the tensors."""
         if not self.backend.started:
             return
+        moment = self.backend.moment()
         for tensor in tensors:
             if tensor is None or torch.nn.parameter.is_lazy(tensor):
                 continue
             if tensor.is_sparse:
                 self.recognise([tensor._values(), tensor._indices()], role)
             elif tensor.is_cuda:
-                # Some layouts and subclasses have no address.
-                with contextlib.suppress(RuntimeError):
+                try:
                     address = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
-                    moment = self.backend.moment()
-                    self._recognitions.append(Recognition(moment, tensor.get_device(), int(address), role))
+                except RuntimeError:
+                    # Some layouts and subclasses have no address.
+                    continue
+                self._recognitions.append(Recognition(moment, tensor.get_device(), int(address), role))
 
     # Steps
 
@@ -173,6 +191,7 @@ class Session:
         elif len(self._spans) > _MOST_SPANS_IN_A_WINDOW or len(self._recognitions) > 500_000:
             self._drain(last=False)
             self._resume()
+            self._previous_step = None
 
     def _seen_enough(self) -> bool:
         steps, wanted = self.trace.steps, self.settings.steps
@@ -186,16 +205,33 @@ class Session:
             self.step += 1
             self._open_span()
             return
-        started = time.monotonic()
+        started, repeats = time.monotonic(), self._repeats_the_previous_step()
         if self.step <= TIMED_STEPS[-1] or started >= self._next_save:
             # In case the process dies without warning.
             self.ending.save()
             self._next_save = started + max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - started))
         else:
-            self._drain(last=False)
+            if repeats:
+                self._skip()
+            else:
+                self._drain(last=False)
             self.ending.announce()
         self.step += 1
         self._resume()
+
+    def _repeats_the_previous_step(self) -> bool:
+        """The ledger would book such a step only to forget it."""
+        if self._skipper is None:
+            return False
+        step = [(span.phase, span.site) for _, span in self._spans], self._skipper.usage_since_resuming()
+        previous, self._previous_step = self._previous_step, step
+        return step == previous and self._ledger.has_its_first_steps
+
+    def _skip(self) -> None:
+        assert self._skipper is not None
+        with self._lock:
+            self.calls, self._recognitions = [], []
+            self._skipper.skip()
 
     def save_now(self) -> None:
         """For a process that is about to wait on others, and may be ended while it does."""
@@ -208,7 +244,7 @@ class Session:
         self._open_span()
 
     def _drain(self, last: bool) -> None:
-        with self._lock:
+        with self._lock, _no_collections():
             end = self.backend.stamp()
             for prepare in self.before_drain:
                 prepare()
@@ -217,6 +253,8 @@ class Session:
             self._open_span()
             time_spans([span for _, span in spans], self.backend.read([*(stamp for stamp, _ in spans), end]))
             events = [*self.backend.drain(last), *recognitions]
+            if self._skipper is not None:
+                self._ledger.readdress(self._skipper.readdressing())
             self._ledger.book([(stamp.moment, span) for stamp, span in spans], calls, events)
 
     def _gather(self, last: bool) -> None:

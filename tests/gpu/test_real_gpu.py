@@ -105,3 +105,23 @@ def test_a_simulation_leaves_the_real_gpu_alone(tmp_path):
     )
     done = dpdoctor("profile", "--backend", "simulated", script)
     assert (printed(done.stdout, "context"), done.returncode) == (["0"], 0)
+
+
+def test_a_peak_after_many_equal_steps_is_explained_as_if_none_had_been_skipped(tmp_path):
+    script = write_script(tmp_path, """
+        import sys
+        model = nn.DataParallel(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 9000))).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for rows in [1024] * int(sys.argv[1]) + [2048, 1024]:
+            logits = model(torch.randn(rows, 64))
+            loss = F.cross_entropy(logits, torch.zeros(rows, dtype=torch.long).cuda())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """)  # fmt: skip
+    short, long = (profile_on("cuda", script, steps)[0] for steps in (6, 41))
+    assert (long.steps, long.devices[0].peak_step) == (43, 42)
+    for few, many in zip(short.devices, long.devices, strict=True):
+        rows = [{(r.category, r.line): r.bytes for r in device.at_peak if r.bytes > MIB} for device in (few, many)]
+        assert rows[1] == pytest.approx(rows[0], abs=2 * MIB)
+    assert [found.rule for found in long.findings if found.kind == "memory"] == ["loss-on-output-device"]

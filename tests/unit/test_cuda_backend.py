@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from dpdoctor.backends.base import Allocation, Recognition
+from dpdoctor.backends.base import Allocation, Recognition, Release
 from dpdoctor.backends.cuda.backend import CudaBackend
+from dpdoctor.backends.cuda.history import History
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import Settings
 from dpdoctor.record.trace import Trace
@@ -60,3 +61,33 @@ def test_a_torch_without_the_history_is_refused(cuda, monkeypatch):
     monkeypatch.delattr(torch._C, "_cuda_memorySnapshot")
     with pytest.raises(DpdoctorError, match="cannot be measured"):
         started(cuda)
+
+
+def entry(action, address, size):
+    return {"action": action, "addr": address, "size": size}
+
+
+def segment(*states):
+    """Of blocks of 512 bytes from address 0, all of which were asked for as 500."""
+    blocks = [{"state": state, "size": 512, "requested_size": 500} for state in states]
+    return {"address": 0, "total_size": 512 * len(blocks), "blocks": blocks}
+
+
+def test_after_skipped_steps_a_block_is_found_where_its_successor_lies():
+    history = History(0)
+    history.read([entry("alloc", 0, 500), entry("alloc", 512, 500)], benchmarking=False)
+    # The weights stayed at 0. The output went from 512 to 1024 unseen, and this step replaces it once more.
+    step = [entry("alloc", 512, 500), entry("free_requested", 1024, 500), entry("free_completed", 1024, 500)]
+    segments = [segment("active_allocated", "active_allocated", "inactive")]
+    assert history.catch_up(step, segments) == {512: 1024}
+    events = history.read(step, benchmarking=False)
+    assert [(type(event), event.address) for event in events] == [(Allocation, 512), (Release, 1024)]
+    assert (history.peak, history.reconcile(segments)) == (3 * 512, [])
+
+
+def test_a_step_that_reaches_a_new_peak_is_like_no_other(cuda):
+    backend = started(cuda)
+    backend.resume(with_stacks=True)
+    assert backend.usage_since_resuming() == backend.usage_since_resuming()
+    cuda.recorded["devices"][1]["peak_allocated_bytes"] += 512
+    assert backend.usage_since_resuming() != backend.usage_since_resuming()

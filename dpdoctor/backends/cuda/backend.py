@@ -1,4 +1,4 @@
-"""The back end for real GPUs. Every private name of torch's that measuring needs is in this file."""
+"""The back end for real GPUs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.base import MemoryEvent, Reading, Recognition, Stamp
+from dpdoctor.backends.cuda.clocks import Clocks
 from dpdoctor.backends.cuda.history import History
+from dpdoctor.backends.repeats import Readdressing
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
@@ -39,7 +41,10 @@ class CudaBackend:
         self._with_stacks = True
         self._has_history = True
         self._histories: dict[int, History] = {}
-        self._origins: dict[int, tuple[torch.cuda.Event, float]] = {}
+        self._clocks = Clocks()
+        self._totals_at_resuming: list[tuple[int, ...]] = []
+        self._has_skipped = False
+        self._readdressing: Readdressing = {}
         self._peaks: dict[int, Counter[str]] = defaultdict(Counter)
         self._out_of_memory: OutOfMemory | None = None
         self._broken = False
@@ -47,6 +52,7 @@ class CudaBackend:
         self.graphs_may_run = False
         # Not before: starting CUDA would fix CUDA_VISIBLE_DEVICES before the script has set it.
         torch.cuda._lazy_call(self._start)
+        # A script that resets the peaks for its own report would lose ours.
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
             if hasattr(torch._C, name):
                 wrap(torch._C, name)(self._keep_peaks_then_reset)
@@ -94,31 +100,19 @@ class CudaBackend:
         return time.time_ns() // 1000
 
     def stamp(self) -> Stamp:
-        events = {}
-        if self._origins and not self._broken:
-            try:
-                if not torch.cuda.is_current_stream_capturing():
-                    events = {device: _record_event(device) for device in self._origins}
-            except RuntimeError:
-                # After a device-side assert every call fails, and the script should be the one to meet that.
-                self._broken = True
-        return Stamp(self.moment(), (time.perf_counter(), events, self._origins))
+        try:
+            marks = self._clocks.host_only() if self._broken else self._clocks.mark()
+        except RuntimeError:
+            # After a device-side assert every call fails, and the script should be the one to meet that.
+            self._broken, marks = True, self._clocks.host_only()
+        return Stamp(self.moment(), marks)
 
     def read(self, stamps: Sequence[Stamp]) -> list[Reading]:
         try:
-            return [self._read(*stamp.clocks) for stamp in stamps]
+            return [self._clocks.read(stamp.clocks) for stamp in stamps]
         except RuntimeError:
             self._broken = True
-            return [Reading(stamp.clocks[0], {}) for stamp in stamps]
-
-    @staticmethod
-    def _read(host: float, events: dict[int, torch.cuda.Event], origins: dict[int, Any]) -> Reading:
-        reached = {}
-        for device, event in events.items():
-            event.synchronize()
-            origin, origin_seconds = origins[device]
-            reached[device] = origin_seconds + origin.elapsed_time(event) / 1000
-        return Reading(host, reached)
+            return [Reading(stamp.clocks.host, {}) for stamp in stamps]
 
     def waited(self, seconds: float) -> None:
         """Real clocks have counted it already."""
@@ -127,19 +121,55 @@ class CudaBackend:
         if not self.started or not self._has_history:
             return []
         snapshot = _snapshot()
-        # Switching the history off is what clears it.
-        torch.cuda.memory._record_memory_history(None)
-        self._record()
+        self._clear_history()
         events: list[MemoryEvent] = []
         max_split = snapshot.get("allocator_settings", {}).get("max_split_size", -1)
         for device, entries in enumerate(snapshot["device_traces"]):
             history = self._histories.setdefault(device, History(device, max_split if max_split > 0 else None))
+            segments = [part for part in snapshot["segments"] if part["device"] == device]
+            if self._has_skipped:
+                self._readdressing |= {(device, old): new for old, new in history.catch_up(entries, segments).items()}
             events += history.read(entries, torch.backends.cudnn.benchmark)
-            events += history.reconcile([part for part in snapshot["segments"] if part["device"] == device])
+            events += history.reconcile(segments)
+        self._has_skipped = False
         if last:
             events += self._find_cublas_workspaces()
             time.sleep(_SETTLING_SECONDS)
         return events
+
+    def _clear_history(self) -> None:
+        # Switching it off is what clears it.
+        torch.cuda.memory._record_memory_history(None)
+        self._record()
+
+    def usage_since_resuming(self) -> object:
+        if not self._totals_at_resuming or self._broken or not self._has_history:
+            return object()
+        usage = []
+        for device, (allocations, requested, *levels) in enumerate(self._totals_at_resuming):
+            now = self._totals(device)
+            if list(now[2:]) != levels:
+                return object()
+            usage.append((now[0] - allocations, now[1] - requested))
+        return usage
+
+    def _totals(self, device: int) -> tuple[int, ...]:
+        """Two counts that only grow; then the levels that a repeated step leaves alone."""
+        statistics = torch._C._cuda_memoryStats(device)
+        blocks, requested, segments = (statistics[name]["all"] for name in ("allocation", "requested_bytes", "segment"))
+        peak = max(self._peaks[device]["allocated_bytes"], statistics["allocated_bytes"]["all"]["peak"])
+        return (
+            blocks["allocated"], requested["allocated"],
+            blocks["current"], requested["current"], segments["allocated"], segments["current"], peak,
+        )  # fmt: skip
+
+    def skip(self) -> None:
+        self._has_skipped = True
+        self._clear_history()
+
+    def readdressing(self) -> Readdressing:
+        taken, self._readdressing = self._readdressing, {}
+        return taken
 
     def _find_cublas_workspaces(self) -> list[Recognition]:
         """Nothing marks them in the history, but they are what goes when torch is told to drop them."""
@@ -160,7 +190,9 @@ class CudaBackend:
         self._record()
         # Only devices in use: an event would give any other a context, and take its memory.
         used = [d for d in range(torch.cuda.device_count()) if self._read_counters(d)["reserved_bytes"]]
-        self._origins = {device: _synchronised_origin(device) for device in used}
+        # Timed steps follow each other with no pause in between.
+        self._clocks.restart(used, stretches_ahead=1 if with_stacks else 2)
+        self._totals_at_resuming = [self._totals(d) for d in range(torch.cuda.device_count()) if self._has_history]
 
     def describe(self, trace: Trace) -> None:
         if not self.started:
@@ -196,17 +228,3 @@ def _snapshot() -> Any:
         thread.start()
         thread.join()
     return taken[0] if taken else torch.cuda.memory._snapshot()
-
-
-def _record_event(device: int) -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
-    return event
-
-
-def _synchronised_origin(device: int) -> tuple[torch.cuda.Event, float]:
-    """An event whose time on the host's clock is known, which puts all devices on that clock."""
-    torch.cuda.current_stream(device).synchronize()
-    event = _record_event(device)
-    event.synchronize()
-    return event, time.perf_counter()

@@ -7,7 +7,8 @@ free block it came from when that was too small to split off. Both follow from t
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dpdoctor.backends.base import Allocation, MemoryEvent, Release
@@ -25,6 +26,7 @@ class History:
     def __init__(self, device: int, max_split_bytes: int | None = None) -> None:
         self._device, self._max_split_bytes = device, max_split_bytes
         self._sizes: dict[int, int] = {}
+        self._requested: dict[int, int] = {}
         self._segment_ends: dict[int, int] = {}
         # Where free space stops: at each block in use, and at each segment's end.
         self._walls: list[int] = []
@@ -64,23 +66,40 @@ class History:
 
     def reconcile(self, segments: Sequence[Entry]) -> list[MemoryEvent]:
         """Make up for entries that were lost, by comparing with what the allocator holds now."""
-        actual: dict[int, Entry] = {}
+        blocks = dict(_blocks_in(segments))
+        actual = {address: block for address, block in blocks.items() if block["state"] == "active_allocated"}
         self._segment_ends = {part["address"]: part["address"] + part["total_size"] for part in segments}
-        self._walls = list(self._segment_ends.values())
-        for segment in segments:
-            address = segment["address"]
-            for block in segment["blocks"]:
-                if block["state"] == "active_allocated":
-                    actual[address] = block
-                if block["state"] != "inactive":
-                    self._walls.append(address)
-                address += block["size"]
-        self._walls.sort()
+        self._walls = sorted([*self._segment_ends.values(), *blocks])
         events: list[MemoryEvent] = [self._release(gone) for gone in sorted(self._sizes.keys() - actual.keys())]
         for address in sorted(actual.keys() - self._sizes.keys()):
             block = actual[address]
             events.append(self._allocate(address, block["size"], block["requested_size"], _site(block), None))
         return events
+
+    def catch_up(self, entries: Sequence[Entry], segments: Sequence[Entry]) -> dict[int, int]:
+        """For entries that follow skipped steps, each of which replaced some blocks by others of the same sizes.
+
+        Returns the new address of each block that was replaced.
+        """
+        blocks = ((address, block) for address, block in _blocks_in(segments) if block["state"] == "active_allocated")
+        alive = {address: block["requested_size"] for address, block in blocks}
+        for entry in reversed(entries):
+            if entry["action"] == "alloc":
+                alive.pop(entry["addr"], None)
+            elif entry["action"] == "free_requested":
+                alive[entry["addr"]] = entry["size"]
+        successors: dict[int, list[int]] = defaultdict(list)
+        for address, requested in sorted(alive.items() - self._requested.items(), reverse=True):
+            successors[requested].append(address)
+        replaced = sorted(self._requested.items() - alive.items())
+        moves = {address: successors[requested].pop() for address, requested in replaced if successors[requested]}
+        if len(moves) < len(replaced):
+            # The steps only seemed alike. `reconcile` will put that right.
+            return {}
+        self._sizes = {moves.get(address, address): size for address, size in self._sizes.items()}
+        self._requested = {moves.get(address, address): size for address, size in self._requested.items()}
+        self._walls = sorted([*self._segment_ends.values(), *self._sizes])
+        return moves
 
     def _occupy(self, address: int, requested: int) -> int:
         size = -(-requested // _ROUNDING) * _ROUNDING
@@ -99,13 +118,24 @@ class History:
 
     def _allocate(self, address: int, size: int, requested: int, site: Site | None, role: str | None) -> Allocation:
         self._held += size - self._sizes.get(address, 0)
-        self._sizes[address] = size
+        self._sizes[address], self._requested[address] = size, requested
         self.peak = max(self.peak, self._held)
         return Allocation(self._moment, self._device, address, size, requested, site, None, role)
 
     def _release(self, address: int) -> Release:
         self._held -= self._sizes.pop(address)
+        del self._requested[address]
         return Release(self._moment, self._device, address)
+
+
+def _blocks_in(segments: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:
+    """Those that are not free, with their addresses."""
+    for segment in segments:
+        address = segment["address"]
+        for block in segment["blocks"]:
+            if block["state"] != "inactive":
+                yield address, block
+            address += block["size"]
 
 
 def _fate(entries: Sequence[Entry], index: int) -> tuple[bool, bool]:
