@@ -1,15 +1,11 @@
-"""Tells the blocks that grow with the batch from those that do not, to replay a run with other chunks."""
+"""A call's batch, and how it is cut into chunks."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-import pandas as pd
-
-from dpdoctor.analysis.timeline import NEVER, Blocks, Change, joined, scaled
-from dpdoctor.analysis.usage import Usage
-from dpdoctor.record.trace import Call, Trace, Transfer
+from dpdoctor.record.trace import Call, Transfer
 
 
 def batch_of(call: Call) -> Transfer | None:
@@ -22,6 +18,12 @@ def rows_of(tensor: Transfer) -> int:
     return sum(tensor.chunks.values())
 
 
+def shares(transfer: Transfer) -> dict[int, float]:
+    """Each device's fraction of the rows."""
+    rows = rows_of(transfer)
+    return {device: count / max(rows, 1) for device, count in transfer.chunks.items()}
+
+
 def torch_chunks(rows: int, gpus: int) -> list[int]:
     """As `Tensor.chunk` cuts them. There may be fewer chunks than GPUs."""
     size = max(1, -(-rows // gpus))
@@ -30,47 +32,3 @@ def torch_chunks(rows: int, gpus: int) -> list[int]:
 
 def as_sum(chunks: Iterable[int]) -> str:
     return " + ".join(map(str, chunks))
-
-
-def is_lasting_workspace(blocks: Blocks) -> pd.Series[bool]:
-    return (blocks["category"] == "workspace") & (blocks["died"] == NEVER)
-
-
-def per_batch(blocks: Blocks) -> pd.Series[bool]:
-    """Blocks that hold all the rows, wherever the chunks go."""
-    whole = blocks["category"].isin(["gathered-output", "loss"])
-    whole |= (blocks["category"] == "input") & (blocks["phase"] != "scatter")
-    whole |= (blocks["category"] == "activation") & (blocks["phase"] == "forward")
-    return whole & (blocks["step"] > 0)
-
-
-def per_chunk(blocks: Blocks, trace: Trace) -> pd.Series[bool]:
-    """Blocks that hold the rows of their own GPU's chunk."""
-    kinds = blocks["category"].isin(["activation", "backward-temporary", "input", "workspace"])
-    return kinds & (blocks["step"] > 0) & ~(per_batch(blocks) | is_lasting_workspace(blocks) | _weights(blocks, trace))
-
-
-def _weights(blocks: Blocks, trace: Trace) -> pd.Series[bool]:
-    """Copies of weights that a forward pass makes: autocast's, and an RNN's flat one."""
-    layers = [layer for wrapper in trace.wrappers for layer in wrapper.layers]
-    sizes = Counter(layer.parameter_bytes for layer in layers if layer.type in ("RNN", "LSTM", "GRU"))
-    if any(layer.precision == "half" for layer in layers):
-        sizes.update((blocks.loc[blocks["category"] == "parameter", "requested"] // 2).tolist())
-    place = blocks.groupby(["process", "device", "call", "phase", "requested"]).cumcount()
-    return (blocks["phase"] == "apply") & (place < blocks["requested"].map(dict(sizes)).fillna(0))
-
-
-def with_chunks(usage: Usage, batch: Transfer, chunks: Mapping[int, int]) -> Change:
-    """Each GPU gets this many rows of `batch`. One that had none does what the last busy one did."""
-    last = list(batch.chunks)[-1]
-
-    def change(blocks: Blocks) -> Blocks:
-        whole, chunked = usage.rows(blocks) & per_batch(blocks), per_chunk(blocks, usage.trace)
-        parts = [scaled(blocks, whole, sum(chunks.values()) / rows_of(batch))[whole | ~usage.rows(blocks)]]
-        for device in {*chunks, *blocks.loc[usage.rows(blocks), "device"]}:
-            model = device if device in batch.chunks or device not in chunks else last
-            factor = chunks.get(device, 0) / batch.chunks[model] if model in batch.chunks else 1.0
-            parts.append(scaled(blocks, chunked, factor)[usage.rows(blocks, model) & ~whole].assign(device=device))
-        return joined(*parts)
-
-    return change

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from dpdoctor.analysis.categories import category_of
 from dpdoctor.record.basics import Site
-from dpdoctor.record.run import Device, Holding
+from dpdoctor.record.run import Device, Holding, Run
 from dpdoctor.record.trace import Block, Gpu, Trace
 
 _Identity = tuple[str, str, int]
@@ -62,7 +62,8 @@ def _device(index: int, host: str, views: list[tuple[int, Gpu]], traces: Sequenc
 
 
 def _devices_given(trace: Trace) -> set[int]:
-    return {device for holder in (*trace.wrappers, *trace.calls) for device in holder.devices}  # type: ignore[attr-defined]
+    wrapped = {device for wrapper in trace.wrappers for device in wrapper.devices}
+    return wrapped | {device for call in trace.calls for device in call.devices}
 
 
 def blocks_at_peak(trace: Trace, gpu: Gpu) -> list[Block]:
@@ -101,3 +102,19 @@ def imbalance(peaks: Sequence[float], in_job: Sequence[bool]) -> float | None:
     highest = max(range(len(peaks)), key=lambda place: peaks[place])
     others = [peak for place, peak in enumerate(peaks) if in_job[place] and place != highest]
     return round(peaks[highest] / (sum(others) / len(others)), 3) if any(others) else None
+
+
+def highest(run: Run) -> Device:
+    return max(run.devices, key=lambda device: device.peak_allocated_bytes)
+
+
+def full_peak(device: Device) -> int:
+    """Where memory ran out, what the whole step would have taken."""
+    return device.needed_bytes or device.peak_allocated_bytes
+
+
+def by_category(device: Device) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for row in device.at_peak:
+        sizes[row.category] += row.bytes
+    return sizes

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import pandas as pd
 
+from dpdoctor.analysis.layers import trainable_bytes
 from dpdoctor.analysis.timeline import NEVER, Blocks
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
@@ -38,7 +39,7 @@ class Usage:
 
     @property
     def trainable_bytes(self) -> int:
-        return sum(layer.parameter_bytes - layer.frozen_bytes for layer in self.wrapper.layers)
+        return trainable_bytes(self.wrapper.layers)
 
     def spans(self, phase: str, call: Call) -> list[Span]:
         return [span for span in self.trace.spans if span.phase == phase and span.call == call.id]
@@ -62,12 +63,6 @@ def usages(run: Run) -> Iterator[Usage]:
 
 def is_trained(call: Call) -> bool:
     return any(output.got_gradient for output in call.outputs)
-
-
-def shares(transfer: Transfer) -> dict[int, float]:
-    """Each device's fraction of the rows."""
-    rows = sum(transfer.chunks.values())
-    return {device: count / max(rows, 1) for device, count in transfer.chunks.items()}
 
 
 def site_of_call(trace: Trace, call: int) -> Site | None:

@@ -9,6 +9,7 @@ from typing import Literal
 import pandas as pd
 from rich.console import Console
 
+from dpdoctor.analysis.endings import ended_well, obstacle_of
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.record.files import write_whole
 from dpdoctor.record.run import Run
@@ -49,10 +50,12 @@ class Result:
     @property
     def error(self) -> str | None:
         """Why the script did not run to its end or to the step limit."""
-        script, obstacle = self._run.script, wording.obstacle(self._run)
-        if script.ending in ("finished", "stopped"):
+        script, obstacle = self._run.script, obstacle_of(self._run)
+        if ended_well(self._run):
             return None
-        return wording.summary_of(script.error) if script.error else obstacle.message if obstacle else script.ending
+        if script.error:
+            return wording.summary_of(script.error)
+        return obstacle.message if obstacle else script.ending
 
     @property
     def memory(self) -> pd.DataFrame:

@@ -8,25 +8,21 @@ from collections.abc import Callable, Iterator
 
 from rich.console import RenderableType
 
+from dpdoctor.analysis.devices import by_category
+from dpdoctor.analysis.endings import ended_well
 from dpdoctor.record.run import Device, Run
 from dpdoctor.reports import tables, terminal, wording
 from dpdoctor.reports.terminal import Section
 from dpdoctor.reports.text import inert
 from dpdoctor.units import MIB, format_size
 
-
-def _batch(run: Run) -> object:
-    call = wording.main_call(run)
-    return call and sum(max(call.inputs, key=lambda tensor: tensor.bytes).chunks.values())
-
-
 _MUST_AGREE: dict[str, Callable[[Run], object]] = {
     "memory": lambda run: run.memory_basis,
     "GPUs": lambda run: len(run.devices),
     "GPU model": lambda run: run.setup.gpu_model,
     "torch": lambda run: next((trace.torch for trace in run.processes), None),
-    "batch": _batch,
-    "script": lambda run: "ran" if run.script.ending in ("finished", "stopped") else run.script.ending,
+    "batch": lambda run: sum(wording.main_chunks(run)) or None,
+    "script": lambda run: "ran" if ended_well(run) else run.script.ending,
 }
 
 
@@ -70,18 +66,11 @@ def _row(label: str, old: int, new: int) -> list[str]:
     return [label, format_size(old), format_size(new), f"{'+' if new > old else ''}{format_size(new - old)}"]
 
 
-def _by_category(device: Device | None) -> Counter[str]:
-    sizes: Counter[str] = Counter()
-    for row in device.at_peak if device else ():
-        sizes[row.category] += row.bytes
-    return sizes
-
-
 def _categories(pairs: list[tuple[Device, Device]]) -> Iterator[Section]:
     """GPUs that changed alike share a table."""
     gpus: dict[tuple[tuple[str, ...], ...], list[str]] = {}
     for old_device, new_device in pairs:
-        old, new = _by_category(old_device), _by_category(new_device)
+        old, new = (by_category(device) if device else Counter[str]() for device in (old_device, new_device))
         moved = sorted(sorted({*old, *new}), key=lambda category: -abs(new[category] - old[category]))
         rows = tuple(tuple(_row(name, old[name], new[name])) for name in moved if abs(new[name] - old[name]) >= MIB)
         if rows:

@@ -10,6 +10,7 @@ from dpdoctor.analysis.phases import ORDER
 from dpdoctor.record.results import STRATEGIES, Arm, Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.reports import tables, terminal, wording
+from dpdoctor.reports.caveats import caveats
 from dpdoctor.reports.terminal import Section
 from dpdoctor.reports.text import inert
 from dpdoctor.units import format_seconds, format_size
@@ -17,7 +18,7 @@ from dpdoctor.units import format_seconds, format_size
 
 def render(comparison: Comparison, width: int) -> Iterator[RenderableType]:
     runs = comparison.runs
-    lead = runs.get("dp") or max(runs.values(), key=lambda run: len(run.devices))
+    lead = wording.lead(comparison)
     if comparison.refusal:
         return terminal.spaced([[inert("These runs cannot be compared.", "bold red"), inert(comparison.refusal)]])
     if comparison.verdict is None:
@@ -27,7 +28,6 @@ def render(comparison: Comparison, width: int) -> Iterator[RenderableType]:
         for name, run in runs.items()
         if name not in comparison.arms
     ]
-    caveats = dict.fromkeys(text for run in runs.values() for text in wording.caveats(run))
     return terminal.spaced(
         [
             terminal.heading(wording.heading(lead), width),
@@ -35,12 +35,8 @@ def render(comparison: Comparison, width: int) -> Iterator[RenderableType]:
             _ddp_options(comparison),
             _time(comparison, lead),
             *failures,
-            [inert(text, "dim") for text in caveats],
-            tables.table(
-                "To port it to DDP", ["", ""], [[f"{n}.", s] for n, s in enumerate(comparison.port, 1)], range(1)
-            )
-            if comparison.port
-            else [],
+            [inert(text, "dim") for text in caveats(*runs.values())],
+            _port(comparison),
             [inert(comparison.verdict, "bold")],
         ]
     )
@@ -108,3 +104,8 @@ def _time(comparison: Comparison, lead: Run) -> Section:
     label = "speed-up" if comparison.speed_is_measured else "speed-up, estimated"
     columns.add(label, lambda _, arm: arm.speed_up and wording.factor_range(arm.speed_up))
     return columns.table(f"Time ({wording.time_basis(lead)})")
+
+
+def _port(comparison: Comparison) -> Section:
+    rows = [[f"{number}.", step] for number, step in enumerate(comparison.port, 1)]
+    return tables.table("To port it to DDP", ["", ""], rows, range(1)) if rows else []

@@ -9,12 +9,10 @@ from typing import NamedTuple
 from dpdoctor.analysis.categories import category_of
 from dpdoctor.record.run import Device, Run
 from dpdoctor.record.trace import Span, Trace
-from dpdoctor.reports.tables import GROUPS
+from dpdoctor.reports.groups import GROUPS, group_place
 
 # The bytes of each of GROUPS at one moment.
 Level = tuple[int, ...]
-
-_PLACES = {category: place for place, group in enumerate(GROUPS) for category in group.categories}
 
 
 class Stretch(NamedTuple):
@@ -23,10 +21,6 @@ class Stretch(NamedTuple):
     levels: list[Level]
     # The record left out what came just before.
     follows_gap: bool
-
-
-def group_place(category: str) -> int:
-    return _PLACES.get(category, len(GROUPS) - 1)
 
 
 def users(run: Run, device: Device) -> list[tuple[Trace, int]]:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from dpdoctor.analysis.devices import by_category
 from dpdoctor.record.results import Fit
 from dpdoctor.reports import tables, terminal, wording
-from dpdoctor.reports.text import inert
 from dpdoctor.units import format_size
 
 
 def render(fit: Fit, width: int) -> Iterator[RenderableType]:
     """The report of the run that decided it, and then the answer, where the eye lands."""
     yield from terminal.render(fit.run, width, with_traceback=not fit.run.ran_out_of_memory)
+    yield from terminal.spaced([trials(fit), terminal.answer(answer_of(fit))])
+
+
+def trials(fit: Fit) -> terminal.Section:
     rows = [[str(trial.batch), trial.outcome] for trial in sorted(fit.trials, key=lambda trial: trial.batch)]
-    answer: terminal.Section = [inert(line, "" if number else "bold") for number, line in enumerate(answer_of(fit))]
-    yield from terminal.spaced([tables.table("Batches tried", ["", ""], rows, range(1)) if rows else [], answer])
+    return tables.table("Batches tried", ["", ""], rows, range(1)) if rows else []
 
 
 def answer_of(fit: Fit) -> list[str]:
@@ -44,10 +46,7 @@ def answer_of(fit: Fit) -> list[str]:
     top = max(
         run.devices, key=lambda device: device.peak_allocated_bytes / (device.limit_bytes or device.total_bytes or 1)
     )
-    sizes: Counter[str] = Counter()
-    for row in top.at_peak:
-        sizes[row.category] += row.bytes
-    mostly = " and ".join(f"{category} ({format_size(size)})" for category, size in sizes.most_common(2))
+    mostly = " and ".join(f"{category} ({format_size(size)})" for category, size in by_category(top).most_common(2))
     lines = [
         f"The largest batch that fits is {fit.batch:,} ({run.memory_basis}).",
         f"{wording.gpu_label(run, top)} limits it: {format_size(top.peak_allocated_bytes)} of "

@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from dpdoctor.errors import ExitCode
 from dpdoctor.record.results import Breach, Judgement
 from dpdoctor.reports import markdown, terminal, wording
-from dpdoctor.reports.text import inert
+from dpdoctor.reports.text import indented, inert, visible
 
 
 def _name(judgement: Judgement) -> str:
@@ -37,10 +37,10 @@ def render(judgement: Judgement) -> Iterator[RenderableType]:
     lines: terminal.Section = [inert(_outcome(judgement), style) + inert(f" {_name(judgement)}{where}")]
     for breach in judgement.breaches:
         place = f"At {wording.place(breach.file, breach.line)}." if breach.file else ""
-        lines.append(terminal.indented(inert(f"{breach.limit}: ", "bold") + inert(breach.message)))
+        lines.append(indented(inert(f"{breach.limit}: ", "bold") + inert(breach.message)))
         texts = filter(None, [*_details(judgement, breach), place])
-        lines += [terminal.indented(terminal.indented(inert(text))) for text in texts]
-    lines += [terminal.indented(inert(f"{limit}: ok, {text}", "dim")) for limit, text in judgement.passed.items()]
+        lines += [indented(indented(inert(text))) for text in texts]
+    lines += [indented(inert(f"{limit}: ok, {text}", "dim")) for limit, text in judgement.passed.items()]
     return terminal.spaced([lines])
 
 
@@ -48,7 +48,7 @@ def github_annotations(judgement: Judgement, prefix: str) -> str:
     """`prefix` leads from the repository's root to the folder that the run's paths are relative to."""
 
     def escaped(text: str, is_property: bool = False) -> str:
-        text = inert(text).plain.replace("%", "%25")
+        text = visible(text).replace("%", "%25")
         return text.replace(":", "%3A").replace(",", "%2C") if is_property else text
 
     lines = []
@@ -73,7 +73,7 @@ def step_summary(judgement: Judgement) -> str:
 def junit(judgements: Sequence[Judgement]) -> str:
     def text(value: str) -> str:
         # XML cannot hold control characters, even escaped.
-        return inert(value).plain.replace("\ufffe", "?").replace("\uffff", "?")
+        return visible(value).replace("\ufffe", "?").replace("\uffff", "?")
 
     root = ElementTree.Element("testsuites", name="dpdoctor check")
     for judgement in judgements:

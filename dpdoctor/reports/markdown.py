@@ -8,6 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dpdoctor.record.results import STRATEGIES, Comparison, Fit
 from dpdoctor.record.run import Finding, Run
 from dpdoctor.reports import plain, tables, wording
+from dpdoctor.reports.caveats import caveats
+from dpdoctor.reports.fit import answer_of
+from dpdoctor.reports.text import visible
 
 _BAR_WIDTH = 72
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=:]|(?<=^\d)[.)](?= |$)|(?<=^\d\d)[.)](?= |$)")
@@ -18,7 +21,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 def escape(text: str) -> str:
     """One line of the user's text, for a paragraph or a table cell."""
-    broken = _LIVE.sub("\\g<0>\u200b", plain.visible(text).strip())
+    broken = _LIVE.sub("\\g<0>\u200b", visible(text).strip())
     return _MARKUP.sub(r"\\\g<0>", broken).translate(_ENTITIES)
 
 
@@ -37,7 +40,7 @@ def _bold(text: str) -> str:
 
 
 def _code(lines: Sequence[str], language: str = "text") -> str:
-    text = "\n".join(map(plain.visible, lines))
+    text = "\n".join(map(visible, lines))
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}" if text else ""
 
@@ -64,7 +67,7 @@ def _failure(run: Run, prefix: str = "") -> Iterator[str]:
 
 def _finding(run: Run, finding: Finding) -> Iterator[str]:
     yield f"### {finding.severity}: {escape(finding.rule)}"
-    facts = [wording.place(finding.file, finding.line), plain.gain(finding), finding.basis]
+    facts = [wording.place(finding.file, finding.line), wording.gain(finding), finding.basis]
     yield escape(" · ".join(filter(None, facts)))
     yield _code(plain.source(run, finding.file, finding.line))
     yield escape(finding.message)
@@ -74,7 +77,7 @@ def _finding(run: Run, finding: Finding) -> Iterator[str]:
 
 
 def _caveats(runs: Iterable[Run]) -> Iterator[str]:
-    if said := dict.fromkeys(text for run in runs for text in wording.caveats(run)):
+    if said := caveats(*runs):
         yield "### What the figures rest on"
         yield "\n".join(f"- {escape(text)}" for text in said)
 
@@ -84,13 +87,13 @@ def _run(run: Run) -> Iterator[str]:
     yield from _failure(run)
     if not run.highest_peak and not plain.failure(run):
         yield _bold(wording.nothing_measured(run))
-    if plain.has_figures(run):
+    if wording.has_figures(run):
         yield _bold(wording.verdict(run))
         yield _code(plain.lines(tables.bars(run, _BAR_WIDTH)))
         yield from _grids(plain.grids(tables.holdings(run, plain.WIDTH)))
     for finding in run.findings:
         yield from _finding(run, finding)
-    if plain.has_figures(run):
+    if wording.has_figures(run):
         yield escape(wording.outlook(run) or ("" if run.findings or run.script.error else "No findings."))
         yield from _grids(plain.grids([*tables.totals(run), *tables.chunks(run), *tables.phases(run)]))
         yield from _caveats([run])
@@ -101,9 +104,9 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
         yield _bold("These runs cannot be compared.")
         yield escape(comparison.refusal)
     elif comparison.verdict is None:
-        yield from _run(plain.lead(comparison))
+        yield from _run(wording.lead(comparison))
     else:
-        yield _heading(plain.lead(comparison))
+        yield _heading(wording.lead(comparison))
         yield _bold(comparison.verdict)
         for name, run in comparison.runs.items():
             yield from _failure(run, f"With {STRATEGIES[name]}: ")
@@ -114,6 +117,6 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
 def _fit(fit: Fit) -> Iterator[str]:
     yield from _run(fit.run)
     yield from _grids(plain.fit_grids(fit))
-    answer, *reasons = plain.fit_answer(fit)
+    answer, *reasons = answer_of(fit)
     yield _bold(answer)
     yield from map(escape, reasons)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Trace
-from dpdoctor.reports import curves, plain, wording
+from dpdoctor.reports import curves, wording
+from dpdoctor.reports.text import visible
 
 _Event = dict[str, object]
 
@@ -25,7 +26,7 @@ def trace_events(run: Run) -> str:
     times = "ESTIMATED times" if run.backend == "simulated" else f"times {wording.time_basis(run)}"
     events: list[_Event] = []
     for pid, device in enumerate(run.devices, 1):
-        name = plain.visible(f"{wording.gpu_label(run, device)} ({run.memory_basis} memory, {times})")
+        name = visible(f"{wording.gpu_label(run, device)} ({run.memory_basis} memory, {times})")
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
         events.append({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}})
         for place, (trace, index) in enumerate(curves.users(run, device)):
@@ -34,7 +35,7 @@ def trace_events(run: Run) -> str:
             ids: _Event = {"pid": pid, "tid": pid * 10_000 + place}
             events.append({"ph": "M", "name": "thread_name", **ids, "args": {"name": f"phases{whose}"}})
             events += ({**event, **ids} for event in _track(run, trace, index, starts, f"allocated{whose}"))
-    about = {"run": plain.visible(" · ".join(wording.heading(run)))} if run.highest_peak else {}
+    about = {"run": visible(" · ".join(wording.heading(run)))} if run.highest_peak else {}
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}, separators=(",", ":"))
 
 
@@ -55,7 +56,7 @@ def _step_starts(run: Run) -> dict[int, int]:
 
 
 def _slice(name: str, start: int, end: int, **args: object) -> _Event:
-    return {"ph": "X", "name": plain.visible(name), "ts": start / 1000, "dur": (end - start) / 1000, "args": args}
+    return {"ph": "X", "name": visible(name), "ts": start / 1000, "dur": (end - start) / 1000, "args": args}
 
 
 def _track(run: Run, trace: Trace, device: int, starts: dict[int, int], counter: str) -> Iterator[_Event]:
@@ -81,7 +82,7 @@ def _track(run: Run, trace: Trace, device: int, starts: dict[int, int], counter:
             script += _nanoseconds(span.seconds)
             began, timed = start if began is None else began, span.timed
             if length:
-                line = plain.visible(wording.place_of(span.site))
+                line = visible(wording.place_of(span.site))
                 moved = span.moved_bytes.get(device, 0)
                 inside.append(_slice(span.phase, start + _MARGIN, gpu - _MARGIN, line=line, moved_bytes=moved))
             for along, level in points:

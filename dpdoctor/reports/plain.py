@@ -10,14 +10,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from dpdoctor.record.basics import Site
 from dpdoctor.record.results import Comparison, Fit
-from dpdoctor.record.run import Finding, Run
+from dpdoctor.record.run import Run
 from dpdoctor.reports import comparison as comparison_report
 from dpdoctor.reports import fit as fit_report
-from dpdoctor.reports import terminal
-from dpdoctor.reports.text import inert
-from dpdoctor.units import format_seconds, format_size
+from dpdoctor.reports import terminal, wording
+from dpdoctor.reports.text import visible
 
 # Wide enough that no table shortens a path.
 WIDTH = 400
@@ -38,11 +36,6 @@ class Failure:
     headline: str
     source: list[str]
     details: list[str]
-
-
-def visible(text: str) -> str:
-    """One line, in which control characters and lone surrogates are spelled out."""
-    return inert(text).plain
 
 
 def _bare(part: RenderableType) -> RenderableType:
@@ -84,29 +77,8 @@ def failure(run: Run) -> Failure | None:
     return Failure(headline, [line.replace("\xa0", " ").removeprefix("  ") for line in code], details)
 
 
-def has_figures(run: Run) -> bool:
-    """Figures from a step that never ended would only bury the error that ended it."""
-    explained = run.script.error and any(finding.severity == "error" for finding in run.findings)
-    return bool(run.highest_peak) and not (explained and not run.ran_out_of_memory and not run.steps)
-
-
 def source(run: Run, file: str | None, line: int | None) -> list[str]:
-    excerpt = run.excerpt(Site(file, line)) if file and line else None
-    if excerpt is None:
-        return []
-    numbered = list(enumerate(excerpt.text.split("\n"), excerpt.first_line))[:_MOST_SOURCE_LINES]
-    digits = len(str(numbered[-1][0]))
-    return [f"{number:>{digits}} │ {text.expandtabs(4)}" for number, text in numbered]
-
-
-def gain(finding: Finding) -> str:
-    if finding.kind == "memory" and finding.saves_bytes:
-        return f"frees {format_size(finding.saves_bytes)}"
-    return f"saves about {format_seconds(finding.saves_seconds)} a step" if finding.saves_seconds else ""
-
-
-def lead(comparison: Comparison) -> Run:
-    return comparison.runs.get("dp") or max(comparison.runs.values(), key=lambda run: len(run.devices))
+    return [margin + text for margin, text in wording.numbered_source(run, file, line, _MOST_SOURCE_LINES)]
 
 
 def comparison_grids(comparison: Comparison) -> list[Grid]:
@@ -114,9 +86,5 @@ def comparison_grids(comparison: Comparison) -> list[Grid]:
     return grids(comparison_report.render(comparison, WIDTH)) if comparison.verdict else []
 
 
-def fit_answer(fit: Fit) -> list[str]:
-    return fit_report.answer_of(fit)
-
-
 def fit_grids(fit: Fit) -> list[Grid]:
-    return grids(fit_report.render(fit, WIDTH))[-1:] if fit.trials else []
+    return grids(fit_report.trials(fit))

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
+from dpdoctor.analysis.devices import full_peak
 from dpdoctor.record.results import Attempt, Repair
 from dpdoctor.reports import tables, terminal, wording
-from dpdoctor.reports.text import inert
-from dpdoctor.units import counted, format_size
+from dpdoctor.reports.text import indented, inert
+from dpdoctor.units import format_size
 
 _STYLES = {"proved": "bold green", "unsafe": "bold yellow", "unverified": "bold yellow"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -37,7 +38,7 @@ def _sections(repair: Repair, width: int) -> Iterator[terminal.Section]:
         yield from _remaining(repair, width)
         yield terminal.ending(after)
     yield [inert(note) for note in repair.notes]
-    yield [inert(line, "" if number else "bold") for number, line in enumerate(conclusion(repair))]
+    yield terminal.answer(conclusion(repair))
 
 
 def _attempt(attempt: Attempt, width: int) -> terminal.Section:
@@ -46,9 +47,9 @@ def _attempt(attempt: Attempt, width: int) -> terminal.Section:
     gain = f"frees {format_size(saving)}" if saving > attempt.peak_before_bytes / 100 else ""
     title = terminal.title_line(title, wording.place(attempt.file, attempt.line), gain, width)
     texts = [attempt.summary, attempt.proof, attempt.reason]
-    section = [title, *(terminal.indented(inert(text)) for text in texts if text)]
+    section = [title, *(indented(inert(text)) for text in texts if text)]
     if not attempt.applied:
-        section += [terminal.indented(Text("It is left out. --unsafe would add:", "bold"))]
+        section += [indented(Text("It is left out. --unsafe would add:", "bold"))]
         changed = (line for line in (attempt.patch or "").split("\n") if line[:1] in ("+", "-") and line[1:].strip())
         section += [terminal.code_line("    ", line, _DIFF_STYLES[line[0]]) for line in map(str.rstrip, changed)]
     return section
@@ -61,13 +62,13 @@ def _peaks(repair: Repair) -> terminal.Section:
     rows = [
         [
             wording.gpu_label(after, new),
-            format_size(old.needed_bytes or old.peak_allocated_bytes),
-            format_size(new.needed_bytes or new.peak_allocated_bytes),
+            format_size(full_peak(old)),
+            format_size(full_peak(new)),
         ]
         for old, new in zip(before.devices, after.devices, strict=False)
     ]
-    is_cut_short = before.script.error is not None and not before.ran_out_of_memory
-    headers = ["", "until it failed" if is_cut_short else "before", "after"]
+    crashed = before.script.error is not None and not before.ran_out_of_memory
+    headers = ["", "until it failed" if crashed else "before", "after"]
     return tables.table(f"Peak allocated ({after.memory_basis})", headers, rows, range(1, 3))
 
 
@@ -88,13 +89,13 @@ def _remaining(repair: Repair, width: int) -> Iterator[terminal.Section]:
 def conclusion(repair: Repair) -> list[str]:
     patches = sum(attempt.applied for attempt in repair.attempts)
     held = len([attempt for attempt in repair.attempts if attempt.outcome != "refused"]) - patches
-    lines = ["Interrupted."] * repair.interrupted
+    lines = ["Interrupted."] if repair.interrupted else []
     if not patches:
         nothing = "There is no safe patch." if repair.attempts else "There is nothing to patch."
         return [*(lines or [nothing]), "No file was changed."]
     count = f"{patches} patch{'' if patches == 1 else 'es'}"
-    old = max(device.needed_bytes or device.peak_allocated_bytes for device in repair.before.devices)
-    new = max(device.needed_bytes or device.peak_allocated_bytes for device in repair.after.devices)
+    old = max(map(full_peak, repair.before.devices))
+    new = max(map(full_peak, repair.after.devices))
     if repair.before.script.error and not repair.after.script.error:
         lines.append(f"With {count} the script runs, and peaks at {format_size(new)}.")
     elif old == new:
@@ -102,7 +103,7 @@ def conclusion(repair: Repair) -> list[str]:
     else:
         lines.append(f"With {count} the highest peak goes from {format_size(old)} to {format_size(new)}.")
     if held:
-        lines.append(f"{counted(held, 'other')} needs --unsafe." if held == 1 else f"{held} others need --unsafe.")
+        lines.append("1 other needs --unsafe." if held == 1 else f"{held} others need --unsafe.")
     if repair.written:
         return [*lines, f"Wrote {', '.join(repair.written)}."]
     return [*lines, "No file was changed. --write applies the diff, and so does `git apply`."]

@@ -13,6 +13,10 @@ from dpdoctor.rules.base import Rule
 from dpdoctor.rules.engine import all_rules, find_rule
 
 
+def _by_kind() -> list[Rule]:
+    return sorted(all_rules(), key=lambda rule: (rule.kind, rule.name))
+
+
 def _doc(rule: Rule) -> tuple[str, str]:
     summary, _, body = (inspect.getdoc(inspect.getmodule(rule.check)) or "").partition("\n\n")
     return summary, body
@@ -22,7 +26,7 @@ def listing() -> list[RenderableType]:
     table = Table(box=None, pad_edge=False, show_header=False)
     table.add_column(style="bold", no_wrap=True)
     table.add_column(style="dim")
-    for rule in sorted(all_rules(), key=lambda rule: (rule.kind, rule.name)):
+    for rule in _by_kind():
         table.add_row(rule.name, rule.kind, _doc(rule)[0])
     return [table]
 
@@ -40,7 +44,7 @@ def manual_page() -> str:
         "A rule fires on evidence from the run, never on how the source looks. "
         "`dpdoctor rules NAME` prints the same text."
     ]
-    for rule in sorted(all_rules(), key=lambda rule: (rule.kind, rule.name)):
+    for rule in _by_kind():
         summary, body = _doc(rule)
         parts.append(f"## {rule.name}\n\n*{rule.kind.capitalize()}.* {summary}\n\n{re.sub('(?m)^## ', '### ', body)}")
     return "\n\n".join(parts) + "\n"

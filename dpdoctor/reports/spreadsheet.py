@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from dpdoctor.record.run import Run
 from dpdoctor.reports import plain
+from dpdoctor.reports.text import visible
 
 COLUMNS = (
     "section", "name", "basis", "host", "gpu", "bytes", "seconds", "file", "line", "blocks", "shape", "dtype",
@@ -30,7 +31,7 @@ def csv_text(run: Run) -> str:
 def _inert(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
-    text = plain.visible(cell)
+    text = visible(cell)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from dpdoctor.analysis.batch import as_sum
+from dpdoctor.analysis.devices import highest
 from dpdoctor.record.run import Device, Holding, Phase, Run
 from dpdoctor.reports import wording
-from dpdoctor.reports.text import inert
+from dpdoctor.reports.groups import GROUPS, Group, by_group
+from dpdoctor.reports.text import indented, inert
 from dpdoctor.units import MIB, format_seconds, format_shape, format_size
 
 _MOST_HOLDINGS = 7
 _MOST_INPUTS = 4
-
-
-class Group(NamedTuple):
-    name: str
-    glyph: str
-    colour: str
-    categories: tuple[str, ...]
-
-
-GROUPS = (
-    Group("weights", "█", "blue", ("parameter", "buffer", "replica")),
-    Group("gradients", "▓", "magenta", ("gradient", "replica-gradient", "reduce-temporary", "ddp-bucket")),
-    Group("optimizer", "▚", "red", ("optimizer-state", "optimizer-temporary")),
-    Group("inputs", "▞", "green", ("input",)),
-    Group("activations", "▒", "cyan", ("activation", "backward-temporary")),
-    Group("outputs, loss", "░", "yellow", ("gathered-output", "loss")),
-    Group("other", "·", "white", ()),
-)
+_MOST_SPLITS = 6
 
 
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> list[RenderableType]:
@@ -46,14 +31,7 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], num
         )
     for row in rows:
         grid.add_row(*map(inert, row))
-    return [inert(title, "bold"), Padding(grid, (0, 0, 0, 2), expand=False)]
-
-
-def _by_group(device: Device) -> Counter[Group]:
-    sizes: Counter[Group] = Counter()
-    for row in device.at_peak:
-        sizes[next((group for group in GROUPS if row.category in group.categories), GROUPS[-1])] += row.bytes
-    return sizes
+    return [inert(title, "bold"), indented(grid)]
 
 
 def bars(run: Run, width: int) -> list[RenderableType]:
@@ -63,9 +41,9 @@ def bars(run: Run, width: int) -> list[RenderableType]:
     lines: list[RenderableType] = []
     shown: set[Group] = set()
     for label, device in zip(labels, run.devices, strict=True):
-        sizes, bar, total = _by_group(device), Text(), 0
-        for group in GROUPS:
-            total += sizes[group]
+        sizes, bar, total = by_group(device), Text(), 0
+        for place, group in enumerate(GROUPS):
+            total += sizes[place]
             # Rounding the running total keeps the whole bar's length right.
             if (length := round(total / run.highest_peak * cells) - len(bar)) > 0:
                 bar.append(group.glyph * length, group.colour)
@@ -82,7 +60,7 @@ def _short(text: str, width: int) -> str:
 
 
 def holdings(run: Run, width: int) -> list[RenderableType]:
-    top = wording.highest(run)
+    top = highest(run)
     others = [device for device in run.devices if device is not top and device.peak_allocated_bytes]
 
     def elsewhere(row: Holding) -> list[str]:
@@ -108,7 +86,7 @@ def holdings(run: Run, width: int) -> list[RenderableType]:
     ]
     if rest := top.peak_allocated_bytes - sum(row.bytes for row in shown):
         rows.append(["all else", format_size(rest)])
-    when = f", in {top.peak_phase} of step {top.peak_step}" if top.peak_step else ""
+    when = wording.peak_moment(top)
     headers = ["", wording.gpu_label(run, top), *["others"] * bool(others), "line", *["largest"] * with_shapes]
     return table(
         f"What {wording.gpu_label(run, top)} holds at its peak{when}", headers, rows, range(1, 2 + bool(others))
@@ -150,7 +128,7 @@ def totals(run: Run) -> list[RenderableType]:
     labelled = ([label, *row] for label, row in zip(labels, rows, strict=True))
     needed = wording.card_needed(run)
     shown = table("Peaks, in MiB", ["", *headers], labelled, range(1, 7))
-    return [*shown, *([Padding(inert(needed), (0, 0, 0, 2), expand=False)] if needed else [])]
+    return [*shown, *([indented(inert(needed))] if needed else [])]
 
 
 def chunks(run: Run) -> list[RenderableType]:
@@ -159,17 +137,14 @@ def chunks(run: Run) -> list[RenderableType]:
     for call in (call for trace in run.processes for call in trace.calls if len(call.devices) > 1):
         for tensor in call.inputs[:_MOST_INPUTS]:
             origin = "host" if tensor.device is None else f"GPU {tensor.device}"
-            split = " + ".join(map(str, tensor.chunks.values())) + (f" on dim {tensor.dim}" if tensor.dim else "")
-            name = (
-                tensor.path.replace("kwargs['", "", 1).replace("']", "", 1)
-                if tensor.path.startswith("kw")
-                else tensor.path
-            )
+            split = as_sum(tensor.chunks.values()) + (f" on dim {tensor.dim}" if tensor.dim else "")
+            name = re.sub(r"^kwargs\['(.*?)']", r"\1", tensor.path)
             rows[_short(wording.place_of(call.site), 24), name, format_shape(tensor.shape.sizes), origin, split] = None
     if not rows:
         return []
-    shown: list[Sequence[str]] = [*rows][:6]  # type: ignore[assignment]
-    shown += [[f"and {len(rows) - 6} more"]] if len(rows) > 6 else []
+    shown = list(rows)[:_MOST_SPLITS]
+    if len(rows) > _MOST_SPLITS:
+        shown.append((f"and {len(rows) - _MOST_SPLITS} more",))
     return table("How the inputs were split", ["call", "input", "shape", "from", "chunks"], shown, range(0))
 
 
@@ -185,7 +160,7 @@ def phases(run: Run) -> list[RenderableType]:
     shown = table(f"A step takes {format_seconds(step)} ({wording.time_basis(run)})", [""] * 4, rows, range(1, 3))
     if run.speed_up:
         estimate = f"Estimated speed-up over one GPU: {wording.factor_range(run.speed_up)}."
-        shown.append(Padding(inert(estimate), (0, 0, 0, 2), expand=False))
+        shown.append(indented(inert(estimate)))
     return shown
 
 

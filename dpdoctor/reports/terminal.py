@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from rich.console import RenderableType
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from dpdoctor.record.basics import Site
+from dpdoctor.analysis.endings import obstacle_of
 from dpdoctor.record.run import Finding, Run
 from dpdoctor.reports import tables, wording
-from dpdoctor.reports.text import inert
-from dpdoctor.units import counted, format_seconds, format_size
+from dpdoctor.reports.caveats import caveats
+from dpdoctor.reports.text import indented, inert
+from dpdoctor.units import counted
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_MOST_SOURCE_LINES = 6
 _MOST_WRITES_SHOWN = 5
-_WRITE_VERBS = {"write": "write", "remove": "remove", "rename": "rename", "mkdir": "create", "change": "change"}
+_WRITE_VERBS = {"write": "write", "remove": "remove", "rename": "rename", "mkdir": "create"}
 
 Section = list[RenderableType]
 
@@ -35,12 +36,11 @@ def spaced(sections: Iterable[Section]) -> Iterator[RenderableType]:
 
 def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
     error = run.script.error
-    traceback: Section = (
-        [inert(line, "dim") for line in error.traceback.splitlines()] if error and error.traceback else []
-    )
+    shown = error.traceback if with_traceback and error and error.traceback else ""
+    traceback: Section = [inert(line, "dim") for line in shown.splitlines()]
     if not run.highest_peak:
         yield ending(run) or [inert(wording.nothing_measured(run), "bold")]
-        yield traceback * with_traceback
+        yield traceback
         yield _writes(run)
         return
     yield heading(wording.heading(run), width)
@@ -48,9 +48,8 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
     causes = [finding for finding in run.findings if finding.severity == "error"] if error else []
     yield from (finding_section(run, finding, width) for finding in causes)
     yield ending(run)
-    yield traceback * with_traceback
-    if causes and not run.ran_out_of_memory and not run.steps:
-        # Figures from a step that never ended would only bury the cause.
+    yield traceback
+    if not wording.has_figures(run):
         yield _writes(run)
         return
     yield [inert(wording.verdict(run), "bold")]
@@ -65,11 +64,12 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
     elif not run.findings and not run.script.error:
         yield [Text("No findings.", "bold green")]
     yield _writes(run)
-    yield [inert(text, "dim") for text in wording.caveats(run)]
+    yield [inert(text, "dim") for text in caveats(run)]
 
 
-def indented(text: RenderableType) -> RenderableType:
-    return Padding(text, (0, 0, 0, 2), expand=False)
+def answer(lines: list[str]) -> Section:
+    """The first line is the answer, and the rest explain it."""
+    return [inert(line, "" if number else "bold") for number, line in enumerate(lines)]
 
 
 def heading(parts: list[str], width: int) -> Section:
@@ -83,12 +83,8 @@ def heading(parts: list[str], width: int) -> Section:
 
 
 def _source(run: Run, file: str | None, line: int | None) -> Section:
-    excerpt = run.excerpt(Site(file, line)) if file and line else None
-    if excerpt is None:
-        return []
-    numbered = list(enumerate(excerpt.text.split("\n"), excerpt.first_line))[:6]
-    digits = len(str(numbered[-1][0]))
-    return [code_line(f"  {number:>{digits}} │ ", text, "") for number, text in numbered]
+    numbered = wording.numbered_source(run, file, line, _MOST_SOURCE_LINES)
+    return [code_line(f"  {margin}", text, "") for margin, text in numbered]
 
 
 def code_line(margin: str, line: str, style: str) -> RenderableType:
@@ -108,7 +104,7 @@ def ending(run: Run) -> Section:
         what = "Interrupted" if how == "interrupted" else "The time limit ran out"
         seen = "This is what was seen until then." if run.highest_peak else "No GPU had been used yet."
         return [Text(f"{what}. {seen}", "bold red")]
-    if how == "obstructed" and (obstacle := wording.obstacle(run)):
+    if how == "obstructed" and (obstacle := obstacle_of(run)):
         where = f" (at {wording.place(obstacle.file, obstacle.line)})" if obstacle.file else ""
         advice = " The script is not at fault; measure it on real GPUs with --backend cuda." if obstacle.file else ""
         return [inert(f"{obstacle.message}{where}{advice}", "bold red"), *_source(run, obstacle.file, obstacle.line)]
@@ -128,18 +124,15 @@ def ending(run: Run) -> Section:
 def title_line(name: Text, place: str, gain: str, width: int) -> Text:
     """The gain stands at the right, on a line of its own if need be."""
     title = name + inert(f"  {place}")
-    room = width - title.cell_len - len(gain)
-    return title.append((" " * room if room >= 2 else "\n" + " " * (width - len(gain))) + gain if gain else "", "bold")
+    if not gain:
+        return title
+    room = width - title.cell_len
+    return title.append(gain.rjust(room) if room >= len(gain) + 2 else f"\n{gain.rjust(width)}", "bold")
 
 
 def finding_section(run: Run, finding: Finding, width: int, why_by_hand: str = "") -> Section:
     title = inert(f"{finding.severity}[{finding.rule}]", _SEVERITY_STYLES[finding.severity])
-    gain = ""
-    if finding.kind == "memory" and finding.saves_bytes:
-        gain = f"frees {format_size(finding.saves_bytes)}"
-    elif finding.saves_seconds:
-        gain = f"saves about {format_seconds(finding.saves_seconds)} a step"
-    title = title_line(title, wording.place(finding.file, finding.line), gain, width)
+    title = title_line(title, wording.place(finding.file, finding.line), wording.gain(finding), width)
     code = [
         code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in finding.fix.split("\n")
     ]

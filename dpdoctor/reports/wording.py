@@ -6,11 +6,13 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 
-from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.analysis.batch import as_sum
+from dpdoctor.analysis.devices import full_peak, highest
 from dpdoctor.record.basics import Site
-from dpdoctor.record.run import Device, Run, died_of_memory
-from dpdoctor.record.trace import Call, ScriptError, Trace
-from dpdoctor.units import GIB, MIB, counted, format_size
+from dpdoctor.record.results import Comparison
+from dpdoctor.record.run import Device, Finding, Run, died_of_memory
+from dpdoctor.record.trace import ScriptError, Trace
+from dpdoctor.units import GIB, counted, format_seconds, format_size
 
 _BALANCED = 1.15
 
@@ -23,6 +25,16 @@ def place_of(site: Site | None) -> str:
     return "" if site is None else place(*site)
 
 
+def numbered_source(run: Run, file: str | None, line: int | None, most: int) -> list[tuple[str, str]]:
+    """The first lines of the statement at this place, each after its margin."""
+    excerpt = run.excerpt(Site(file, line)) if file and line else None
+    if excerpt is None:
+        return []
+    numbered = list(enumerate(excerpt.text.split("\n"), excerpt.first_line))[:most]
+    digits = len(str(numbered[-1][0]))
+    return [(f"{number:>{digits}} │ ", text.expandtabs(4)) for number, text in numbered]
+
+
 def factor_range(factors: Sequence[float]) -> str:
     low, high = (f"{factor:.{2 if factor < 0.1 else 1}f}" for factor in (min(factors), max(factors)))
     return f"{low}×" if low == high else f"{low} to {high}×"
@@ -33,8 +45,19 @@ def gpu_label(run: Run, device: Device) -> str:
     return f"{device.host} GPU {device.index}" if several_hosts else f"GPU {device.index}"
 
 
-def highest(run: Run) -> Device:
-    return max(run.devices, key=lambda device: device.peak_allocated_bytes)
+def peak_moment(device: Device) -> str:
+    return f", in {device.peak_phase} of step {device.peak_step}" if device.peak_step else ""
+
+
+def lead(comparison: Comparison) -> Run:
+    """The run that stands for a comparison."""
+    return comparison.runs.get("dp") or max(comparison.runs.values(), key=lambda run: len(run.devices))
+
+
+def has_figures(run: Run) -> bool:
+    """Figures from a step that never ended would only bury the error that ended it."""
+    explained = run.script.error and any(finding.severity == "error" for finding in run.findings)
+    return bool(run.highest_peak) and not (explained and not run.ran_out_of_memory and not run.steps)
 
 
 def heading(run: Run) -> list[str]:
@@ -44,10 +67,8 @@ def heading(run: Run) -> list[str]:
         hardware = f"one {next(iter(cards))} shown as {len(run.devices)}"
     basis = "MEASURED on" if run.backend == "cuda" else "PREDICTED for"
     parts = [f"{basis} {hardware}", shlex.join(run.script.argv), counted(run.steps, "step")]
-    call = main_call(run)
-    if call is not None:
-        chunks = max(call.inputs, key=lambda tensor: tensor.bytes).chunks.values()
-        parts.append(f"batch {sum(chunks)} = {' + '.join(map(str, chunks))}")
+    if chunks := main_chunks(run):
+        parts.append(f"batch {sum(chunks)} = {as_sum(chunks)}")
     return parts
 
 
@@ -57,10 +78,13 @@ def time_basis(run: Run) -> str:
     return "measured on one shared card: not multi-GPU times" if run.shares_one_card else "measured"
 
 
-def main_call(run: Run) -> Call | None:
-    """The first training call that split something."""
+def main_chunks(run: Run) -> list[int]:
+    """Of the largest input to the first training call that split something."""
     calls = [call for trace in run.processes for call in trace.calls if call.inputs and len(call.devices) > 1]
-    return next((call for call in calls if call.with_gradients), calls[0] if calls else None)
+    if not calls:
+        return []
+    call = next((call for call in calls if call.with_gradients), calls[0])
+    return list(max(call.inputs, key=lambda tensor: tensor.bytes).chunks.values())
 
 
 def verdict(run: Run) -> str:
@@ -79,14 +103,17 @@ def verdict(run: Run) -> str:
     loud = [finding for finding in run.findings if finding.severity != "note"]
     savings = [finding.saves_bytes for finding in loud if finding.kind == "memory" and finding.saves_bytes]
     if len(savings) > 1 and run.outlook:
-        freed = (
-            max(device.needed_bytes or device.peak_allocated_bytes for device in run.devices)
-            - run.outlook.peak_allocated_bytes
-        )
+        freed = max(map(full_peak, run.devices)) - run.outlook.peak_allocated_bytes
         return f"{peak} {len(savings)} changes free {format_size(freed)}."
     if savings:
         return f"{peak} One change frees {format_size(savings[0])}."
     return f"{peak} {counted(len(loud), 'finding')} below." if loud else peak
+
+
+def gain(finding: Finding) -> str:
+    if finding.kind == "memory" and finding.saves_bytes:
+        return f"frees {format_size(finding.saves_bytes)}"
+    return f"saves about {format_seconds(finding.saves_seconds)} a step" if finding.saves_seconds else ""
 
 
 def outlook(run: Run) -> str | None:
@@ -95,10 +122,6 @@ def outlook(run: Run) -> str | None:
     balance = f", and the imbalance {run.outlook.imbalance:.2f}" if run.outlook.imbalance else ""
     peak = format_size(run.outlook.peak_allocated_bytes)
     return f"With the memory warnings cured, the highest peak would be {peak}{balance}."
-
-
-def obstacle(run: Run) -> ScriptError | None:
-    return next((trace.obstacle for trace in run.processes if trace.obstacle), None)
 
 
 def failed_rank(run: Run) -> Trace | None:
@@ -157,69 +180,3 @@ def card_needed(run: Run) -> str | None:
         return None
     total = top.peak_reserved_bytes + top.context_bytes
     return f"With its cache and context, {gpu_label(run, top)} needs a card of {-(-total * 10 // GIB) / 10:.1f} GiB."
-
-
-def caveats(run: Run) -> list[str]:
-    """What the figures rest on."""
-    said = []
-    if run.backend == "simulated":
-        model = MODELS.get(run.setup.gpu_model)
-        if run.setup.reason:
-            said.append(f"Simulated because {run.setup.reason}.")
-        if model is not None and not model.checked_on_hardware:
-            said.append(f"Workspace sizes and kernel choices were checked on Hopper GPUs only, not on {model.name}.")
-        said += _guesses(run)
-        if not run.setup.write_guard and not run.setup.real_values:
-            said.append("Writes were allowed: any weights that the script saved are meaningless.")
-    spikes = [
-        device for device in run.devices if (device.benchmark_peak_bytes or 0) > device.peak_allocated_bytes + 32 * MIB
-    ]
-    if spikes:
-        spike = max(device.benchmark_peak_bytes or 0 for device in spikes)
-        about = "" if run.backend == "cuda" else " or more (estimated)"
-        said.append(
-            f"cudnn.benchmark's trials briefly raise the peak to {format_size(spike)}{about}. They shrink when memory "
-            "is short, so the figures above leave them out."
-        )
-    if run.met_out_of_memory and not run.ran_out_of_memory:
-        site = next(trace.out_of_memory.site for trace in run.processes if trace.out_of_memory)
-        said.append(f"The script ran out of memory at {place_of(site)} and went on; the peaks are of what fitted.")
-    if run.steps == 0 and run.script.ending == "finished":
-        said.append("No training step was seen: the script made no backward pass and no optimizer step.")
-    if run.script.ending == "stopped" and run.processes[0].loaders and not _saw_validation(run):
-        advice = "" if run.setup.shorten else " --shorten 3 cuts each loader short, so that the script reaches it."
-        said.append(f"No validation was seen.{advice}")
-    waiting = [o for trace in run.processes for o in trace.optimizers if o.steps < 2 and o.parameter_sizes]
-    if waiting and run.script.ending == "stopped":
-        said.append(
-            f"{waiting[0].type} ({place_of(waiting[0].site)}) stepped fewer than twice, so its state may "
-            "be missing from the peak. Raise --steps."
-        )
-    if any(trace.ending == "running" for trace in run.processes if trace.steps or trace.rank is not None):
-        said.append("A process ended before it could save its record, so its figures end at its last saved step.")
-    if run.silenced:
-        said.append(f"Silenced: {', '.join(dict.fromkeys(finding.rule for finding in run.silenced))}.")
-    return said + run.notes
-
-
-def _saw_validation(run: Run) -> bool:
-    return any(trace.observations.validation_seen for trace in run.processes)
-
-
-def _guesses(run: Run) -> list[str]:
-    guesses = [guess for trace in run.processes for guess in trace.guesses]
-
-    def places(kind: str) -> str:
-        found = list(dict.fromkeys(place(*guess.site) for guess in guesses if guess.kind == kind and guess.site))
-        return ", ".join(found[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "") or "library code"
-
-    advice = "--values real computes them on the CPU."
-    texts = {
-        "shape": f"Made-up values decided a tensor's shape at {places('shape')}. They act like an untrained model's "
-        f"(balanced routing, say). {advice}",
-        "branch": f"Made-up values decided a branch at {places('branch')}. {advice}",
-        "number": "Losses and other numbers that the script read from the GPUs are made up.",
-        "compile": f"torch.compile ran eagerly at {places('compile')}; compiled code uses memory differently.",
-        "kernel": f"An op with no memory model ran at {places('kernel')}; only its results are counted.",
-    }
-    return [text for kind, text in texts.items() if any(guess.kind == kind for guess in guesses)]

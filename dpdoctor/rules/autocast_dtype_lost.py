@@ -22,8 +22,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, inspected, under_trainer
-from dpdoctor.analysis.names import calls_in, statement_at
+from dpdoctor.analysis.advice.ddp_code import launch_comment
+from dpdoctor.analysis.advice.statements import calls_in, statement_at
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
+from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 
@@ -45,9 +47,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def _fix(each: Inspected) -> str:
     if under_trainer(each.trace):
-        return (
-            "# With one process a GPU, the Trainer uses no DataParallel, and bf16=True holds:\n"
-            f"# torchrun --nproc-per-node {each.seen.replicas} {' '.join(each.run.script.argv)}"
+        return "# With one process a GPU, the Trainer uses no DataParallel, and bf16=True holds:\n" + launch_comment(
+            each.run, each.seen.replicas
         )
     kind = each.module_type
     statement = statement_at(each.run, each.wrapper.site if each.wrapper else None)

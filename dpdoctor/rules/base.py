@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from dpdoctor.analysis.devices import imbalance
+from dpdoctor.analysis.speed.estimate import Speed, speed_of
 from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.basics import Site
@@ -17,6 +20,14 @@ class Evidence:
     run: Run
     timeline: Timeline
     usages: list[Usage]
+
+    @cached_property
+    def speed(self) -> Speed | None:
+        """None where no batch was split."""
+        return speed_of(self.run, self.usages)
+
+    def imbalance_of(self, peaks: Sequence[float]) -> float | None:
+        return imbalance(peaks, [device.in_job for device in self.run.devices])
 
     def gpu(self, usage: Usage, device: int) -> str:
         """As the report names it."""

@@ -23,10 +23,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from dpdoctor.analysis.advice.pass_code import PassCode
+from dpdoctor.analysis.advice.statements import unparsed, with_keyword
 from dpdoctor.analysis.batch import as_sum, torch_chunks
-from dpdoctor.analysis.inspected import Inspected, inspected, under_trainer
-from dpdoctor.analysis.rewriting import PassCode, unparsed, with_keyword
-from dpdoctor.analysis.split_faults import starved_replica
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
+from dpdoctor.analysis.correctness.split_faults import starved_replica
+from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 

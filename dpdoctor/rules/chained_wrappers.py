@@ -24,9 +24,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dpdoctor.analysis import names
+from dpdoctor.analysis.advice.names import devices_argument, dim_argument, wrapper_call, wrapper_name
+from dpdoctor.analysis.advice.statements import calls_in, is_move, statement_at
+from dpdoctor.analysis.batch import shares
 from dpdoctor.analysis.timeline import Blocks, Change, joined, scaled
-from dpdoctor.analysis.usage import Usage, gathered_rows, shares
+from dpdoctor.analysis.usage import Usage, gathered_rows
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Transfer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -139,15 +141,15 @@ def _kept_in_place(blocks: Blocks, usage: Usage, link: _Link, output: Transfer) 
 
 
 def _fix(run: Run, first: Usage, second: Usage, link: _Link) -> str:
-    earlier, later = names.statement_at(run, link.source.site), names.statement_at(run, link.sink.site)
-    inner, outer = names.wrapper_call(run, first), names.wrapper_call(run, second)
+    earlier, later = statement_at(run, link.source.site), statement_at(run, link.sink.site)
+    inner, outer = wrapper_call(run, first), wrapper_call(run, second)
     # The copy that is part of `later`, which is rewritten below.
-    outer = next((call for call in names.calls_in(later) if outer and ast.dump(call) == ast.dump(outer)), None)
+    outer = next((call for call in calls_in(later) if outer and ast.dump(call) == ast.dump(outer)), None)
     if link.source.site == link.sink.site:
-        nested = [(c.args[0], c) for c in names.calls_in(later) if c.args and isinstance(c.args[0], ast.Call)]
-        nested = [(a, b) for a, b in nested if not names.is_move(a) and not names.calls_in(a.func)]
+        nested = [(c.args[0], c) for c in calls_in(later) if c.args and isinstance(c.args[0], ast.Call)]
+        nested = [(a, b) for a, b in nested if not is_move(a) and not calls_in(a.func)]
         inner, outer = nested[-1] if nested else (None, None)
-    called = [names.wrapper_name(run, usage) for usage in (first, second)]
+    called = [wrapper_name(run, usage) for usage in (first, second)]
     handed, use = "self.first(*inputs)", "outputs = chain([inputs])"
     if inner and outer and later and earlier and outer.args and not (inner.keywords or outer.keywords):
         called = [ast.unparse(inner.func), ast.unparse(outer.func)]
@@ -158,9 +160,7 @@ def _fix(run: Run, first: Usage, second: Usage, link: _Link) -> str:
         outer.func, outer.args = ast.Name("chain"), [ast.List(inner.args), *outer.args[taken:]]
         lines = sorted({site.line for site in (link.source.site, link.sink.site) if site})
         use = f"# in place of line {' and '.join(map(str, lines))}\n{ast.unparse(later)}"
-    is_default = first.wrapper.devices == [gpu.index for gpu in first.trace.gpus]
-    options = "" if is_default else f", {called[0]}.device_ids"
-    options += f", dim={first.wrapper.dim}" if first.wrapper.dim else ""
+    options = devices_argument(first, called[0]) + dim_argument(first)
     return _BOTH.format(handed=handed, first=called[0], second=called[1], options=options, use=use)
 
 

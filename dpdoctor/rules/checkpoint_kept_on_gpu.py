@@ -23,7 +23,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.checkpoints import load_on_host, loaded_at, own_devices, strays
+from dpdoctor.analysis.advice.checkpoint_code import load_on_host
+from dpdoctor.analysis.memory.checkpoints import loaded_at, loaded_to_host
+from dpdoctor.analysis.memory.ranks import own_devices, strays
 from dpdoctor.analysis.timeline import NEVER, Blocks
 from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -42,10 +44,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         weights = blocks.loc[blocks["category"].isin(["parameter", "buffer"]), "requested"]
         if kept.loc[kept["requested"].isin(weights), "size"].sum() <= kept["size"].sum() / 2:
             continue
-
-        def cure(blocks: Blocks, site: Site = site) -> Blocks:
-            return blocks[~loaded_at(blocks, site)]
-
+        cure = loaded_to_host(site)
         severity = evidence.memory_severity(evidence.timeline.saving(cure))
         if severity is None:
             continue

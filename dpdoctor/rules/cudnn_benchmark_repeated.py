@@ -21,7 +21,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.speed import FAST_HOST, speed_of
+from dpdoctor.analysis.speed.estimate import FAST_HOST
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
 from dpdoctor.units import counted, format_seconds
 
@@ -29,7 +29,7 @@ _FIX = "# In place of the line that turns it on:\ntorch.backends.cudnn.benchmark
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    speed = speed_of(evidence.run, evidence.usages)
+    speed = evidence.speed
     tuning = [one for one in speed.work.passes if one.tunes and one.convolutions] if speed else []
     if speed is None or not tuning:
         return

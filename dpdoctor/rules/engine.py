@@ -9,8 +9,7 @@ import pkgutil
 from collections.abc import Iterator
 
 from dpdoctor import rules
-from dpdoctor.analysis.devices import imbalance
-from dpdoctor.analysis.speed import speed_up
+from dpdoctor.analysis.speed.estimate import speed_up
 from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import usages
 from dpdoctor.errors import BadInput
@@ -61,11 +60,11 @@ def diagnose(run: Run) -> None:
 
     run.findings.sort(key=rank)
     with _noting_failure(run, "The estimate of the speed-up"):
-        run.speed_up = list(speed_up(run) or ()) or None
+        run.speed_up = list(speed_up(run, evidence.speed)) if evidence.speed else None
     with _noting_failure(run, "The replay of all cures together"):
         if cures:
             peaks = evidence.timeline.peaks(*(cure for _, cure in sorted(cures, key=lambda pair: pair[0])))
-            run.outlook = Outlook(max(peaks), imbalance(peaks, [device.in_job for device in run.devices]))
+            run.outlook = Outlook(max(peaks), evidence.imbalance_of(peaks))
 
 
 @contextlib.contextmanager

@@ -24,11 +24,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dpdoctor.analysis.speed import FAST_HOST, speed_of
-from dpdoctor.analysis.speed_code import buffers_code
+from dpdoctor.analysis.advice.speed_code import buffers_code
+from dpdoctor.analysis.layers import frozen_bytes
+from dpdoctor.analysis.speed.estimate import FAST_HOST
+from dpdoctor.analysis.speed.workload import Pass
 from dpdoctor.analysis.timeline import Blocks, Change, scaled
 from dpdoctor.analysis.usage import Usage, is_trained
-from dpdoctor.analysis.workload import Pass
 from dpdoctor.record.run import Severity
 from dpdoctor.record.trace import Layer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
@@ -38,13 +39,13 @@ _LEAST_BYTES = 8 * MIB
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    speed = speed_of(evidence.run, evidence.usages)
+    speed = evidence.speed
     if speed is None:
         return
     speed = speed.untuned()
     for usage in filter(lambda usage: is_trained(usage.typical), evidence.usages):
         layers = [layer for layer in usage.wrapper.layers if layer.frozen_bytes]
-        frozen = sum(layer.frozen_bytes for layer in layers)
+        frozen = frozen_bytes(layers)
         if frozen < _LEAST_BYTES:
             continue
         fast, cured = speed.under(FAST_HOST), speed.work.changed(_as_buffers, usage)

@@ -24,8 +24,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.ddp_port import ddp_code, port_of
-from dpdoctor.analysis.devices import imbalance
+from dpdoctor.analysis.advice.ddp_code import lean_ddp_code
+from dpdoctor.analysis.layers import frozen_bytes
+from dpdoctor.analysis.memory.ddp_port import port_of
 from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import format_size
@@ -41,7 +42,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     usage = port.usage
     # The gradients of frozen weights need no move to DDP, and have a rule of their own.
-    if sum(layer.frozen_bytes for layer in usage.wrapper.layers) > usage.trainable_bytes:
+    if frozen_bytes(usage.wrapper.layers) > usage.trainable_bytes:
         return
     if evidence.memory_severity(port.gain_of_buckets(timeline, settled=True)) != "warning":
         return
@@ -49,8 +50,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     # Where the optimizer's state is worth the move to DDP, that finding covers the gradients too.
     if evidence.memory_severity(port.gain_of_sharding(timeline)) in ("warning", severity):
         return
-    devices = evidence.run.devices
-    floor = imbalance([device.peak_allocated_bytes for device in devices], [device.in_job for device in devices])
+    floor = evidence.imbalance_of([device.peak_allocated_bytes for device in evidence.run.devices])
     settled, peak = (format_size(max(timeline.peaks(change))) for change in (port.settled, port.plain))
     message = (
         f"{evidence.gpu(usage, usage.home)} receives the sum of all gradients "
@@ -64,7 +64,9 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     if under_trainer(usage.trace):
         yield Diagnosis("note", usage.wrapper.site, message, _FOR_TRAINER)
     else:
-        yield Diagnosis(severity, usage.wrapper.site, message, ddp_code(evidence.run, port, sharded=False), port.plain)
+        yield Diagnosis(
+            severity, usage.wrapper.site, message, lean_ddp_code(evidence.run, port, sharded=False), port.plain
+        )
 
 
 RULE = Rule("gradients-reduced-on-gpu0", "memory", check, restructures=True)

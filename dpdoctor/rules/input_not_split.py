@@ -21,10 +21,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dpdoctor.analysis.advice.pass_code import PassCode
 from dpdoctor.analysis.batch import as_sum
-from dpdoctor.analysis.inspected import Inspected, inspected
-from dpdoctor.analysis.rewriting import PassCode
-from dpdoctor.analysis.split_faults import Unsplit, unsplit_argument
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
+from dpdoctor.analysis.correctness.split_faults import Unsplit, unsplit_argument
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.units import format_shape

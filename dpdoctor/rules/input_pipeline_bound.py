@@ -28,8 +28,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dpdoctor.analysis.speed import speed_of
-from dpdoctor.analysis.speed_code import loader_code
+from dpdoctor.analysis.advice.speed_code import loader_code
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Loader, Trace
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
@@ -44,7 +43,7 @@ _USUAL_WORKERS = (4, 8)
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     run = evidence.run
-    speed = speed_of(run, evidence.usages)
+    speed = evidence.speed
     rest = sum(phase.seconds for phase in run.phases if phase.name != "data")
     if speed is not None:
         rest = speed.data_parallel() if run.shares_one_card else max(rest, speed.data_parallel())

@@ -24,11 +24,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis import left_out
-from dpdoctor.analysis.devices import imbalance
-from dpdoctor.analysis.left_out import weight_bytes
-from dpdoctor.analysis.speed import FAST_HOST, Speed, speed_of
-from dpdoctor.analysis.speed_code import wrap_rest_code
+from dpdoctor.analysis.advice.speed_code import wrap_rest_code
+from dpdoctor.analysis.layers import weight_bytes
+from dpdoctor.analysis.speed import left_out
+from dpdoctor.analysis.speed.estimate import FAST_HOST, Speed
 from dpdoctor.analysis.timeline import Change
 from dpdoctor.analysis.usage import Usage, is_trained
 from dpdoctor.record.trace import Layer
@@ -37,7 +36,7 @@ from dpdoctor.units import counted, format_seconds, format_size
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    speed = speed_of(evidence.run, evidence.usages)
+    speed = evidence.speed
     if speed is None:
         return
     speed = speed.untuned()
@@ -82,7 +81,7 @@ def _about_time(usage: Usage, speed: Speed, group: list[Layer]) -> str:
 def _about_memory(evidence: Evidence, usage: Usage, cure: Change) -> str:
     devices, peaks = evidence.run.devices, evidence.timeline.peaks(cure)
     other = evidence.timeline.place_of(usage.process, usage.typical.devices[-1])
-    after = imbalance(peaks, [device.in_job for device in devices])
+    after = evidence.imbalance_of(peaks)
     text = (
         f"With them left out of the wrapper, GPU {devices[other].index} falls from "
         f"{format_size(devices[other].peak_allocated_bytes)} to about {format_size(peaks[other])}"

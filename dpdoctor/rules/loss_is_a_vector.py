@@ -23,9 +23,10 @@ import math
 import re
 from collections.abc import Iterator
 
+from dpdoctor.analysis.advice.pass_code import PassCode
+from dpdoctor.analysis.advice.statements import source_at
 from dpdoctor.analysis.batch import as_sum
-from dpdoctor.analysis.inspected import Inspected, inspected
-from dpdoctor.analysis.rewriting import PassCode, source_at
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Trace
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule

@@ -22,8 +22,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis import cures
-from dpdoctor.analysis.loss_code import loss_inside_code
+from dpdoctor.analysis.advice.loss_code import loss_inside_code
+from dpdoctor.analysis.memory.loss import loss_inside, loss_on, loss_outputs, loss_rows
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -41,14 +41,14 @@ TrainingArguments(..., label_smoothing_factor=0.0)"""
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for usage in evidence.usages:
-        outputs = cures.loss_outputs(usage.typical)
+        outputs = loss_outputs(usage.typical)
         if not outputs or _compares_samples(usage):
             continue
         blocks = evidence.timeline.blocks
-        gathered, of_loss = cures.loss_rows(blocks, usage, usage.typical)
+        gathered, of_loss = loss_rows(blocks, usage, usage.typical)
         if not evidence.could_matter(blocks.loc[gathered | of_loss, "size"].sum(), usage):
             continue
-        cure = cures.loss_inside(usage)
+        cure = loss_inside(usage)
         severity = evidence.memory_severity(evidence.timeline.saving(cure))
         if severity is None:
             continue
@@ -72,20 +72,20 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _compares_samples(usage: Usage) -> bool:
-    return any(_ACROSS_SAMPLES.intersection(output.loss_ops) for output in cures.loss_outputs(usage.typical))
+    return any(_ACROSS_SAMPLES.intersection(output.loss_ops) for output in loss_outputs(usage.typical))
 
 
 def losses_across_samples(evidence: Evidence) -> Iterator[Site]:
     """The calls whose loss would be a finding, if it could be moved."""
     for usage in filter(_compares_samples, evidence.usages):
-        if usage.typical.site and evidence.memory_severity(evidence.timeline.saving(cures.loss_inside(usage))):
+        if usage.typical.site and evidence.memory_severity(evidence.timeline.saving(loss_inside(usage))):
             yield usage.typical.site
 
 
 def _about_output_device(evidence: Evidence, usage: Usage) -> str:
-    now = cures.loss_outputs(usage.typical)[0].device
+    now = loss_outputs(usage.typical)[0].device
     other = next(device for device in reversed(usage.typical.devices) if device != now)
-    peak = max(evidence.timeline.peaks(cures.loss_on(usage, other)))
+    peak = max(evidence.timeline.peaks(loss_on(usage, other)))
     return f"Setting output_device={other} would only move the pile: the highest peak would be {format_size(peak)}."
 
 

@@ -26,9 +26,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from dpdoctor.analysis.advice.pass_code import PassCode
 from dpdoctor.analysis.batch import as_sum
-from dpdoctor.analysis.inspected import Inspected, inspected, under_trainer
-from dpdoctor.analysis.rewriting import PassCode
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
+from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.record.passes import Result
 from dpdoctor.record.run import Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule

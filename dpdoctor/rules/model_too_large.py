@@ -22,20 +22,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from dpdoctor.analysis import batch, names
-from dpdoctor.analysis.ddp_port import ddp_code, port_of
-from dpdoctor.analysis.graphs import unused_graphs, without_graphs
-from dpdoctor.analysis.growth import kept_rows, piles
-from dpdoctor.analysis.room import demand_of, is_cut_short, ran_out, room_on, state_bytes
-from dpdoctor.analysis.timeline import Blocks, freed_by, scaled
+from dpdoctor.analysis.advice.ddp_code import lean_ddp_code
+from dpdoctor.analysis.advice.names import wrapped_module, wrapper_name
+from dpdoctor.analysis.batch import batch_of
+from dpdoctor.analysis.endings import is_cut_short
+from dpdoctor.analysis.memory.chunks import per_batch, per_chunk, with_chunks
+from dpdoctor.analysis.memory.ddp_port import port_of
+from dpdoctor.analysis.memory.graphs import unused_graphs, without_graphs
+from dpdoctor.analysis.memory.growth import piles, without_piles
+from dpdoctor.analysis.memory.optimizers import state_bytes
+from dpdoctor.analysis.memory.room import SAFELY_FULL, peak_of, room_on
+from dpdoctor.analysis.timeline import Blocks, scaled
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.basics import Site
+from dpdoctor.record.run import Basis, died_of_memory
 from dpdoctor.record.trace import Trace
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import counted, format_size
-
-# The allocator reserves more than the peak.
-_SAFELY_FULL = 0.9
 
 _PLACED = """\
 # In place of the wrapper, and of any .cuda() on the whole model:
@@ -56,7 +59,7 @@ torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 torch.distributed.init_process_group("nccl")
 {model} = FullyShardedDataParallel(
     {module}, device_id=torch.cuda.current_device(),
-    auto_wrap_policy=lambda **found: size_based_auto_wrap_policy(**found, min_num_params={unit}))"""
+    auto_wrap_policy=lambda **found: size_based_auto_wrap_policy(**found, min_num_params=10**6))"""
 
 _FOR_TRAINER = """\
 # Launch with torchrun --nproc-per-node {gpus}.
@@ -67,7 +70,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     run = evidence.run
     room = max(map(room_on, run.devices), default=0)
     for process, trace in enumerate(run.processes):
-        if not ran_out(trace) and all(gpu.peak_allocated_bytes <= room for gpu in trace.gpus):
+        if not died_of_memory(trace) and all(gpu.peak_allocated_bytes <= room for gpu in trace.gpus):
             continue
         blocks = evidence.timeline.blocks[evidence.timeline.blocks["process"] == process]
         usages = [usage for usage in evidence.usages if usage.process == process]
@@ -86,8 +89,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{format_size(copies * trained)} and the optimizer's state {format_size(state_bytes(trace))}. "
         )
         advice, fix = _advice(evidence, trace, usage, model, floor)
-        basis = "estimated" if is_cut_short(trace) else None
-        yield Diagnosis("error", _site(blocks, trace, usage), message + advice, fix, basis=basis)  # type: ignore[arg-type]
+        basis: Basis | None = "estimated" if is_cut_short(trace) else None
+        yield Diagnosis("error", _site(blocks, trace, usage), message + advice, fix, basis=basis)
         return
 
 
@@ -106,20 +109,19 @@ def _weights(blocks: Blocks, trace: Trace, room: int) -> tuple[int, int]:
 
 def _with_one_sample(blocks: Blocks, process: int, trace: Trace, usage: Usage | None) -> float:
     """The highest peak with one row a GPU, less what other rules would have the script let go."""
-    releases = kept_rows(blocks, piles(blocks, process, trace))
-    blocks = freed_by(blocks, releases.notna(), releases)
+    blocks = without_piles(blocks, piles(blocks, process, trace))
     blocks = without_graphs(blocks, process, trace, {graphs.call for graphs in unused_graphs(trace)})
     # What was there before the first step, other than the model, is data or a checkpoint.
     is_model = blocks["category"].isin(["parameter", "buffer", "optimizer-state", "ddp-bucket"])
     blocks = blocks[is_model | ((blocks["step"] > 0) & ~blocks["category"].isin(["checkpoint", "other"]))]
-    split = batch.batch_of(usage.typical) if usage else None
+    split = batch_of(usage.typical) if usage else None
     if usage and split:
-        blocks = batch.with_chunks(usage, split, dict.fromkeys(split.chunks, 1))(blocks)
+        blocks = with_chunks(usage, split, dict.fromkeys(split.chunks, 1))(blocks)
     else:
         # Where the batch's size is unknown, its blocks count for nothing.
         rows = max((call.shape.sizes[0] for call in trace.direct_calls if call.shape and call.shape.sizes), default=0)
-        blocks = scaled(blocks, batch.per_batch(blocks) | batch.per_chunk(blocks, trace), 1 / rows if rows else 0)
-    return max((demand_of(group.assign(per_row=0.0)).peak(0) for _, group in blocks.groupby("device")), default=0)
+        blocks = scaled(blocks, per_batch(blocks) | per_chunk(blocks, trace), 1 / rows if rows else 0)
+    return max((peak_of(group) for _, group in blocks.groupby("device")), default=0)
 
 
 def _site(blocks: Blocks, trace: Trace, usage: Usage | None) -> Site | None:
@@ -136,12 +138,12 @@ def _advice(evidence: Evidence, trace: Trace, usage: Usage | None, model: int, f
     smallest, gpus = min(map(room_on, run.devices)), len(run.devices)
     if port and not is_cut_short(trace) and not under_trainer(trace):
         peak = max(evidence.timeline.peaks(port.sharded))
-        if peak < _SAFELY_FULL * smallest:
+        if peak < SAFELY_FULL * smallest:
             how = "a sharded optimizer" if port.optimizer else "gradient_as_bucket_view"
             advice = f"No batch size helps under DataParallel, but DDP with {how} would fit, at {format_size(peak)}."
-            return advice, ddp_code(run, port, sharded=port.optimizer is not None)
+            return advice, lean_ddp_code(run, port, sharded=port.optimizer is not None)
     advice = "Data parallelism copies all that to each GPU, so it cannot help: split the model. "
-    needed = max(2, math.ceil(model / (_SAFELY_FULL * smallest)))
+    needed = max(2, math.ceil(model / (SAFELY_FULL * smallest)))
     if needed > gpus:
         advice += f"That takes at least {counted(needed, 'GPU')} like these."
     else:
@@ -151,11 +153,11 @@ def _advice(evidence: Evidence, trace: Trace, usage: Usage | None, model: int, f
     gpus = max(gpus, needed)
     if under_trainer(trace):
         return advice, _FOR_TRAINER.format(gpus=gpus)
-    name, module = (names.wrapper_name(run, usage), names.wrapped_module(run, usage)) if usage else ("model", "model")
+    name, module = (wrapper_name(run, usage), wrapped_module(run, usage)) if usage else ("model", "model")
     if usage and usage.wrapper.module_type == "Sequential" and len(usage.wrapper.children) >= 2 * gpus:
         start = "" if module == name else f"{name} = {module}\n"
         return advice, _PLACED.format(start=start, model=name, gpus=gpus, last=gpus - 1)
-    return advice, _SHARDED.format(gpus=gpus, model=name, module=module, unit="10**6")
+    return advice, _SHARDED.format(gpus=gpus, model=name, module=module)
 
 
 RULE = Rule("model-too-large", "memory", check)

@@ -23,9 +23,9 @@ import ast
 import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import gpus_named, is_device_error
-from dpdoctor.analysis.names import statement_at
-from dpdoctor.analysis.rewriting import name_of
+from dpdoctor.analysis.advice.names import name_of
+from dpdoctor.analysis.advice.statements import statement_at
+from dpdoctor.analysis.correctness.error_messages import gpus_named, is_device_error
 from dpdoctor.record.basics import Site
 from dpdoctor.record.observations import DroppedMove
 from dpdoctor.record.run import Run

@@ -24,7 +24,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis.rewriting import call_named, parsed_at, unparsed
+from dpdoctor.analysis.advice.statements import call_named, statement_or_head_at, unparsed
 from dpdoctor.record.observations import KeyMismatch
 from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -49,7 +49,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def _fix(run: Run, found: KeyMismatch) -> str:
     key = _renaming(found)
-    statement = parsed_at(run, found.site)
+    statement = statement_or_head_at(run, found.site)
     call = call_named(statement, "load_state_dict")
     advice = "# From now on, save the wrapper's .module.state_dict(), and load before wrapping."
     if statement is None or call is None or not call.args:

@@ -23,8 +23,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis import cures
-from dpdoctor.analysis.ddp_port import ddp_code, port_of
+from dpdoctor.analysis.advice.ddp_code import lean_ddp_code
+from dpdoctor.analysis.memory.ddp_port import port_of
+from dpdoctor.analysis.memory.optimizers import optimizer_scaled
 from dpdoctor.analysis.timeline import Blocks, Change
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.trace import Optimizer
@@ -50,7 +51,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     state = sum(found.state_bytes for found in usage.trace.optimizers)
     weights = sum(sum(found.parameter_sizes) for found in usage.trace.optimizers if found.state_bytes)
-    stateless = cures.optimizer_scaled(usage, 0)
+    stateless = optimizer_scaled(usage, 0)
     message = (
         f"{optimizer.type} keeps {format_size(state)} of state for {format_size(weights)} of "
         f"weights, all on {evidence.gpu(usage, usage.home)}. With DDP and ZeroRedundancyOptimizer each of "
@@ -63,14 +64,14 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     if under_trainer(usage.trace):
         yield Diagnosis(severity, optimizer.site, message + ".", _FOR_TRAINER, stateless)
     else:
-        fix = ddp_code(evidence.run, port, sharded=True)
+        fix = lean_ddp_code(evidence.run, port, sharded=True)
         yield Diagnosis(severity, optimizer.site, message + ".", fix, port.sharded)
 
 
 def _momentum_only(usage: Usage, optimizer: Optimizer) -> Change:
     def change(blocks: Blocks) -> Blocks:
         blocks = blocks[~(usage.rows(blocks) & (blocks["category"] == "optimizer-temporary"))]
-        return cures.optimizer_scaled(usage, sum(optimizer.parameter_sizes) / optimizer.state_bytes)(blocks)
+        return optimizer_scaled(usage, sum(optimizer.parameter_sizes) / optimizer.state_bytes)(blocks)
 
     return change
 

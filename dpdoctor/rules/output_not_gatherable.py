@@ -21,9 +21,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, inspected
-from dpdoctor.analysis.rewriting import PassCode
-from dpdoctor.analysis.split_faults import cut_tensor, starved_replica
+from dpdoctor.analysis.advice.pass_code import PassCode
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
+from dpdoctor.analysis.correctness.split_faults import cut_tensor, starved_replica
 from dpdoctor.record.passes import Result
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line

@@ -23,8 +23,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.speed import FAST_HOST, FAVOURABLE, Speed, misses_work, speed_of
-from dpdoctor.analysis.speed_code import ddp_code
+from dpdoctor.analysis.advice.ddp_code import ddp_code
+from dpdoctor.analysis.speed.estimate import FAST_HOST, FAVOURABLE, Speed, misses_work
 from dpdoctor.record.run import Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import counted, format_seconds
@@ -35,7 +35,7 @@ _HEALTHY_SPEED_UP = 1.5
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    speed = speed_of(evidence.run, evidence.usages)
+    speed = evidence.speed
     if speed is None or not speed.work.lead.trained or misses_work(evidence.run, speed):
         return
     speed = speed.untuned()

@@ -23,7 +23,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.rewriting import call_named, parsed_at, source_at, unparsed
+from dpdoctor.analysis.advice.statements import call_named, source_at, statement_or_head_at, unparsed
 from dpdoctor.record.observations import Feed
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Loader
@@ -67,7 +67,7 @@ def _same_batches(feeds: list[Feed]) -> int:
 
 
 def _sampler_fix(run: Run, loader: Loader) -> str:
-    statement = parsed_at(run, loader.built_at)
+    statement = statement_or_head_at(run, loader.built_at)
     call = call_named(statement, "loader")
     if loader.samples is None:
         return (

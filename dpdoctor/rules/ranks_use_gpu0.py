@@ -24,9 +24,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis import names
-from dpdoctor.analysis.checkpoints import load_on_host, loaded_at, own_devices, strays
-from dpdoctor.analysis.room import demand_of
+from dpdoctor.analysis.advice.checkpoint_code import load_on_host
+from dpdoctor.analysis.advice.statements import calls_in, statement_at
+from dpdoctor.analysis.memory.checkpoints import loaded_to_host
+from dpdoctor.analysis.memory.ranks import own_devices, strays
+from dpdoctor.analysis.memory.room import peak_of
 from dpdoctor.analysis.timeline import NEVER, Blocks, Change, freed_by
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.basics import Site
@@ -44,7 +46,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         site = _site(group)
         fix = load_on_host(evidence.run, site)
         yield from _diagnose(
-            evidence, group, "torch.load puts tensors back where they were saved from", fix, _on_host(site)
+            evidence, group, "torch.load puts tensors back where they were saved from", fix, loaded_to_host(site)
         )
     if len(rest := stray[~is_loaded]):
         cause = "A rank uses GPU 0 until it calls set_device, and wherever the script names that GPU"
@@ -59,10 +61,6 @@ def _site(blocks: Blocks) -> Site:
     sizes = (early if len(early) else blocks).groupby(["file", "line"])["size"].sum().reset_index()
     largest = sizes.nlargest(1, "size").iloc[0]
     return Site(largest["file"], int(largest["line"]))
-
-
-def _on_host(site: Site) -> Change:
-    return lambda blocks: blocks[~loaded_at(blocks, site)]
 
 
 def _at_home(own: _Own) -> Change:
@@ -102,7 +100,7 @@ def _context_bytes(evidence: Evidence) -> int:
 
 def _diagnose(evidence: Evidence, stray: Blocks, cause: str, fix: str, cure: Change) -> Iterator[Diagnosis]:
     stray = max((group for _, group in stray.groupby("device")), key=lambda group: group["size"].sum())
-    held = [demand_of(group.assign(per_row=0.0)).peak(0) for _, group in stray.groupby("process")]
+    held = [peak_of(group) for _, group in stray.groupby("process")]
     cure = _like_with_like(cure, evidence, int(stray["device"].iloc[0]))
     contexts = len(held) * _context_bytes(evidence)
     severity = evidence.memory_severity(max(0, evidence.timeline.saving(cure)) + contexts) or "note"
@@ -137,7 +135,7 @@ def _contexts(evidence: Evidence, own: _Own) -> Iterator[Diagnosis]:
 def _set_device(evidence: Evidence, own: _Own, site: Site | None) -> str:
     rank = 'int(os.environ["LOCAL_RANK"])'
     for wrapper in evidence.run.processes[next(iter(own))].wrappers:
-        for call in names.calls_in(names.statement_at(evidence.run, wrapper.site)):
+        for call in calls_in(statement_at(evidence.run, wrapper.site)):
             for keyword in call.keywords:
                 if keyword.arg == "device_ids" and isinstance(keyword.value, ast.List) and keyword.value.elts:
                     rank = ast.unparse(keyword.value.elts[0])

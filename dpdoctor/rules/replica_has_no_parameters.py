@@ -22,8 +22,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, inspected
-from dpdoctor.analysis.rewriting import PassCode, source_at
+from dpdoctor.analysis.advice.ddp_code import launch_comment
+from dpdoctor.analysis.advice.pass_code import PassCode
+from dpdoctor.analysis.advice.statements import source_at
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
 from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
@@ -55,9 +57,8 @@ def _fix(each: Inspected, site: Site | None, wants_one: bool) -> str:
         tensor = code.name_inside(floats[0].path) if floats else code.first_input
         return "# An input is on the replica's GPU.\n" + _FIRST_PARAMETER.sub(lambda _: tensor, source)
     if wants_one:
-        return (
-            "# A library asks for it here. With one process a GPU there are no replicas:\n"
-            f"# torchrun --nproc-per-node {each.seen.replicas} {' '.join(each.run.script.argv)}"
+        return "# A library asks for it here. With one process a GPU there are no replicas:\n" + launch_comment(
+            each.run, each.seen.replicas
         )
     outside = re.sub(r"\bself\.", lambda _: f"{code.wrapper}.module.", source).replace("return ", "penalty = ")
     outside = outside or f"penalty = sum(p.square().sum() for p in {code.wrapper}.parameters())"

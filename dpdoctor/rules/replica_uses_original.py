@@ -24,9 +24,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import Inspected, gpus_named, inspected, is_device_error
-from dpdoctor.analysis.rewriting import PassCode, source_at
-from dpdoctor.analysis.split_faults import unsplit_argument
+from dpdoctor.analysis.advice.pass_code import PassCode
+from dpdoctor.analysis.advice.statements import source_at
+from dpdoctor.analysis.correctness.error_messages import gpus_named, is_device_error
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
+from dpdoctor.analysis.correctness.split_faults import unsplit_argument
 from dpdoctor.record.passes import Stray
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line

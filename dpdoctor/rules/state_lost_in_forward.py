@@ -27,9 +27,9 @@ import ast
 import os
 from collections.abc import Iterator
 
-from dpdoctor.analysis.inspected import inspected
-from dpdoctor.analysis.names import statement_at
-from dpdoctor.analysis.rewriting import PassCode
+from dpdoctor.analysis.advice.pass_code import PassCode
+from dpdoctor.analysis.advice.statements import statement_at
+from dpdoctor.analysis.correctness.inspected import inspected
 from dpdoctor.record.observations import LostState
 from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule

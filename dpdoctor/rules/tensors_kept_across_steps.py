@@ -25,10 +25,10 @@ import ast
 from collections import Counter
 from collections.abc import Iterator
 
-from dpdoctor.analysis import names
-from dpdoctor.analysis.growth import Pile, kept_rows, piles
-from dpdoctor.analysis.room import room_on
-from dpdoctor.analysis.timeline import Blocks, freed_by
+from dpdoctor.analysis.advice.statements import assigned, statement_at
+from dpdoctor.analysis.memory.growth import Pile, piles, without_piles
+from dpdoctor.analysis.memory.room import room_on
+from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -52,8 +52,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def _diagnose(evidence: Evidence, found: list[Pile]) -> Iterator[Diagnosis]:
     def cure(blocks: Blocks) -> Blocks:
-        releases = kept_rows(blocks, found)
-        return freed_by(blocks, releases.notna(), releases)
+        return without_piles(blocks, found)
 
     run, rates = evidence.run, Counter[tuple[int, int]]()
     for pile in found:
@@ -81,7 +80,7 @@ def _diagnose(evidence: Evidence, found: list[Pile]) -> Iterator[Diagnosis]:
 def _fix(run: Run, pile: Pile) -> str:
     if pile.evaluating and under_trainer(run.processes[pile.process]):
         return "TrainingArguments(..., eval_accumulation_steps=1)"
-    statement = names.statement_at(run, pile.site)
+    statement = statement_at(run, pile.site)
     if pile.category == "activation" and any(wrapper.calls for wrapper in run.processes[pile.process].wrappers):
         return (
             "# A stored loss or output keeps its graph, and a hook may keep a layer's output.\n"
@@ -94,7 +93,7 @@ def _fix(run: Run, pile: Pile) -> str:
             added and ast.unparse(statement.value).startswith(("torch.cat(", "torch.vstack(", "torch.hstack("))
         ):
             return f"# Collect the parts on the host, and join them after the loop.\nparts.append({_on_host(added[0])})"
-    name = names.assigned(statement) or "output"
+    name = assigned(statement) or "output"
     first = name.strip("()").partition(",")[0]
     return f"# Wherever `{name}` is stored for later, store this, or only what you need of it:\n{first}.detach().cpu()"
 

@@ -25,9 +25,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dpdoctor.analysis.speed import FAVOURABLE, Speed, misses_work, speed_of
-from dpdoctor.analysis.speed_code import one_gpu_code
-from dpdoctor.analysis.workload import Ops, Workload
+from dpdoctor.analysis.advice.speed_code import one_gpu_code
+from dpdoctor.analysis.speed.estimate import FAVOURABLE, Speed, misses_work
+from dpdoctor.analysis.speed.workload import Ops, Workload
 from dpdoctor.record.run import Device
 from dpdoctor.rules import frozen_weights_replicated, large_linear, python_bound_replicas
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -39,7 +39,7 @@ _LARGER_BATCHES = [2**power for power in range(1, 15)]
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    speed = speed_of(evidence.run, evidence.usages)
+    speed = evidence.speed
     if speed is None or not speed.work.lead.trained or misses_work(evidence.run, speed):
         return
     speed = speed.untuned()

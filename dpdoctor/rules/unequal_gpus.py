@@ -22,11 +22,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis import names
+from dpdoctor.analysis.advice.names import dim_argument, wrapped_module, wrapper_name
 from dpdoctor.analysis.batch import as_sum, batch_of, rows_of, torch_chunks
-from dpdoctor.analysis.room import Demand, Demands, Split, is_cut_short, ran_out, room_on, safest_split, split_of
+from dpdoctor.analysis.endings import is_cut_short
+from dpdoctor.analysis.memory.room import SAFELY_FULL, Demand, Demands, Split, room_on, safest_split, split_of
 from dpdoctor.analysis.usage import Usage, under_trainer
-from dpdoctor.record.run import Run, Severity
+from dpdoctor.record.run import Run, Severity, died_of_memory
 from dpdoctor.record.trace import Transfer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import format_size
@@ -36,8 +37,6 @@ _ALIKE = 0.9
 # Where torch itself warns of unequal GPUs.
 _WORTH_A_NOTE = 0.75
 _NEARLY_FULL = 0.8
-# The allocator reserves more than the peak.
-_SAFELY_FULL = 0.9
 
 _UNEVEN = """\
 from itertools import accumulate
@@ -76,7 +75,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     now = split_of(batch.chunks, _with_first(demands, rooms, usage.home), rooms)
     best = _best(demands, rooms, batch)
     first = next(iter(best.rows))
-    failed = now.fullest > 1 or ran_out(usage.trace)
+    failed = now.fullest > 1 or died_of_memory(usage.trace)
     is_even = list(batch.chunks.values()) == torch_chunks(rows_of(batch), len(rooms))
     # With no room for one row, the trouble is the model's size.
     if not demands.on(first, True, len(rooms) / rows_of(batch)).most_rows(rooms[first]):
@@ -110,7 +109,7 @@ def _best(demands: Demands, rooms: dict[int, int], batch: Transfer) -> Split:
 
 
 def _smaller_batch(demands: dict[int, Demand], rooms: dict[int, int], order: list[int]) -> Split:
-    rows = {device: max(1, demands[device].most_rows(_SAFELY_FULL * rooms[device])) for device in order}
+    rows = {device: max(1, demands[device].most_rows(SAFELY_FULL * rooms[device])) for device in order}
     return split_of(rows, demands, rooms)
 
 
@@ -145,14 +144,12 @@ def _fix(run: Run, usage: Usage, split: Split, rows: int) -> str:
             ]
         )
     output = usage.home if usage.wrapper.output_device is None else usage.wrapper.output_device
-    options = f"device_ids={order}, output_device={output}" + (
-        f", dim={usage.wrapper.dim}" if usage.wrapper.dim else ""
-    )
+    options = f"device_ids={order}, output_device={output}{dim_argument(usage)}"
     if order[0] != usage.home:
         lines.append(f"# The model now lives on GPU {order[0]}: do not move it again afterwards.")
     lines.append(
-        f"{names.wrapper_name(run, usage)} = UnevenDataParallel(\n"
-        f"    {names.wrapped_module(run, usage)}.cuda({order[0]}), {options})"
+        f"{wrapper_name(run, usage)} = UnevenDataParallel(\n"
+        f"    {wrapped_module(run, usage)}.cuda({order[0]}), {options})"
     )
     if any(output.got_gradient and output.shape.sizes == (usage.replicas,) for output in usage.typical.outputs):
         lines.append("# Weigh each GPU's loss by its share; a plain mean() no longer does.")

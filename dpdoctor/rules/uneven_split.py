@@ -23,8 +23,9 @@ import ast
 from collections import Counter
 from collections.abc import Iterator
 
-from dpdoctor.analysis import names
-from dpdoctor.analysis.batch import as_sum, batch_of, rows_of, torch_chunks, with_chunks
+from dpdoctor.analysis.advice.statements import calls_in, statement_at
+from dpdoctor.analysis.batch import as_sum, batch_of, rows_of, torch_chunks
+from dpdoctor.analysis.memory.chunks import with_chunks
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.run import Run, Severity
 from dpdoctor.record.trace import Trace, Transfer
@@ -83,8 +84,8 @@ def _usual_batch(usage: Usage) -> Transfer | None:
 def _fix(run: Run, trace: Trace, rows: int, sizes: list[int], gpus: int) -> str:
     other = f"  # or {sizes[1]}" if len(sizes) > 1 else ""
     for loader in trace.loaders:
-        statement = names.statement_at(run, loader.built_at) if loader.batch_size == rows else None
-        for keyword in (keyword for call in names.calls_in(statement) for keyword in call.keywords):
+        statement = statement_at(run, loader.built_at) if loader.batch_size == rows else None
+        for keyword in (keyword for call in calls_in(statement) for keyword in call.keywords):
             if keyword.arg == "batch_size" and statement and loader.built_at:
                 if not isinstance(keyword.value, ast.Constant):
                     return f"# before line {loader.built_at.line}\n{ast.unparse(keyword.value)} = {sizes[0]}{other}"

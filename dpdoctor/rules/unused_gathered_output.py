@@ -26,8 +26,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from dpdoctor.analysis import names
-from dpdoctor.analysis.growth import kept_rows, piles
+from dpdoctor.analysis.advice.names import wrapper_name
+from dpdoctor.analysis.advice.statements import lines_reading, statement_at
+from dpdoctor.analysis.memory.growth import kept_rows, piles
 from dpdoctor.analysis.timeline import Blocks, Change
 from dpdoctor.analysis.usage import Usage, gathered_rows, is_trained, under_trainer
 from dpdoctor.record.run import Run
@@ -100,7 +101,7 @@ def _key(output: Transfer) -> str:
 
 
 def _variable(run: Run, usage: Usage, output: Transfer) -> str | None:
-    match names.statement_at(run, usage.typical.site):
+    match statement_at(run, usage.typical.site):
         case ast.Assign(targets=[ast.Tuple(elts=targets)]) if _key(output).isdigit():
             name = ast.unparse(targets[min(int(_key(output)), len(targets) - 1)])
             return name if name.isidentifier() and name != "_" else None
@@ -113,7 +114,7 @@ def _fix(run: Run, usage: Usage, unused: list[Transfer]) -> str:
     paths = ", ".join(f"output{path}" for path in [f"[{key}]" for key in keys] or [unused[0].path])
     lines = [f"# In {usage.wrapper.module_type}.forward, return None for {paths}."]
     variables = {name for output in unused if (name := _variable(run, usage, output))}
-    if readers := names.lines_reading(run, usage.typical.site, variables):
+    if readers := lines_reading(run, usage.typical.site, variables):
         return (
             f"# Line {readers[0]} reads {', '.join(sorted(variables))}. Do that work in "
             f"{usage.wrapper.module_type}.forward,\n# and return only its result, such as:\n"
@@ -121,7 +122,7 @@ def _fix(run: Run, usage: Usage, unused: list[Transfer]) -> str:
         )
     if not keys:
         return lines[0]
-    model = "trainer.model" if under_trainer(usage.trace) else f"{names.wrapper_name(run, usage)}.module"
+    model = "trainer.model" if under_trainer(usage.trace) else f"{wrapper_name(run, usage)}.module"
     is_sequence = keys[0].isdigit()
     return "\n".join([
         *lines,

@@ -26,8 +26,8 @@ import ast
 import textwrap
 from collections.abc import Iterator
 
-from dpdoctor.analysis import names
-from dpdoctor.analysis.graphs import UnusedGraphs, training_sites, unused_graphs, without_graphs
+from dpdoctor.analysis.advice.statements import statement_at
+from dpdoctor.analysis.memory.graphs import UnusedGraphs, training_sites, unused_graphs, without_graphs
 from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
@@ -72,7 +72,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _fix(run: Run, trace: Trace, site: Site | None, found: list[UnusedGraphs]) -> str:
-    statement = names.statement_at(run, site)
+    statement = statement_at(run, site)
     if site is None or statement is None:
         return "with torch.no_grad():\n    ...  # these passes"
     if site in training_sites(trace):

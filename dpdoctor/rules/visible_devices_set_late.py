@@ -22,7 +22,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from dpdoctor.analysis.rewriting import source_at
+from dpdoctor.analysis.advice.statements import source_at
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.units import counted

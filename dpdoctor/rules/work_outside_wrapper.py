@@ -24,9 +24,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis import names
-from dpdoctor.analysis.bypass import is_bypassed
-from dpdoctor.analysis.outside import wrapped
+from dpdoctor.analysis.advice.statements import objects_called, statement_at
+from dpdoctor.analysis.correctness.bypass import is_bypassed
+from dpdoctor.analysis.memory.outside import wrapped
 from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.analysis.usage import site_of_call
 from dpdoctor.record.run import Run
@@ -123,7 +123,7 @@ def _called_as(run: Run, trace: Trace, call: DirectCall) -> str:
     first = next(span for span in trace.spans if span.call == call.id)
     on_line = [s for s in trace.spans if s.step == first.step and s.site == site and s.phase in ("forward", "apply")]
     place = list(dict.fromkeys(span.call for span in on_line)).index(call.id) if first in on_line else 0
-    called = names.objects_called(names.statement_at(run, site))
+    called = objects_called(statement_at(run, site))
     return ast.unparse(called[min(0 if call.holds_wrapper else place, len(called) - 1)].func) if called else "model"
 
 

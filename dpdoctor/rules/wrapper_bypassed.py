@@ -22,9 +22,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis.bypass import bypass_of
-from dpdoctor.analysis.names import calls_in
-from dpdoctor.analysis.rewriting import name_of, parsed_at, unparsed
+from dpdoctor.analysis.advice.names import name_of
+from dpdoctor.analysis.advice.statements import calls_in, statement_or_head_at, unparsed
+from dpdoctor.analysis.correctness.bypass import bypass_of
 from dpdoctor.record.observations import DirectUse
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Wrapper
@@ -53,7 +53,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _fix(run: Run, wrapper: Wrapper, use: DirectUse) -> str:
-    statement, name = parsed_at(run, use.site), name_of(run, wrapper)
+    statement, name = statement_or_head_at(run, use.site), name_of(run, wrapper)
     call = next((call for call in calls_in(statement) if "module" in ast.unparse(call.func).split(".")), None)
     if statement is None or call is None:
         return f"# Call the wrapper, not the module inside it.\noutput = {name}(...)"

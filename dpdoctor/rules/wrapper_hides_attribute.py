@@ -24,7 +24,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.rewriting import name_of, source_at
+from dpdoctor.analysis.advice.names import name_of
+from dpdoctor.analysis.advice.statements import source_at
 from dpdoctor.record.observations import HiddenAttribute
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Trace

@@ -23,10 +23,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dpdoctor.analysis.advice.pass_code import PassCode
+from dpdoctor.analysis.advice.statements import with_keyword
 from dpdoctor.analysis.batch import as_sum, torch_chunks
-from dpdoctor.analysis.inspected import Inspected, inspected
-from dpdoctor.analysis.rewriting import PassCode, with_keyword
-from dpdoctor.analysis.split_faults import cut_along_time, joined_along_time
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
+from dpdoctor.analysis.correctness.split_faults import cut_along_time, joined_along_time
 from dpdoctor.record.passes import Result
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line

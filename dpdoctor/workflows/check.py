@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dpdoctor.analysis.gate import Limits, judge
+from dpdoctor.analysis.decisions.gate import Limits, judge
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.runner import Output
 from dpdoctor.record.files import load_run

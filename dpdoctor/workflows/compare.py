@@ -8,9 +8,11 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from dpdoctor.analysis.names import calls_in
-from dpdoctor.analysis.strategies import add_figures, ran, samples_per_step, wrapped_rows_per_step
-from dpdoctor.analysis.verdict import port_steps, verdict
+from dpdoctor.analysis.advice.statements import calls_in
+from dpdoctor.analysis.decisions.port_steps import port_steps
+from dpdoctor.analysis.decisions.strategies import add_figures, samples_per_step, wrapped_rows_per_step
+from dpdoctor.analysis.decisions.verdict import verdict
+from dpdoctor.analysis.endings import ran
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.target import parse_target

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from dpdoctor.analysis.batch_search import BatchSearch, Fullness
-from dpdoctor.analysis.strategies import ran
+from dpdoctor.analysis.decisions.batch_search import BatchSearch, Fullness
+from dpdoctor.analysis.endings import ran
 from dpdoctor.errors import BadInput
 from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.results import Fit, Trial

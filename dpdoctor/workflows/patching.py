@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpdoctor.analysis.strategies import ran
+from dpdoctor.analysis.endings import ran
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.fixes import diff
 from dpdoctor.fixes.base import Case, Patch

@@ -8,7 +8,7 @@ from typing import Literal
 
 import psutil
 
-from dpdoctor.analysis.strategies import ran
+from dpdoctor.analysis.endings import ran
 from dpdoctor.fixes.agreement import compare, has_substance
 from dpdoctor.fixes.base import Patch
 from dpdoctor.fixes.project import texts_of

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dpdoctor.analysis.gate import Limits, judge
+from dpdoctor.analysis.decisions.gate import Limits, judge
 from dpdoctor.errors import BadInput
 from dpdoctor.record.codec import decode
 from dpdoctor.record.run import Finding, Run

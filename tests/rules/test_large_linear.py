@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from dpdoctor.analysis import left_out
+from dpdoctor.analysis.speed import left_out
 from dpdoctor.analysis.usage import usages
 from tests.rules.speed_support import rediagnosed, run_source, run_well, speed_rules, with_cures
 from tests.support import MIB, finding, line_of, peaks

@@ -2,7 +2,6 @@ import re
 
 import pytest
 
-from dpdoctor.analysis.speed import speed_up
 from tests.rules.speed_support import rediagnosed, run_source, run_well, speed_rules, with_cures
 from tests.support import CASES, finding, line_of
 
@@ -29,7 +28,7 @@ def test_fires_alone_on_the_wrappers_line(faulty):
     assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))
     assert "batch of 64" in found.message
     assert speed_rules(run) == [RULE]
-    low, high = speed_up(run)
+    low, high = run.speed_up
     assert 0 < low < high < 1
 
 
@@ -37,7 +36,7 @@ def test_one_gpu_cures_it_and_no_rule_asks_for_more(faulty):
     path, run = faulty
     cured = run_well(with_cures(path, finding(run, RULE)), 64)
     assert [found.rule for found in cured.findings if found.severity != "note"] == []
-    assert speed_up(cured) is None
+    assert cured.speed_up is None
 
 
 def test_the_batch_that_it_names_cures_it(faulty):
@@ -45,7 +44,7 @@ def test_the_batch_that_it_names_cures_it(faulty):
     batch = re.search(r"pay at a batch of about ([\d,]+)\.", finding(run, RULE).message)[1].replace(",", "")
     larger = run_well(path, batch)
     assert speed_rules(larger) == []
-    assert 1 < speed_up(larger)[1] <= 2
+    assert 1 < larger.speed_up[1] <= 2
 
 
 def test_silent_if_the_batch_might_not_fit_on_one_gpu(faulty):
@@ -62,7 +61,7 @@ def long_apply(run):
 def test_silent_if_the_gpus_did_work_that_was_not_counted(faulty):
     run = rediagnosed(faulty[1], long_apply)
     assert finding(run, RULE) is None
-    assert speed_up(run)[1] == 2
+    assert run.speed_up[1] == 2
 
 
 def test_times_from_one_shared_card_are_no_evidence(faulty):

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from dpdoctor.analysis.speed import FAST_HOST, Speed
-from dpdoctor.analysis.workload import Ops, Pass, Workload
+from dpdoctor.analysis.speed.estimate import FAST_HOST, Speed
+from dpdoctor.analysis.speed.workload import Ops, Pass, Workload
 from dpdoctor.backends.simulated.clock import Clock
 from dpdoctor.errors import BadInput
 from dpdoctor.hardware import costs

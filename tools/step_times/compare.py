@@ -7,7 +7,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from dpdoctor.analysis.speed import speed_of
+from dpdoctor.analysis.speed.estimate import speed_of
 from dpdoctor.analysis.usage import usages
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.run import Run

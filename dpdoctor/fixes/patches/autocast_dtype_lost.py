@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from dpdoctor.analysis.inspected import Inspected, inspected
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax.editing import Edit
 from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from dpdoctor.analysis.inspected import Inspected, inspected
+from dpdoctor.analysis.correctness.inspected import Inspected, inspected
 from dpdoctor.fixes import outputs
 from dpdoctor.fixes.base import Case, Patch, witnessed
 from dpdoctor.fixes.choices import other_reduction, other_way

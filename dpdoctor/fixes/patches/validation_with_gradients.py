@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from dpdoctor.analysis.graphs import unused_graphs
+from dpdoctor.analysis.memory.graphs import unused_graphs
 from dpdoctor.analysis.usage import is_trained
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax import flow

@@ -11,13 +11,15 @@ from importlib import resources
 from dpdoctor.record.results import STRATEGIES, Comparison, Fit
 from dpdoctor.record.run import Finding, Run
 from dpdoctor.reports import plain, tables, wording
+from dpdoctor.reports.caveats import caveats
+from dpdoctor.reports.fit import answer_of
 from dpdoctor.reports.html import history, lanes, peak
 from dpdoctor.reports.html.markup import Content, Markup, code, grid_sections, joined, section, tag
 
 
 def page(result: Run | Comparison | Fit) -> str:
     if isinstance(result, Comparison):
-        run, body = plain.lead(result), _comparison(result)
+        run, body = wording.lead(result), _comparison(result)
     elif isinstance(result, Fit):
         run, body = result.run, _fit(result)
     else:
@@ -57,7 +59,7 @@ def _run(run: Run, level: str = "h1", buckets: int = history.BUCKETS) -> Iterato
     """`level` is that of the first heading, which is the verdict unless the script failed."""
     failure = _failure(run, level)
     yield failure
-    if not plain.has_figures(run):
+    if not wording.has_figures(run):
         yield None if failure else tag(f"{level}.verdict", wording.nothing_measured(run))
         yield _findings(run) if run.findings else None
         return
@@ -96,7 +98,7 @@ def _findings(run: Run) -> Markup:
 
 
 def _finding(run: Run, finding: Finding) -> Markup:
-    gain = plain.gain(finding)
+    gain = wording.gain(finding)
     title = tag(
         "h3",
         tag("span.severity", finding.severity),
@@ -114,7 +116,7 @@ def _finding(run: Run, finding: Finding) -> Markup:
 
 
 def _caveats(runs: Iterable[Run]) -> Markup | None:
-    said = dict.fromkeys(text for run in runs for text in wording.caveats(run))
+    said = caveats(*runs)
     return section("What the figures rest on", tag("ul.aside", (tag("li", text) for text in said))) if said else None
 
 
@@ -124,14 +126,14 @@ def _comparison(comparison: Comparison) -> Iterator[Content]:
         yield tag("div.card.error", tag("h1.verdict", "These runs cannot be compared."), tag("p", comparison.refusal))
         return
     if comparison.verdict is None:
-        yield _run(plain.lead(comparison))
+        yield _run(wording.lead(comparison))
         return
     yield tag("h1.verdict", comparison.verdict)
     yield (_failure(run, "p", f"With {STRATEGIES[name]}: ") for name, run in runs.items())
     scale = max(run.highest_peak for run in runs.values())
     arms = (tag("div", tag("h3", STRATEGIES[name]), peak.bars(runs[name], scale)) for name in comparison.arms)
     yield section(
-        f"Peaks on one scale ({plain.lead(comparison).memory_basis})",
+        f"Peaks on one scale ({wording.lead(comparison).memory_basis})",
         tag("div.arms", arms),
         peak.legend(place for run in runs.values() for place in peak.groups_at_peak(run)),
     )
@@ -145,7 +147,7 @@ def _comparison(comparison: Comparison) -> Iterator[Content]:
 
 
 def _fit(fit: Fit) -> Iterator[Content]:
-    answer, *reasons = plain.fit_answer(fit)
+    answer, *reasons = answer_of(fit)
     trials = grid_sections(plain.fit_grids(fit))
     if fit.batch is None:
         yield joined(_run(fit.run), tag("p.verdict", answer), trials)

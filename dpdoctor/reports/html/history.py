@@ -15,9 +15,9 @@ from dpdoctor.record.run import Device, Run
 from dpdoctor.record.trace import Trace
 from dpdoctor.reports import curves, wording
 from dpdoctor.reports.curves import Level, Stretch
+from dpdoctor.reports.groups import GROUPS
 from dpdoctor.reports.html import peak
 from dpdoctor.reports.html.markup import Markup, percent, section, tag
-from dpdoctor.reports.tables import GROUPS
 from dpdoctor.units import format_size
 
 # For a whole page. This bounds its size, however many blocks and GPUs there are.
@@ -153,7 +153,7 @@ def _layers(points: Sequence[tuple[float, Level]], scale: int) -> Iterator[Marku
 
 
 def _chart(run: Run, device: Device, of_device: Sequence[_Curve], scale: int) -> Markup:
-    when = f", in {device.peak_phase} of step {device.peak_step}" if device.peak_step else ""
+    when = wording.peak_moment(device)
     said = f"peaks at {format_size(device.peak_allocated_bytes)}{when}"
     tops = [max(curve.points, key=lambda point: sum(point[1])) for curve in of_device]
     if len(of_device) > 1:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Union
 
 from dpdoctor.reports import plain
+from dpdoctor.reports.text import visible
 
 
 class Markup(str):
@@ -22,7 +23,7 @@ def joined(*content: Content) -> Markup:
         if isinstance(part, Markup):
             parts.append(part)
         elif isinstance(part, str):
-            parts.append(html.escape(plain.visible(part)))
+            parts.append(html.escape(visible(part)))
         elif part is not None:
             parts.append(joined(*part))
     return Markup("".join(parts))

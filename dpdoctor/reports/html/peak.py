@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
+from dpdoctor.analysis.devices import highest
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Device, Holding, Run
 from dpdoctor.reports import wording
-from dpdoctor.reports.curves import group_place
+from dpdoctor.reports.groups import GROUPS, by_group, group_place
 from dpdoctor.reports.html.markup import Markup, joined, percent, scrolling, tag
-from dpdoctor.reports.tables import GROUPS
 from dpdoctor.units import format_shape, format_size
 
 # A table with more rows than this scrolls in a box of its own.
@@ -38,9 +38,7 @@ def bars(run: Run, scale: int) -> Markup:
 
 
 def _bar(run: Run, device: Device, scale: int) -> Markup:
-    sizes: Counter[int] = Counter()
-    for row in device.at_peak:
-        sizes[group_place(row.category)] += row.bytes
+    sizes = by_group(device)
     said = {place: f"{GROUPS[place].name}: {format_size(sizes[place])}" for place in sorted(sizes)}
     parts = (
         tag(
@@ -63,7 +61,7 @@ def _bar(run: Run, device: Device, scale: int) -> Markup:
 def holdings(run: Run) -> Markup:
     """A row for each category and line, and a column for each GPU."""
     devices = [device for device in run.devices if device.peak_allocated_bytes]
-    top = devices.index(wording.highest(run))
+    top = devices.index(highest(run))
     rows: dict[tuple[str, str | None, int | None], dict[int, Holding]] = defaultdict(dict)
     for column, device in enumerate(devices):
         for row in device.at_peak:

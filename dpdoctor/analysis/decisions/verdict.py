@@ -1,13 +1,11 @@
-"""Says which strategy to take, and how to port this script to DDP."""
+"""Says which strategy to take."""
 
 from __future__ import annotations
 
 import math
 
-from dpdoctor.analysis import names
-from dpdoctor.analysis.strategies import BUCKET_VIEW, ZERO, ran
-from dpdoctor.analysis.usage import usages
-from dpdoctor.record.basics import Site
+from dpdoctor.analysis.devices import full_peak
+from dpdoctor.analysis.endings import ran
 from dpdoctor.record.results import STRATEGIES, Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.units import format_size
@@ -96,49 +94,5 @@ def _cure(dp: Run | None) -> tuple[str, int] | None:
     if dp is None or not found:
         return None
     best = max(found, key=lambda finding: finding.saves_bytes or 0)
-    after = max(device.needed_bytes or device.peak_allocated_bytes for device in dp.devices) - (best.saves_bytes or 0)
+    after = max(map(full_peak, dp.devices)) - (best.saves_bytes or 0)
     return None if any(after > (device.limit_bytes or after) for device in dp.devices) else (_CURES[best.rule], after)
-
-
-def port_steps(comparison: Comparison, dp: Run, tolerant: bool) -> list[str]:
-    split = list(usages(dp))
-    if not split or "ddp" not in comparison.arms:
-        return []
-    trace, ranks = split[0].trace, split[0].replicas
-    peak, options = comparison.runs["ddp"].highest_peak, comparison.ddp_options
-
-    def at(site: Site | None) -> str:
-        return f"{site.file}:{site.line}: " if site else ""
-
-    extras = [f"{BUCKET_VIEW}=True"] * (options["both"] < 0.97 * options[ZERO])
-    extras += ["find_unused_parameters=True, broadcast_buffers=False"] * tolerant
-    steps = [
-        'First of all: torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) and '
-        'torch.distributed.init_process_group("nccl"). Write "cuda" wherever the script has "cuda:0".'
-    ]
-    for usage in split:
-        name = names.wrapper_name(dp, usage)
-        # Layers outside a wrapper need their gradients averaged too.
-        module = name.rpartition(".")[0] if "." in name and not name.startswith("self.") else None
-        module, name = (module, module) if module else (names.wrapped_module(dp, usage), name)
-        arguments = ", ".join([f"{module}.cuda()", *extras])
-        steps.append(
-            f"{at(usage.wrapper.site)}in place of DataParallel, {name} = DistributedDataParallel({arguments})."
-        )
-    samples = comparison.arms["ddp"].samples_per_step
-    each = f"{samples // ranks} samples" if samples else f"1/{ranks} of the batch"
-    if trace.loaders and trace.loaders[0].samples is None:
-        steps.append(f"{at(trace.loaders[0].built_at)}let each rank load its own part of the data, {each} a batch.")
-    elif trace.loaders:
-        steps.append(
-            f"{at(trace.loaders[0].built_at)}give the loader a DistributedSampler and a batch of {each}, and call the "
-            "sampler's set_epoch(epoch) in every epoch."
-        )
-    else:
-        steps.append(f"Make each rank's batch from its own part of the data: {each} a step.")
-    if any(tensor.device is None for tensor in split[0].typical.inputs):
-        steps.append(f"{at(split[0].typical.site)}move the inputs with .cuda(); DataParallel did that for you.")
-    if options[ZERO] < 0.95 * peak:
-        optimizer = max(trace.optimizers, key=lambda found: found.state_bytes)
-        steps.append(f"{at(optimizer.site)}use {ZERO}(parameters, torch.optim.{optimizer.type}, ...) as the optimizer.")
-    return [*steps, "Save and log on rank 0 only.", f"Launch with torchrun --nproc-per-node {ranks}."]

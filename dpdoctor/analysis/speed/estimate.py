@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dpdoctor.analysis.usage import Usage, usages
-from dpdoctor.analysis.workload import Ops, Pass, Workload, workload_of
+from dpdoctor.analysis.layers import trainable_bytes
+from dpdoctor.analysis.speed.workload import Ops, Pass, Workload, workload_of
+from dpdoctor.analysis.usage import Usage
 from dpdoctor.hardware import costs
 from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS
 from dpdoctor.record.run import Run
@@ -37,6 +38,7 @@ FAST_HOST = Conditions(host=0.4, planning=0.12)
 FAVOURABLE = replace(FAST_HOST, planning=0.0, link=0.8, kernels=1.5)
 # Without peer access, copies go through the host and take twice as long.
 UNFAVOURABLE = Conditions(host=1.25, planning=1.25, link=2.0, kernels=1 / 1.5)
+WORST_TO_BEST = (UNFAVOURABLE, AS_MEASURED, FAVOURABLE)
 
 
 class _Stage(NamedTuple):
@@ -82,7 +84,7 @@ class Speed:
     def ddp(self) -> float:
         """For the same batch in all. A ring moves the gradients nearly twice; no overlap is counted."""
         lead = self.work.lead
-        size = sum(layer.parameter_bytes - layer.frozen_bytes for layer in (*lead.layers, *self.work.outside_layers))
+        size = trainable_bytes((*lead.layers, *self.work.outside_layers))
         return _duration(self._plain_stages(1 / lead.replicas)) + self.link(2 * size * (1 - 1 / lead.replicas))
 
     def gpu_time_saved(self, cured: Workload) -> float:
@@ -94,7 +96,7 @@ class Speed:
         return self.one_gpu() / self.data_parallel()
 
     def gain_range(self) -> tuple[float, float]:
-        gains = [self.under(conditions).gain() for conditions in (UNFAVOURABLE, AS_MEASURED, FAVOURABLE)]
+        gains = [self.under(conditions).gain() for conditions in WORST_TO_BEST]
         most = self.work.lead.replicas
         return min(*gains, most) / _LEEWAY, min(max(gains) * _LEEWAY, float(most))
 
@@ -227,7 +229,11 @@ def _backward_products(layers: Sequence[Layer]) -> Iterator[Layer]:
     behind_a_learner = False
     for layer in sorted(layers, key=lambda layer: layer.order or 0):
         learns = layer.parameter_bytes > layer.frozen_bytes
-        yield from [layer] * (learns + (behind_a_learner or (learns and layer.cells > 0)))
+        if learns:
+            yield layer
+        # A recurrent layer's input includes its own earlier state.
+        if behind_a_learner or (learns and layer.cells):
+            yield layer
         behind_a_learner |= learns
 
 
@@ -249,10 +255,7 @@ def misses_work(run: Run, speed: Speed) -> bool:
     return not speed.work.is_counted or (not run.shares_one_card and recorded > 2 * speed.data_parallel() + 0.01)
 
 
-def speed_up(run: Run) -> tuple[float, float] | None:
+def speed_up(run: Run, speed: Speed) -> tuple[float, float]:
     """The estimated range of the job's speed-up over one GPU, leaving out the wait for data."""
-    speed = speed_of(run, list(usages(run)))
-    if speed is None:
-        return None
     low, high = speed.gain_range()
     return low, max(high, float(speed.work.lead.replicas)) if misses_work(run, speed) else high

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dpdoctor.analysis.room import ran_out
 from dpdoctor.analysis.timeline import NEVER, Blocks, freed_by
 from dpdoctor.analysis.usage import is_trained, site_of_call
 from dpdoctor.record.basics import Site
+from dpdoctor.record.run import died_of_memory
 from dpdoctor.record.trace import Trace
 
 _IN_A_PASS = ("scatter", "replicate", "apply", "gather", "forward", "buckets")
@@ -51,7 +51,7 @@ def unused_graphs(trace: Trace) -> list[UnusedGraphs]:
     def was_never_to_be_used(graphs: UnusedGraphs) -> bool:
         """In a step that ended early, the backward pass may have been about to come."""
         looks_like_validation = graphs.training is False or bool(trained and graphs.site not in trained)
-        return graphs.call in earlier or (looks_like_validation and (passes[graphs.site] > 1 or ran_out(trace)))
+        return graphs.call in earlier or (looks_like_validation and (passes[graphs.site] > 1 or died_of_memory(trace)))
 
     return list(filter(was_never_to_be_used, found))
 

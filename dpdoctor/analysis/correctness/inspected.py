@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +10,6 @@ from functools import cached_property
 from dpdoctor.record.passes import Failure, Pass, SplitTensor
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Loader, Trace, Wrapper
-
-_DEVICE_ERROR = re.compile(
-    r"same device|different (GPUs|devices)|on (a|two) different device|device \d+ does not equal"
-    r"|torch\.cuda\.\w+Tensor\) .* should be the same|and weight type \(torch\.cuda|not at the same device"
-)
 
 
 @dataclass
@@ -44,11 +38,16 @@ class Inspected:
             return None
         return failure if failure.type == error.type or f"Caught {failure.type} " in error.message else None
 
+    @property
+    def scattered(self) -> list[SplitTensor]:
+        """The tensors of which the replicas got pieces."""
+        return [tensor for tensor in self.seen.tensors if tensor.chunks]
+
     @cached_property
     def batch(self) -> SplitTensor | None:
         """The argument that best stands for the batch."""
-        tensors = [tensor for tensor in self.seen.tensors if tensor.chunks]
-        votes = Counter(self.rows(tensor) for tensor in tensors if not _is_square(tensor) and not tensor.reused)
+        tensors = self.scattered
+        votes = Counter(self.rows(tensor) for tensor in tensors if not is_square(tensor) and not tensor.reused)
         fetched = self.loader.batch_size if self.loader else None
         # Two RNN states outnumber their input, but a loader knows its batch, and states have it second.
         second = {size for tensor in tensors if len(tensor.shape.sizes) == 3 for size in tensor.shape.sizes[1:2]}
@@ -56,7 +55,7 @@ class Inspected:
 
         def rank(tensor: SplitTensor) -> tuple[bool, bool, int]:
             rows = self.rows(tensor)
-            return rows == fetched, rows == first and rows in second and not _is_square(tensor), votes[rows]
+            return rows == fetched, rows == first and rows in second and not is_square(tensor), votes[rows]
 
         return max(tensors, key=rank, default=None)
 
@@ -80,27 +79,5 @@ def inspected(run: Run) -> Iterator[Inspected]:
     return iter(sorted(found, key=lambda each: each.crash is None))
 
 
-def is_device_error(message: str) -> bool:
-    return _DEVICE_ERROR.search(message) is not None
-
-
-def gpus_named(message: str) -> set[int]:
-    found = re.findall(r"cuda:(\d+)|device (\d+) does not equal (\d+)", message)
-    return {int(number) for numbers in found for number in numbers if number}
-
-
-def sizes_named(message: str) -> list[int]:
-    """The numbers in an error that may be sizes."""
-    without_places = re.sub(
-        r"(dimension|dim|cuda:|mat|batch|number|tensor|argument #?|hidden\[)\s?\d+|\d+-?[Dd]\b", "", message
-    )
-    return [int(number) for number in re.findall(r"\d+", without_places)]
-
-
-def under_trainer(trace: Trace) -> bool:
-    """Hugging Face's Trainer builds the wrapper and the loaders, so a cure must go through it."""
-    return "transformers" in trace.frameworks
-
-
-def _is_square(tensor: SplitTensor) -> bool:
+def is_square(tensor: SplitTensor) -> bool:
     return len(tensor.shape.sizes) == 2 and len(set(tensor.shape.sizes)) == 1

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from dpdoctor.analysis import names
-from dpdoctor.analysis.usage import Usage, is_trained, under_trainer, usages
+from dpdoctor.analysis.advice.ddp_code import ddp_code
+from dpdoctor.analysis.advice.names import construction, wrapper_name
+from dpdoctor.analysis.advice.statements import calls_in, statement_at, statement_or_head_at, unparsed
+from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Layer, Loader
 
@@ -17,7 +19,7 @@ def _wrapped(built: ast.Call) -> ast.expr | None:
 
 def _construction(run: Run, usage: Usage) -> tuple[ast.Call, ast.expr] | None:
     """The wrapper's constructor and its module, where the script itself built one."""
-    built = names.construction(run, usage) if usage.wrapper.kind == "DataParallel" else None
+    built = construction(run, usage) if usage.wrapper.kind == "DataParallel" else None
     module = _wrapped(built) if built else None
     return (built, module) if built and module else None
 
@@ -27,10 +29,10 @@ def _moved(usage: Usage) -> str:
 
 
 def one_gpu_code(run: Run, usage: Usage) -> str:
-    found, statement = _construction(run, usage), names.statement_at(run, usage.wrapper.site)
+    found, statement = _construction(run, usage), statement_at(run, usage.wrapper.site)
     if found is None or statement is None:
         return f"# Show the script one GPU: run it with CUDA_VISIBLE_DEVICES={usage.home}."
-    built = next(call for call in names.calls_in(statement) if ast.dump(call) == ast.dump(found[0]))
+    built = next(call for call in calls_in(statement) if ast.dump(call) == ast.dump(found[0]))
     options = {"device_ids": [usage.home], **({"dim": usage.wrapper.dim} if usage.wrapper.dim else {})}
     if usage.wrapper.output_device not in (None, usage.home):
         return f"# Give the wrapper device_ids=[{usage.home}], and keep the targets on that GPU too."
@@ -39,29 +41,12 @@ def one_gpu_code(run: Run, usage: Usage) -> str:
     return f"# One device: no splitting, and checkpoints keep their keys.\n{ast.unparse(statement)}"
 
 
-def ddp_code(run: Run, usage: Usage) -> str:
-    if under_trainer(usage.trace):
-        return f"# Launch with torchrun --nproc-per-node {usage.replicas}: Trainer then uses DDP by itself."
-    ranks = usage.replicas
-    lines = [
-        f"# Launch with torchrun --nproc-per-node {ranks}, and give each rank 1/{ranks} of",
-        "# the batch (DistributedSampler), moved with .cuda().",
-        "import os",
-        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
-        'torch.distributed.init_process_group("nccl")',
-    ]
-    for trained in (other for other in usages(run) if other.trace is usage.trace and is_trained(other.typical)):
-        model, module = names.wrapper_name(run, trained), names.wrapped_module(run, trained)
-        lines.append(f"{model} = torch.nn.parallel.DistributedDataParallel({module}.cuda())")
-    return "\n".join(lines)
-
-
 def buffers_code(run: Run, usage: Usage) -> str:
     if under_trainer(usage.trace):
         return ddp_code(run, usage)
     return (
         "# After freezing, and after moving the model to its GPU:\n"
-        f"for part in {names.wrapper_name(run, usage)}.modules():\n"
+        f"for part in {wrapper_name(run, usage)}.modules():\n"
         "    for name, weight in list(part.named_parameters(recurse=False)):\n"
         "        if not weight.requires_grad:\n"
         "            delattr(part, name)\n"
@@ -71,24 +56,15 @@ def buffers_code(run: Run, usage: Usage) -> str:
 
 def loader_code(run: Run, loader: Loader, workers: int) -> str:
     options = {"num_workers": workers, "pin_memory": True, "persistent_workers": True}
-    statement = names.statement_at(run, loader.built_at) or _loop_header(run, loader)
-    built = next((call for call in names.calls_in(statement) if ast.unparse(call.func).endswith("DataLoader")), None)
+    statement = statement_or_head_at(run, loader.built_at)
+    built = next((call for call in calls_in(statement) if ast.unparse(call.func).endswith("DataLoader")), None)
     if built is None or statement is None:
         if any(map(under_trainer, run.processes)):
             return f"TrainingArguments(..., dataloader_num_workers={workers}, dataloader_pin_memory=True)"
         return f"DataLoader(..., num_workers={workers}, pin_memory=True)"
     built.keywords = [given for given in built.keywords if given.arg not in options]
     built.keywords += [ast.keyword(name, ast.Constant(value)) for name, value in options.items()]
-    return ast.unparse(statement).removesuffix("\n    pass")
-
-
-def _loop_header(run: Run, loader: Loader) -> ast.stmt | None:
-    """As in `for batch in DataLoader(...):`, which is no statement without a body."""
-    excerpt = run.excerpt(loader.built_at)
-    try:
-        return ast.parse(f"{excerpt.text}\n    pass").body[0] if excerpt else None
-    except (SyntaxError, ValueError):
-        return None
+    return unparsed(statement)
 
 
 def wrap_rest_code(run: Run, usage: Usage, left_out: Sequence[Layer], rest: Sequence[Layer]) -> str:
@@ -96,7 +72,7 @@ def wrap_rest_code(run: Run, usage: Usage, left_out: Sequence[Layer], rest: Sequ
     if found is None:
         return f"# This wrapper takes the whole model. DDP sends no weights.\n{ddp_code(run, usage)}"
     built, module = found
-    model = names.wrapper_name(run, usage)
+    model = wrapper_name(run, usage)
     options = [*built.args[1:], *(given for given in built.keywords if given.arg != "module")]
     template = ", ".join([f"{ast.unparse(built.func)}(\0", *map(ast.unparse, options)]) + ")"
     lines = ["# In place of wrapping the whole model (checkpoint keys change):"]

@@ -10,7 +10,16 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from dpdoctor.analysis import names
+from dpdoctor.analysis.advice.names import devices_argument, dim_argument, wrapper_call, wrapper_name
+from dpdoctor.analysis.advice.statements import (
+    assigned,
+    calls_in,
+    lines_reading,
+    names_bound,
+    names_read,
+    statement_at,
+    without_moves,
+)
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
@@ -101,10 +110,10 @@ def loss_inside_code(run: Run, usage: Usage, output: Transfer, loss_sites: list[
     rewrite, body = _Rewrite(call), []
     for statement in map(copy.deepcopy, statements):
         assert isinstance(statement, ast.Assign | ast.AugAssign)
-        statement.value = rewrite.visit(names.without_moves(statement.value))
-        rewrite.local |= names.names_bound(statement)
+        statement.value = rewrite.visit(without_moves(statement.value))
+        rewrite.local |= names_bound(statement)
         body.append(statement)
-    loss, wrapper = names.assigned(statements[-1]), ast.unparse(call.func).removesuffix(".forward")
+    loss, wrapper = assigned(statements[-1]), ast.unparse(call.func).removesuffix(".forward")
     owner = "self." if wrapper.startswith("self.") else ""
     name = owner + re.sub(r"\W+", "_", wrapper.removeprefix("self.")).strip("_") + "_with_loss"
     invocation = f"{name}({', '.join(rewrite.parameters)})"
@@ -122,8 +131,7 @@ def loss_inside_code(run: Run, usage: Usage, output: Transfer, loss_sites: list[
     stored = [f"self.{helper} = {helper}" for helper in rewrite.helpers.values()]
     stored += [f'self.register_buffer("{buffer}", {buffer})' for buffer in rewrite.buffers.values()]
     given = rewrite.helpers | rewrite.buffers
-    is_default = usage.wrapper.devices == [gpu.index for gpu in usage.trace.gpus]
-    options = "" if is_default else f", {wrapper}.device_ids"
+    options = devices_argument(usage, wrapper)
     if output.device != usage.home:
         options += f", output_device={output.device}"
     return _TEMPLATE.format(
@@ -134,7 +142,7 @@ def loss_inside_code(run: Run, usage: Usage, output: Transfer, loss_sites: list[
         name=name,
         wrapper=wrapper,
         passed="".join(f", {expression}" for expression in given) + (f").cuda({usage.home}" if given else ""),
-        options=options + (f", dim={dim}" if dim else ""),
+        options=options + dim_argument(usage),
         use="\n".join([*use, *_caveats(run, usage, output, statements)]),
     )
 
@@ -148,7 +156,7 @@ def _count(usage: Usage, output: Transfer, body: list[ast.Assign | ast.AugAssign
             return ast.unparse(last.right) if is_counted else None
         if "Div" not in output.loss_ops:
             return None
-    calls = [call for statement in body for call in names.calls_in(statement)]
+    calls = [call for statement in body for call in calls_in(statement)]
     (forward, *_) = (call for call in calls if ast.unparse(call.func) == "self.net")
     losses = [
         call for call in calls if call is not forward and len(call.args) > 1 and _LOSS.search(ast.unparse(call.func))
@@ -185,10 +193,10 @@ def _batch_argument(usage: Usage, forward: ast.Call) -> str:
 
 def _caveats(run: Run, usage: Usage, output: Transfer, statements: list[ast.stmt]) -> Iterator[str]:
     moved = {ast.dump(statement) for statement in statements}
-    gone = set().union(*map(names.names_bound, statements[:-1])) - names.names_bound(statements[-1])
+    gone = set().union(*map(names_bound, statements[:-1])) - names_bound(statements[-1])
     site = usage.typical.site
-    for line in names.lines_reading(run, site, gone):
-        statement = site and names.statement_at(run, Site(site.file, line))
+    for line in lines_reading(run, site, gone):
+        statement = site and statement_at(run, Site(site.file, line))
         if statement and ast.dump(statement) not in moved:
             yield f"# Line {line} reads the outputs too: move that work inside, and return its result."
     if output.loss_reduction == "sum" and "Div" in output.loss_ops and not isinstance(statements[-1].value, ast.BinOp):  # type: ignore[attr-defined]
@@ -199,29 +207,25 @@ def _caveats(run: Run, usage: Usage, output: Transfer, statements: list[ast.stmt
 
 def _loss_statements(run: Run, usage: Usage, loss_sites: list[Site]) -> tuple[ast.Call, list[ast.stmt]]:
     """The statements from the wrapper's call to the loss, or a general pair if they cannot be followed."""
-    call, first = names.wrapper_call(run, usage), names.statement_at(run, usage.typical.site)
+    call, first = wrapper_call(run, usage), statement_at(run, usage.typical.site)
     first = _as_assignment(first)
     if call is not None and isinstance(first, ast.Assign) and usage.typical.site is not None:
-        chain, derived = [first], names.names_bound(first)
+        chain, derived = [first], names_bound(first)
         file, line = usage.typical.site
         for site in sorted(site for site in loss_sites if site.file == file and site.line > line):
-            statement = names.statement_at(run, site)
+            statement = statement_at(run, site)
             # In `(loss * scale).backward()` the loss is complete already.
             if isinstance(statement, ast.Return) or (len(chain) == 1 and _is_only_the_call(first, call)):
                 statement = _as_assignment(statement)
             repeats = statement is not None and ast.dump(statement) == ast.dump(chain[-1])
-            if (
-                isinstance(statement, ast.Assign | ast.AugAssign)
-                and names.names_read(statement) & derived
-                and not repeats
-            ):
+            if isinstance(statement, ast.Assign | ast.AugAssign) and names_read(statement) & derived and not repeats:
                 chain.append(statement)  # type: ignore[arg-type]
-                derived |= names.names_bound(statement)
+                derived |= names_bound(statement)
         needed = _leading_to_backward(run, usage, list(chain))
         if needed and needed[0] is first and (len(needed) > 1 or not _is_only_the_call(first, call)):
             return call, needed
-    general = ast.parse(f"outputs = {names.wrapper_name(run, usage)}(inputs)\nloss = criterion(outputs, targets)").body
-    return names.calls_in(general[0])[0], general
+    general = ast.parse(f"outputs = {wrapper_name(run, usage)}(inputs)\nloss = criterion(outputs, targets)").body
+    return calls_in(general[0])[0], general
 
 
 def _is_only_the_call(statement: ast.Assign, call: ast.Call) -> bool:
@@ -241,13 +245,13 @@ def _as_assignment(statement: ast.stmt | None) -> ast.stmt | None:
 
 def _leading_to_backward(run: Run, usage: Usage, chain: list[ast.stmt]) -> list[ast.stmt]:
     """Metrics are computed from the outputs too, but the loss does not depend on them."""
-    backward = [names.statement_at(run, span.site) for span in usage.spans("loss-backward", usage.typical)]
-    wanted = set().union(*(names.names_read(statement) for statement in backward if statement))
-    if not any(wanted & names.names_bound(statement) for statement in chain):
-        wanted = names.names_bound(chain[-1])
+    backward = [statement_at(run, span.site) for span in usage.spans("loss-backward", usage.typical)]
+    wanted = set().union(*(names_read(statement) for statement in backward if statement))
+    if not any(wanted & names_bound(statement) for statement in chain):
+        wanted = names_bound(chain[-1])
     needed: list[ast.stmt] = []
     for statement in reversed(chain):
-        if names.names_bound(statement) & wanted:
+        if names_bound(statement) & wanted:
             needed.insert(0, statement)
-            wanted |= names.names_read(statement)
+            wanted |= names_read(statement)
     return needed

@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from dpdoctor.analysis import speed
-from dpdoctor.analysis.cures import largest_shard
+from dpdoctor.analysis.endings import ran
+from dpdoctor.analysis.layers import trainable_bytes
+from dpdoctor.analysis.memory.ddp_port import moved_into_buckets
+from dpdoctor.analysis.memory.optimizers import is_optimizers, largest_shard, with_most_state
 from dpdoctor.analysis.phases import steady_steps
-from dpdoctor.analysis.timeline import Blocks, Timeline, freed_by, scaled
+from dpdoctor.analysis.speed.estimate import WORST_TO_BEST, misses_work, speed_of, speed_up
+from dpdoctor.analysis.timeline import Blocks, Timeline, scaled
 from dpdoctor.analysis.usage import usages
 from dpdoctor.record.results import Arm, Comparison
 from dpdoctor.record.run import Run
 
 BUCKET_VIEW = "gradient_as_bucket_view"
 ZERO = "ZeroRedundancyOptimizer"
-
-
-def ran(run: Run) -> bool:
-    return run.script.ending in ("finished", "stopped") and run.highest_peak > 0
 
 
 def samples_per_step(run: Run) -> int | None:
@@ -68,7 +67,7 @@ def _moved_bytes(run: Run) -> int:
     ranks = [trace for trace in run.processes if trace.rank is not None]
     if ranks:
         wrappers = [wrapper for wrapper in ranks[0].wrappers if wrapper.kind == "DistributedDataParallel"]
-        gradients = sum(layer.parameter_bytes - layer.frozen_bytes for w in wrappers for layer in w.layers)
+        gradients = sum(trainable_bytes(wrapper.layers) for wrapper in wrappers)
         # A ring sends every part round twice: once to sum it, and once to share the sum.
         return 2 * (len(ranks) - 1) * gradients
     trace = run.processes[0]
@@ -79,31 +78,24 @@ def _moved_bytes(run: Run) -> int:
 
 
 def _estimated_speed_ups(dp: Run) -> Mapping[str, list[float]]:
-    model, as_written = speed.speed_of(dp, list(usages(dp))), speed.speed_up(dp)
-    if model is None or as_written is None:
+    speed = speed_of(dp, list(usages(dp)))
+    if speed is None:
         return {}
-    conditions = (speed.UNFAVOURABLE, speed.AS_MEASURED, speed.FAVOURABLE)
-    gains = [model.under(each).one_gpu() / model.under(each).ddp() for each in conditions]
-    most = float(model.work.lead.replicas)
-    high = most if speed.misses_work(dp, model) else min(max(gains), most)
-    return {"single": [1.0, 1.0], "dp": list(as_written), "ddp": [min(*gains, high), high]}
+    gains = [speed.under(each).one_gpu() / speed.under(each).ddp() for each in WORST_TO_BEST]
+    most = float(speed.work.lead.replicas)
+    high = most if misses_work(dp, speed) else min(max(gains), most)
+    return {"single": [1.0, 1.0], "dp": list(speed_up(dp, speed)), "ddp": [min(*gains, high), high]}
 
 
 def _ddp_options(run: Run) -> dict[str, int]:
     timeline = Timeline(run)
+    shard = largest_shard(with_most_state(run.processes[0]), len(run.processes))
 
     def bucket_view(blocks: Blocks) -> Blocks:
-        # A gradient is copied into its bucket as soon as it is made.
-        return freed_by(
-            blocks, (blocks["category"] == "gradient") & (blocks["phase"] == "backward"), blocks["born"] + 1.5
-        )
-
-    options = {BUCKET_VIEW: max(timeline.peaks(bucket_view))}
-    stateful = [optimizer for optimizer in run.processes[0].optimizers if optimizer.state_bytes]
-    largest = max(stateful, key=lambda optimizer: optimizer.state_bytes, default=None)
-    shard = largest_shard(largest.parameter_sizes, len(run.processes)) if largest else 1.0
+        return moved_into_buckets(blocks, (blocks["category"] == "gradient") & (blocks["phase"] == "backward"))
 
     def zero(blocks: Blocks) -> Blocks:
-        return scaled(blocks, blocks["category"].isin(["optimizer-state", "optimizer-temporary"]), shard)
+        return scaled(blocks, is_optimizers(blocks), shard)
 
-    return options | {ZERO: max(timeline.peaks(zero)), "both": max(timeline.peaks(zero, bucket_view))}
+    options = {BUCKET_VIEW: [bucket_view], ZERO: [zero], "both": [zero, bucket_view]}
+    return {option: max(timeline.peaks(*changes)) for option, changes in options.items()}

@@ -9,12 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from dpdoctor.analysis import batch
+from dpdoctor.analysis.endings import is_cut_short
+from dpdoctor.analysis.layers import weight_bytes
+from dpdoctor.analysis.memory.chunks import is_lasting_workspace, per_batch, per_chunk
+from dpdoctor.analysis.memory.optimizers import state_bytes
 from dpdoctor.analysis.timeline import Blocks, Timeline, joined
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.run import Device
-from dpdoctor.record.trace import Trace, Transfer
+from dpdoctor.record.trace import Transfer
 
+# Of a GPU's room: the allocator reserves more than the peak.
+SAFELY_FULL = 0.9
 # A backward pass adds about this much to what the forward pass saved.
 _BACKWARD_MARGIN = 1.05
 
@@ -24,24 +29,6 @@ def room_on(device: Device) -> int:
     if device.limit_bytes is not None:
         return device.limit_bytes
     return max(1, device.total_bytes - (device.other_programs_bytes or 0) - (device.context_bytes or 0))
-
-
-def ran_out(trace: Trace) -> bool:
-    return bool(trace.out_of_memory and trace.error and "out of memory" in trace.error.message)
-
-
-def is_cut_short(trace: Trace) -> bool:
-    """Memory ran out before the second backward pass, in which the optimizer's state meets the activations."""
-    return ran_out(trace) and len({span.step for span in trace.spans if span.phase == "backward"}) < 2
-
-
-def state_bytes(trace: Trace) -> int:
-    """The optimizers' state; for one that has not stepped yet, the least that its kind keeps."""
-    return sum(
-        found.state_bytes if found.steps else sum(found.parameter_sizes) * (2 if "Adam" in found.type else 0)
-        for found in trace.optimizers
-        if found.steps or ran_out(trace)
-    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +48,7 @@ class Demand:
         return int(((room - self.fixed[growing]) / self.per_row[growing]).min(initial=1 << 30))
 
 
-def demand_of(blocks: Blocks) -> Demand:
+def _demand_of(blocks: Blocks) -> Demand:
     """`blocks` has a column `per_row`, beside `size` for the fixed part."""
     blocks = blocks[blocks["born"] < blocks["died"]]
     order = np.argsort(np.concatenate([blocks["died"], blocks["born"]]), kind="stable")
@@ -69,8 +56,8 @@ def demand_of(blocks: Blocks) -> Demand:
     return Demand(fixed, per_row)
 
 
-def by_row(blocks: Blocks, rows: int) -> Blocks:
-    return blocks.assign(per_row=blocks["size"] / rows, size=0.0)
+def peak_of(blocks: Blocks) -> float:
+    return _demand_of(blocks.assign(per_row=0.0)).peak(0)
 
 
 class Demands:
@@ -79,7 +66,7 @@ class Demands:
     def __init__(self, timeline: Timeline, usage: Usage, split: Transfer) -> None:
         self._usage, self._rows = usage, split.chunks
         blocks = timeline.blocks[usage.rows(timeline.blocks)].assign(per_row=0.0)
-        whole, chunked = batch.per_batch(blocks), batch.per_chunk(blocks, usage.trace)
+        whole, chunked = per_batch(blocks), per_chunk(blocks, usage.trace)
         self._whole, self._chunked, self._fixed = blocks[whole], blocks[chunked], blocks[~(whole | chunked)]
 
     def on(self, device: int, is_first: bool, batch_share: float = 1.0) -> Demand:
@@ -87,19 +74,20 @@ class Demands:
         whole = self._whole[self._whole["device"] == device]
         whole = whole.assign(size=whole["size"] * batch_share)
         if is_cut_short(self._usage.trace):
-            return self._from_forward(is_first, demand_of(whole).peak(0))
+            return self._from_forward(is_first, peak_of(whole))
         model = list(self._rows)[0 if is_first else 1]
-        return demand_of(joined(whole, self._fixed[self._fixed["device"] == model], self._by_row(model)))
+        return _demand_of(joined(whole, self._fixed[self._fixed["device"] == model], self._by_row(model)))
 
     def _by_row(self, device: int) -> Blocks:
-        return by_row(self._chunked[self._chunked["device"] == device], self._rows[device])
+        blocks = self._chunked[self._chunked["device"] == device]
+        return blocks.assign(per_row=blocks["size"] / self._rows[device], size=0.0)
 
     def _from_forward(self, is_first: bool, whole: float) -> Demand:
         """The replica that got furthest shows what a row costs; the weights give the rest."""
         usage = self._usage
-        per_row = max(demand_of(self._by_row(device)).peak(1) for device in self._rows) * _BACKWARD_MARGIN
-        workspaces = self._fixed[batch.is_lasting_workspace(self._fixed)].groupby("device")["size"].sum()
-        held = sum(layer.parameter_bytes for layer in usage.wrapper.layers) + max(workspaces, default=0) + whole
+        per_row = max(_demand_of(self._by_row(device)).peak(1) for device in self._rows) * _BACKWARD_MARGIN
+        workspaces = self._fixed[is_lasting_workspace(self._fixed)].groupby("device")["size"].sum()
+        held = weight_bytes(usage.wrapper.layers) + max(workspaces, default=0) + whole
         held += state_bytes(usage.trace) if is_first else 0
         gradients = usage.trainable_bytes * (2 if is_first else 1) * usage.typical.with_gradients
         return Demand(np.array([held, held + gradients], dtype=float), np.array([per_row, 0.0]))

@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from dpdoctor.analysis.usage import Usage, is_trained, shares
+from dpdoctor.analysis.batch import rows_of, shares
+from dpdoctor.analysis.layers import weight_bytes
+from dpdoctor.analysis.usage import Usage, is_trained
 from dpdoctor.record.trace import Block, Call, Layer, Transfer
 
 _GRADIENTS = ("gradient", "replica-gradient")
@@ -51,7 +53,7 @@ class Pass:
     @property
     def reduced_bytes(self) -> int:
         """Frozen parameters too."""
-        return sum(layer.parameter_bytes for layer in self.layers) if self.trained else 0
+        return weight_bytes(self.layers) if self.trained else 0
 
     @property
     def copies(self) -> list[float]:
@@ -153,7 +155,7 @@ def _steady_calls(all_usages: Sequence[Usage]) -> list[tuple[Usage, Call]]:
 
 
 def _rows(call: Call) -> int:
-    return sum(call.inputs[0].chunks.values()) if call.inputs else 0
+    return rows_of(call.inputs[0]) if call.inputs else 0
 
 
 def _ops(blocks: Iterable[Block]) -> Ops:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from dpdoctor.analysis.batch import torch_chunks
-from dpdoctor.analysis.inspected import Inspected, is_device_error, sizes_named
+from dpdoctor.analysis.correctness.error_messages import is_device_error, sizes_named
+from dpdoctor.analysis.correctness.inspected import Inspected, is_square
 from dpdoctor.record.basics import Shape
 from dpdoctor.record.passes import Result, SequenceLayer, SplitTensor, WholeArgument
 
@@ -29,7 +30,7 @@ class Unsplit(NamedTuple):
 def starved_replica(each: Inspected) -> Literal["none", "one"] | None:
     """How many samples the replica had, where having so few is what made the pass fail."""
     crash, chunks = each.crash, each.chunks
-    others = [tensor for tensor in each.seen.tensors if tensor.chunks and each.rows(tensor) != sum(chunks)]
+    others = [tensor for tensor in each.scattered if each.rows(tensor) != sum(chunks)]
     if crash is None or not chunks or not all(_is_one_for_each_gpu(each, tensor) for tensor in others):
         return None
     if crash.phase == "apply" and crash.replicas and min(crash.replicas) >= len(chunks):
@@ -50,7 +51,7 @@ def starved_replica(each: Inspected) -> Literal["none", "one"] | None:
 def cut_along_time(each: Inspected) -> tuple[SplitTensor, SequenceLayer] | None:
     """A layer whose time axis has a replica's share of the rows, while its batch axis has what nobody split."""
     layers, dim = each.seen.sequence_layers, each.seen.dim
-    tensors = [tensor for tensor in each.seen.tensors if tensor.chunks]
+    tensors = each.scattered
     if not layers or dim not in (0, 1) or any(layer.batch == t.chunks[0] for layer in layers for t in tensors):
         return None
     layer = layers[0]
@@ -85,7 +86,7 @@ def cut_tensor(each: Inspected) -> Cut | None:
         return Cut(scalar, "scalar") if scalar and "dimension" in crash.message else None
     if batch is None or cut_along_time(each) or _list_of_samples(each):
         return None
-    tensors = [tensor for tensor in each.seen.tensors if tensor.chunks]
+    tensors = each.scattered
     fewest = min(tensors, key=lambda tensor: len(torch_chunks(each.rows(tensor), each.seen.gpus or 1)))
     for tensor in tensors:
         if sum(tensor.chunks) < each.rows(tensor) and (tensor is batch or not _is_one_for_each_gpu(each, tensor)):
@@ -106,7 +107,7 @@ def _is_one_for_each_gpu(each: Inspected, tensor: SplitTensor) -> bool:
 
 def _kind(each: Inspected, tensor: SplitTensor) -> Literal["state", "pairwise", "other"]:
     sizes, batch = tensor.shape.sizes, each.batch
-    if len(sizes) == 2 and sizes[0] == sizes[1]:
+    if is_square(tensor):
         return "pairwise"
     is_state = batch and each.seen.dim == 0 and len(sizes) == 3 and sizes[0] != sizes[1] == each.rows(batch)
     return "state" if is_state else "other"
@@ -165,7 +166,7 @@ def _list_of_samples(each: Inspected) -> bool:
 def _list_went_wrong(each: Inspected, argument: WholeArgument) -> bool:
     length = argument.length or 0
     inside = [tensor for tensor in each.seen.tensors if tensor.path.startswith(f"{argument.path}[")]
-    outside = [tensor for tensor in each.seen.tensors if tensor not in inside and tensor.chunks]
+    outside = [tensor for tensor in each.scattered if tensor not in inside]
     batch = next((tensor for tensor in outside if each.rows(tensor) == length), None)
     if batch is not None:
         return argument.read_from_start or _all_return(each, length, batch) or _crash_compares(each, length, batch)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from dpdoctor.analysis.devices import blocks_at_peak
+from dpdoctor.analysis.devices import blocks_at_peak, by_category, highest
+from dpdoctor.analysis.endings import ended_well, obstacle_of, out_of_memory_site
 from dpdoctor.errors import ExitCode
 from dpdoctor.record.results import Breach, Judgement
 from dpdoctor.record.run import Device, Run
@@ -17,7 +17,8 @@ _GAP_THAT_NEVER_FAILS = 64 * MIB
 _MOST_GUESSED = 0.05
 _FAILS = ExitCode.GATE_FAILED
 
-Place = tuple[str, str | None, int | None]
+# What lies behind a breach, with its file and line.
+_Cause = tuple[str, str | None, int | None]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def judge(run: Run, limits: Limits, baseline: Run | None) -> Judgement:
     breaches += _no_verdict_possible(run, limits)
     if breaches:
         return Judgement(run, breaches, {})
-    top = max(run.devices, key=lambda device: device.peak_allocated_bytes)
+    top = highest(run)
     breaches = [*_imbalance(run, top, limits), *_findings(run, limits)]
     balance = "one GPU" if run.imbalance is None else f"{run.imbalance:.2f}, limit {limits.max_imbalance:g}"
     if (run.imbalance or 0) > limits.max_imbalance:
@@ -60,7 +61,7 @@ def _unlike_baseline(run: Run, baseline: Run) -> Iterator[Breach]:
 
     then, now = set_up(baseline), set_up(run)
     unlike = [f"{key} {then[key]} then, {now[key]} now" for key in now if then[key] != now[key] and run.devices]
-    if not baseline.steps or baseline.script.ending not in ("finished", "stopped"):
+    if not baseline.steps or not ended_well(baseline):
         unlike.append("its script did not train")
     if unlike:
         message = f"The baseline is from another set-up: {'; '.join(unlike)}."
@@ -69,7 +70,7 @@ def _unlike_baseline(run: Run, baseline: Run) -> Iterator[Breach]:
 
 def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
     script = run.script
-    obstacle = next((trace.obstacle for trace in run.processes if trace.obstacle), None)
+    obstacle = obstacle_of(run)
     if script.ending == "interrupted":
         yield Breach("script", ExitCode.INTERRUPTED, "The run was interrupted.")
     elif script.error is not None or script.ending in ("failed", "timed-out"):
@@ -82,7 +83,7 @@ def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
     elif script.ending == "obstructed" and obstacle is not None:
         yield Breach("script", ExitCode.NOT_MEASURED, obstacle.message, "", obstacle.file, obstacle.line)
     elif run.met_out_of_memory:
-        site = next((trace.out_of_memory.site for trace in run.processes if trace.out_of_memory), None)
+        site = out_of_memory_site(run)
         cause = "The peak is only that of what fitted."
         yield Breach("script", _FAILS, "The script ran out of memory and went on.", cause, *(site or (None, None)))
     elif not run.highest_peak or not run.steps:
@@ -164,7 +165,7 @@ def _growth(run: Run, baseline: Run, limits: Limits) -> Iterator[Breach]:
         yield Breach("max-growth", _FAILS, message, *_excess(now, [then], "than in the baseline"))
 
 
-def _cause(run: Run, top: Device, others: list[Device]) -> Place:
+def _cause(run: Run, top: Device, others: list[Device]) -> _Cause:
     cures = [finding for finding in run.findings if finding.kind == "memory" and finding.saves_bytes]
     if not cures:
         return _excess(top, others, "than the others" if others else "")
@@ -172,11 +173,9 @@ def _cause(run: Run, top: Device, others: list[Device]) -> Place:
     return f"{best.rule}: its cure frees {format_size(best.saves_bytes or 0)}.", best.file, best.line
 
 
-def _excess(device: Device, references: list[Device], against: str) -> Place:
+def _excess(device: Device, references: list[Device], against: str) -> _Cause:
     """By category, since an edit moves the lines."""
-    excess: Counter[str] = Counter()
-    for row in device.at_peak:
-        excess[row.category] += row.bytes
+    excess = by_category(device)
     for reference in references:
         for row in reference.at_peak:
             excess[row.category] -= row.bytes // len(references)

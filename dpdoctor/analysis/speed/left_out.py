@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dpdoctor.analysis.timeline import NEVER, Blocks, Change, freed_by, scaled
-from dpdoctor.analysis.usage import Usage, shares
-from dpdoctor.analysis.workload import Pass, Workload
+from dpdoctor.analysis.batch import shares
+from dpdoctor.analysis.layers import frozen_bytes, weight_bytes
+from dpdoctor.analysis.memory.chunks import is_lasting_workspace
+from dpdoctor.analysis.speed.workload import Pass, Workload
+from dpdoctor.analysis.timeline import Blocks, Change, freed_by, scaled
+from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.trace import Layer
 from dpdoctor.units import MIB
 
 _LEAST_BYTES = 8 * MIB
 # The rest must do this many times more arithmetic for each byte of weights, or it is no better worth splitting.
 _LEAST_CONTRAST = 8
-
-
-def weight_bytes(layers: Sequence[Layer]) -> int:
-    return sum(layer.parameter_bytes for layer in layers)
 
 
 def running_layers(usage: Usage) -> list[Layer]:
@@ -52,7 +51,7 @@ def _stands_apart(group: Sequence[Layer], rest: Sequence[Layer]) -> bool:
     if size < _LEAST_BYTES or not rest or any(layer.tied for layer in group):
         return False
     # Frozen weights have a rule of their own. Large activations would pile up on one GPU, which is a fault too.
-    if sum(layer.frozen_bytes for layer in group) > size / 2 or sum(layer.output_bytes for layer in group) > size / 2:
+    if frozen_bytes(group) > size / 2 or sum(layer.output_bytes for layer in group) > size / 2:
         return False
     ours, theirs = (sum(layer.flops for layer in part) / max(weight_bytes(part), 1) for part in (group, rest))
     return theirs >= _LEAST_CONTRAST * ours
@@ -102,7 +101,7 @@ def on_one_gpu(usage: Usage, group: Sequence[Layer]) -> Change:
         for span in (span for span in usage.trace.spans if span.phase == "reduce"):
             blocks = freed_by(blocks, weights & at_home & (blocks["born"] < span.start), span.start)
         # With no matrix product left to them, the other GPUs need no cuBLAS workspace either.
-        lasting = mine & (blocks["category"] == "workspace") & (blocks["died"] == NEVER)
+        lasting = mine & is_lasting_workspace(blocks)
         return blocks[at_home | ~(weights if multiplies else weights | lasting)]
 
     return change

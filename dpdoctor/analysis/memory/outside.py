@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from dpdoctor.analysis.batch import is_lasting_workspace
+from dpdoctor.analysis.layers import weight_bytes
+from dpdoctor.analysis.memory.chunks import is_lasting_workspace
 from dpdoctor.analysis.timeline import Blocks, Change, joined, scaled
 from dpdoctor.record.trace import DirectCall, Trace
 from dpdoctor.units import MIB
@@ -78,7 +79,7 @@ def _copies_of_weights(
     blocks: Blocks, work: Blocks, trace: Trace, call: DirectCall, devices: Sequence[int]
 ) -> list[Blocks]:
     """Every other GPU gets the weights, and as the backward pass ends all have gradients, the first twice."""
-    inside = sum(layer.parameter_bytes for wrapper in trace.wrappers for layer in wrapper.layers)
+    inside = sum(weight_bytes(wrapper.layers) for wrapper in trace.wrappers)
     weights = max(0, call.parameter_bytes - (inside if call.holds_wrapper else 0))
     row = work.iloc[:1].assign(size=float(weights), category="replica", phase="replicate", call=-1)
     parts = []

@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from dpdoctor.analysis.graphs import ends_of_passes, unused_graphs
-from dpdoctor.analysis.timeline import NEVER, Blocks
+from dpdoctor.analysis.memory.graphs import ends_of_passes, unused_graphs
+from dpdoctor.analysis.timeline import NEVER, Blocks, freed_by
 from dpdoctor.analysis.usage import site_of_call
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Trace
@@ -112,3 +112,8 @@ def kept_rows(blocks: Blocks, found: list[Pile]) -> pd.Series[float]:
     releases = {(pile.process, born): tick for pile in found for born, tick in pile.releases.items()}
     keys = zip(blocks["process"], blocks["born"], strict=True)
     return pd.Series([releases.get(key, np.nan) for key in keys], blocks.index, dtype=float)
+
+
+def without_piles(blocks: Blocks, found: list[Pile]) -> Blocks:
+    releases = kept_rows(blocks, found)
+    return freed_by(blocks, releases.notna(), releases)

@@ -1,4 +1,4 @@
-"""Words a correctness cure by changing the script's own statement. Nothing here decides a finding."""
+"""The statement that made an inspected pass: its names for the arguments, and edits to them."""
 
 from __future__ import annotations
 
@@ -6,54 +6,16 @@ import ast
 import re
 from collections.abc import Callable
 
-from dpdoctor.analysis.inspected import Inspected
-from dpdoctor.analysis.names import assigned, calls_in, is_move, statement_at, without_moves
-from dpdoctor.record.basics import Site
-from dpdoctor.record.run import Run
-from dpdoctor.record.trace import Wrapper
-
-
-def source_at(run: Run, site: Site | None) -> str | None:
-    """The statement on one line, or the head of the `for`, `if` or `with` that the line opens."""
-    statement = parsed_at(run, site)
-    return None if statement is None else unparsed(statement)
-
-
-def parsed_at(run: Run, site: Site | None) -> ast.stmt | None:
-    statement, excerpt = statement_at(run, site), run.excerpt(site)
-    if statement is not None or excerpt is None:
-        return statement
-    try:
-        return ast.parse(f"{excerpt.text}\n    pass").body[0]
-    except (SyntaxError, ValueError, RecursionError):
-        return None
-
-
-def unparsed(statement: ast.AST) -> str:
-    return ast.unparse(statement).removesuffix("\n    pass")
-
-
-def call_named(statement: ast.AST | None, word: str) -> ast.Call | None:
-    """The call whose function has `word` in its last name, in any case."""
-    return next((c for c in calls_in(statement) if word in ast.unparse(c.func).rpartition(".")[2].lower()), None)
-
-
-def with_keyword(run: Run, site: Site | None, word: str, name: str, value: str) -> str | None:
-    """The statement with one keyword set in the call that `word` finds, in place of any that it overrides."""
-    statement = parsed_at(run, site)
-    call = call_named(statement, word)
-    if statement is None or call is None:
-        return None
-    call.keywords = [keyword for keyword in call.keywords if keyword.arg != name]
-    call.keywords.append(ast.keyword(name, ast.Name(value)))
-    return unparsed(statement)
-
-
-def name_of(run: Run, wrapper: Wrapper | None) -> str:
-    """What the script calls a wrapper where it builds it."""
-    statement = statement_at(run, wrapper.site) if wrapper else None
-    is_built_here = call_named(statement, "parallel") or call_named(statement, "ddp")
-    return (is_built_here and assigned(statement)) or "model"
+from dpdoctor.analysis.advice.names import name_of
+from dpdoctor.analysis.advice.statements import (
+    call_named,
+    calls_in,
+    is_move,
+    statement_or_head_at,
+    unparsed,
+    without_moves,
+)
+from dpdoctor.analysis.correctness.inspected import Inspected
 
 
 class PassCode:
@@ -62,7 +24,7 @@ class PassCode:
     def __init__(self, each: Inspected) -> None:
         self._each = each
         self.wrapper = name_of(each.run, each.wrapper)
-        self.statement = parsed_at(each.run, each.seen.site)
+        self.statement = statement_or_head_at(each.run, each.seen.site)
         self.call = self._find_call()
         if self.call is not None and not calls_in(self.call.func):
             self.wrapper = ast.unparse(self.call.func).removesuffix(".forward")

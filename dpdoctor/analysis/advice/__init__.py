@@ -1,0 +1,1 @@
+"""Writes cures as code in the script's own names."""

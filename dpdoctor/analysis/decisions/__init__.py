@@ -1,0 +1,1 @@
+"""What `check`, `compare` and `fit` conclude from their runs."""

@@ -1,0 +1,79 @@
+"""What a run's figures rest on."""
+
+from __future__ import annotations
+
+from dpdoctor.analysis.endings import out_of_memory_site
+from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.record.run import Run
+from dpdoctor.reports.wording import place, place_of
+from dpdoctor.units import MIB, format_size
+
+
+def caveats(*runs: Run) -> list[str]:
+    """Each is said once."""
+    return list(dict.fromkeys(text for run in runs for text in _caveats(run)))
+
+
+def _caveats(run: Run) -> list[str]:
+    said = []
+    if run.backend == "simulated":
+        model = MODELS.get(run.setup.gpu_model)
+        if run.setup.reason:
+            said.append(f"Simulated because {run.setup.reason}.")
+        if model is not None and not model.checked_on_hardware:
+            said.append(f"Workspace sizes and kernel choices were checked on Hopper GPUs only, not on {model.name}.")
+        said += _guesses(run)
+        if not run.setup.write_guard and not run.setup.real_values:
+            said.append("Writes were allowed: any weights that the script saved are meaningless.")
+    spikes = [
+        device for device in run.devices if (device.benchmark_peak_bytes or 0) > device.peak_allocated_bytes + 32 * MIB
+    ]
+    if spikes:
+        spike = max(device.benchmark_peak_bytes or 0 for device in spikes)
+        about = "" if run.backend == "cuda" else " or more (estimated)"
+        said.append(
+            f"cudnn.benchmark's trials briefly raise the peak to {format_size(spike)}{about}. They shrink when memory "
+            "is short, so the figures above leave them out."
+        )
+    if run.met_out_of_memory and not run.ran_out_of_memory:
+        site = out_of_memory_site(run)
+        said.append(f"The script ran out of memory at {place_of(site)} and went on; the peaks are of what fitted.")
+    if run.steps == 0 and run.script.ending == "finished":
+        said.append("No training step was seen: the script made no backward pass and no optimizer step.")
+    if run.script.ending == "stopped" and run.processes[0].loaders and not _saw_validation(run):
+        advice = "" if run.setup.shorten else " --shorten 3 cuts each loader short, so that the script reaches it."
+        said.append(f"No validation was seen.{advice}")
+    waiting = [o for trace in run.processes for o in trace.optimizers if o.steps < 2 and o.parameter_sizes]
+    if waiting and run.script.ending == "stopped":
+        said.append(
+            f"{waiting[0].type} ({place_of(waiting[0].site)}) stepped fewer than twice, so its state may "
+            "be missing from the peak. Raise --steps."
+        )
+    if any(trace.ending == "running" for trace in run.processes if trace.steps or trace.rank is not None):
+        said.append("A process ended before it could save its record, so its figures end at its last saved step.")
+    if run.silenced:
+        said.append(f"Silenced: {', '.join(dict.fromkeys(finding.rule for finding in run.silenced))}.")
+    return said + run.notes
+
+
+def _saw_validation(run: Run) -> bool:
+    return any(trace.observations.validation_seen for trace in run.processes)
+
+
+def _guesses(run: Run) -> list[str]:
+    guesses = [guess for trace in run.processes for guess in trace.guesses]
+
+    def places(kind: str) -> str:
+        found = list(dict.fromkeys(place(*guess.site) for guess in guesses if guess.kind == kind and guess.site))
+        return ", ".join(found[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "") or "library code"
+
+    advice = "--values real computes them on the CPU."
+    texts = {
+        "shape": f"Made-up values decided a tensor's shape at {places('shape')}. They act like an untrained model's "
+        f"(balanced routing, say). {advice}",
+        "branch": f"Made-up values decided a branch at {places('branch')}. {advice}",
+        "number": "Losses and other numbers that the script read from the GPUs are made up.",
+        "compile": f"torch.compile ran eagerly at {places('compile')}; compiled code uses memory differently.",
+        "kernel": f"An op with no memory model ran at {places('kernel')}; only its results are counted.",
+    }
+    return [text for kind, text in texts.items() if any(guess.kind == kind for guess in guesses)]

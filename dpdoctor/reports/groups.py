@@ -1,0 +1,39 @@
+"""The groups of categories that bars and charts show."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from dpdoctor.record.run import Device
+
+
+class Group(NamedTuple):
+    name: str
+    glyph: str
+    colour: str
+    categories: tuple[str, ...]
+
+
+GROUPS = (
+    Group("weights", "█", "blue", ("parameter", "buffer", "replica")),
+    Group("gradients", "▓", "magenta", ("gradient", "replica-gradient", "reduce-temporary", "ddp-bucket")),
+    Group("optimizer", "▚", "red", ("optimizer-state", "optimizer-temporary")),
+    Group("inputs", "▞", "green", ("input",)),
+    Group("activations", "▒", "cyan", ("activation", "backward-temporary")),
+    Group("outputs, loss", "░", "yellow", ("gathered-output", "loss")),
+    Group("other", "·", "white", ()),
+)
+_PLACES = {category: place for place, group in enumerate(GROUPS) for category in group.categories}
+
+
+def group_place(category: str) -> int:
+    return _PLACES.get(category, len(GROUPS) - 1)
+
+
+def by_group(device: Device) -> Counter[int]:
+    """The bytes at its peak, by place in GROUPS."""
+    sizes: Counter[int] = Counter()
+    for row in device.at_peak:
+        sizes[group_place(row.category)] += row.bytes
+    return sizes
