@@ -72,7 +72,7 @@ class Result:
     @property
     def phases(self) -> pd.DataFrame:
         """A steady step."""
-        basis = "measured" if self.backend == "cuda" else "estimated"
+        basis = wording.time_basis_key(self._run)
         rows = [(phase.name, phase.seconds, phase.bytes, basis) for phase in self._run.phases]
         return pd.DataFrame(rows, columns=["name", "seconds", "bytes", "basis"]).astype({"bytes": "Int64"})
 

@@ -7,7 +7,7 @@ import io
 from collections.abc import Iterator
 
 from dpdoctor.record.run import Run
-from dpdoctor.reports import plain
+from dpdoctor.reports import plain, wording
 from dpdoctor.reports.text import visible
 
 COLUMNS = (
@@ -62,7 +62,7 @@ def _memory(run: Run) -> Iterator[_Row]:
 
 
 def _phases(run: Run) -> Iterator[_Row]:
-    basis = "estimated" if run.backend == "simulated" else "shared-card" if run.shares_one_card else "measured"
+    basis = wording.time_basis_key(run)
     for phase in run.phases:
         named: _Row = {"name": phase.name, "basis": basis}
         yield {**named, "section": "phase", "seconds": phase.seconds, "bytes": phase.bytes}

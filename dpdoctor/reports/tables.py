@@ -80,17 +80,17 @@ def holdings(run: Run, width: int) -> list[RenderableType]:
             format_size(row.bytes),
             *elsewhere(row),
             _short(wording.place(row.file, row.line), width - 56),
-            *[_shape(row)] * with_shapes,
+            *([_shape(row)] if with_shapes else []),
         ]
         for row in shown
     ]
     if rest := top.peak_allocated_bytes - sum(row.bytes for row in shown):
         rows.append(["all else", format_size(rest)])
     when = wording.peak_moment(top)
-    headers = ["", wording.gpu_label(run, top), *["others"] * bool(others), "line", *["largest"] * with_shapes]
-    return table(
-        f"What {wording.gpu_label(run, top)} holds at its peak{when}", headers, rows, range(1, 2 + bool(others))
-    )
+    label = wording.gpu_label(run, top)
+    sizes = [label, "others"] if others else [label]
+    headers = ["", *sizes, "line", *(["largest"] if with_shapes else [])]
+    return table(f"What {label} holds at its peak{when}", headers, rows, range(1, 1 + len(sizes)))
 
 
 def _shape(row: Holding) -> str:
@@ -108,10 +108,10 @@ def totals(run: Run) -> list[RenderableType]:
     rows: list[list[str]] = []
     alike: list[list[Device]] = []
     for device in (device for device in run.devices if device.peak_reserved_bytes or device.nvml_peak_bytes):
-        outside = [device.context_bytes, *[device.other_programs_bytes] * measured]
+        outside = [device.context_bytes, device.other_programs_bytes] if measured else [device.context_bytes]
         total = None if None in outside else device.peak_reserved_bytes + sum(filter(None, outside))
         figures = [device.peak_allocated_bytes, device.peak_reserved_bytes, *outside, total]
-        row = [mib(figure) for figure in [*figures, *[device.nvml_peak_bytes] * measured]]
+        row = [mib(figure) for figure in ([*figures, device.nvml_peak_bytes] if measured else figures)]
         if rows and rows[-1] == row and (alike[-1][-1].host, alike[-1][-1].index + 1) == (device.host, device.index):
             alike[-1].append(device)
         else:

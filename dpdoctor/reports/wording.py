@@ -78,6 +78,13 @@ def time_basis(run: Run) -> str:
     return "measured on one shared card: not multi-GPU times" if run.shares_one_card else "measured"
 
 
+def time_basis_key(run: Run) -> str:
+    """`time_basis`, as one word for programs."""
+    if run.backend == "simulated":
+        return "estimated"
+    return "shared-card" if run.shares_one_card else "measured"
+
+
 def main_chunks(run: Run) -> list[int]:
     """Of the largest input to the first training call that split something."""
     calls = [call for trace in run.processes for call in trace.calls if call.inputs and len(call.devices) > 1]

@@ -6,6 +6,7 @@ import torch
 
 import dpdoctor
 from tests.fake_cuda import FakeCuda
+from tests.reports import saved_runs
 from tests.support import CASES, SPLITGPU, environment, write_script
 
 
@@ -100,3 +101,9 @@ def test_watch_measures_a_cells_steps_on_real_gpus(tmp_path):
         text=True,
     )
     assert done.returncode == 0 and "MEASURED" in done.stdout and "probe failed" not in done.stdout, done.stderr
+
+
+def test_times_from_one_shared_card_do_not_pass_for_those_of_several():
+    run = saved_runs.measured()
+    assert run.shares_one_card
+    assert set(dpdoctor.Result(run).phases["basis"]) == {"shared-card"}

@@ -83,7 +83,9 @@ def holdings(run: Run) -> Markup:
     ]
     body = tag("tbody", (_holding(run, held, len(devices), with_shapes) for held in ordered))
     table = tag("table.holdings" + ".long" * long, tag("thead", tag("tr", headers)), body)
-    hint = f"The table scrolls: it has {len(rows)} rows. " * long + "Choose a category to see only its tensors."
+    hint = "Choose a category to see only its tensors."
+    if long:
+        hint = f"The table scrolls: it has {len(rows)} rows. {hint}"
     return joined(scrolling("What is alive at each GPU's peak", table), tag("p.aside", hint))
 
 
