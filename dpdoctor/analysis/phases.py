@@ -35,7 +35,8 @@ def steady_steps(trace: Trace) -> list[list[Span]]:
     training = {step: _without_validation(spans) for step, spans in by_step.items() if _trains(spans)}
     if trace.error:
         training = {step: spans for step, spans in training.items() if step <= trace.steps}
-    steps = list((training if training or trace.error else by_step).values())
+    # A script that never trains has only its other steps to show.
+    steps = list(training.values() if training or trace.error else by_step.values())
     return [spans for spans in steps if spans[0].timed] or steps[1:] or steps
 
 
@@ -45,6 +46,7 @@ def _trains(spans: Sequence[Span]) -> bool:
 
 def _without_validation(spans: list[Span]) -> list[Span]:
     last = max(place for place, span in enumerate(spans) if _trains([span]))
+    # The span after the last update is the loop's own tail.
     return spans[: last + 2]
 
 
@@ -80,7 +82,7 @@ class _Summary:
             self._steps.append(defaultdict(list))
             for span in spans:
                 self._steps[-1][_REPORTED_AS.get(span.phase, span.phase)].append(span)
-        if self._steps and trace.ending == "finished" and len(self._steps) > 1:
+        if trace.ending == "finished" and len(self._steps) > 1:
             # The script's last step runs on into whatever follows its loop.
             self._steps[-1]["other"] = self._steps[-2]["other"]
         self._kept = self._kept_by_apply()

@@ -153,7 +153,7 @@ def _fix(run: Run, first: Usage, second: Usage, link: _Link) -> str:
     handed, use = "self.first(*inputs)", "outputs = chain([inputs])"
     if inner and outer and later and earlier and outer.args and not (inner.keywords or outer.keywords):
         called = [ast.unparse(inner.func), ast.unparse(outer.func)]
-        unpacked = sum(isinstance(t, ast.Tuple) for t in getattr(earlier, "targets", ())) and earlier is not later
+        unpacked = isinstance(earlier, ast.Assign) and any(isinstance(t, ast.Tuple) for t in earlier.targets)
         taken = len(link.outputs) if unpacked and link.source.site != link.sink.site else 1
         if taken > 1 or isinstance(outer.args[0], ast.Starred):
             handed = f"*{handed}"

@@ -92,14 +92,15 @@ def _read_by_loss(run: Run, usage: Usage, path: str) -> bool:
         nodes = list(ast.walk(statement_at(run, site) or ast.Pass()))
         sizes = {id(node.value) for node in nodes if isinstance(node, ast.Attribute) and node.attr in ("size", "shape")}
         reads = sum(isinstance(node, ast.Name) and node.id == argument.id and id(node) not in sizes for node in nodes)
-        if reads > (site == call.site):
+        # On the wrapper's own line, one of the reads is the wrapper's.
+        if reads > (1 if site == call.site else 0):
             return True
     return False
 
 
 def _fix(run: Run, usage: Usage, site: Site) -> str:
     statement, call = statement_at(run, site), wrapper_call(run, usage)
-    moves = [found.func.value for found in calls_in(statement) if is_move(found)]  # type: ignore[attr-defined]
+    moves = [each.func.value for each in calls_in(statement) if is_move(each) and isinstance(each.func, ast.Attribute)]
     placed = [found for found in calls_in(statement) if any(word.arg == "device" for word in found.keywords)]
     if statement is not None and len(placed) == 1 and not moves:
         placed[0].keywords = [word for word in placed[0].keywords if word.arg != "device"]

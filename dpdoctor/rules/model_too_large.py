@@ -24,6 +24,7 @@ from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.ddp_code import lean_ddp_code
 from dpdoctor.analysis.advice.names import wrapped_module, wrapper_name
+from dpdoctor.analysis.advice.second_wrappers import notes_on_sharding
 from dpdoctor.analysis.batch import batch_of
 from dpdoctor.analysis.endings import is_cut_short
 from dpdoctor.analysis.memory.chunks import per_batch, per_chunk, with_chunks
@@ -154,10 +155,11 @@ def _advice(evidence: Evidence, trace: Trace, usage: Usage | None, model: int, f
     if under_trainer(trace):
         return advice, _FOR_TRAINER.format(gpus=gpus)
     name, module = (wrapper_name(run, usage), wrapped_module(run, usage)) if usage else ("model", "model")
+    code = _SHARDED.format(gpus=gpus, model=name, module=module)
     if usage and usage.wrapper.module_type == "Sequential" and len(usage.wrapper.children) >= 2 * gpus:
         start = "" if module == name else f"{name} = {module}\n"
-        return advice, _PLACED.format(start=start, model=name, gpus=gpus, last=gpus - 1)
-    return advice, _SHARDED.format(gpus=gpus, model=name, module=module)
+        code = _PLACED.format(start=start, model=name, gpus=gpus, last=gpus - 1)
+    return advice, "\n".join([code, *(notes_on_sharding(run, usage) if usage else [])])
 
 
 RULE = Rule("model-too-large", "memory", check)

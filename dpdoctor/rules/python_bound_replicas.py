@@ -3,7 +3,7 @@
 ## What it finds
 A step in which, even on a fast host, half the time or more goes on rebuilding the model for each GPU, on replica
 threads that take turns, and on sorting their gradients. It is a note where DataParallel may still beat one GPU,
-and nothing where it may be half as fast again.
+and nothing where it may be half as fast again. The note gives way to `too-small-to-split`.
 
 ## Why it matters
 One Python process drives every GPU. It rebuilds each replica, tensor by tensor, in every step, and the replicas'
@@ -16,7 +16,8 @@ model = nn.DataParallel(nn.Sequential(*(nn.Linear(64, 64) for _ in range(200))))
 ```
 
 ## Cure
-DistributedDataParallel: each GPU has a process of its own, and the model is copied once.
+DistributedDataParallel: each GPU has a process of its own, and the model is copied once. Where the batch is
+too small for DDP to gain either, the finding also offers one GPU.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.ddp_code import ddp_code
 from dpdoctor.analysis.speed.estimate import FAST_HOST, FAVOURABLE, Speed, misses_work
+from dpdoctor.analysis.speed.one_gpu import WORTHWHILE, one_gpu_would_do
 from dpdoctor.record.run import Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import counted, format_seconds
@@ -46,7 +48,13 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     usage = speed.work.lead.usage
     severity: Severity = "warning" if at_best < 1 else "note"
+    needs_one_gpu_only = one_gpu_would_do(evidence.run, speed)
+    if needs_one_gpu_only and severity == "note":
+        # `too-small-to-split` gives way to a warning, but not to a note.
+        return
     fix, saving = ddp_code(evidence.run, usage), speed.data_parallel() - speed.ddp()
+    if needs_one_gpu_only and speed.one_gpu() / speed.ddp() < WORTHWHILE:
+        fix += f"\n# Or run it with CUDA_VISIBLE_DEVICES={usage.home}: at this batch, one GPU is about as fast as DDP."
     yield Diagnosis(severity, usage.wrapper.site, _message(speed), fix, saves_seconds=saving, basis="estimated")
 
 

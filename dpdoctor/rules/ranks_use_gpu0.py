@@ -25,6 +25,7 @@ import ast
 from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.checkpoint_code import load_on_host
+from dpdoctor.analysis.advice.ddp_code import LOCAL_RANK
 from dpdoctor.analysis.advice.statements import calls_in, statement_at
 from dpdoctor.analysis.memory.checkpoints import loaded_to_host
 from dpdoctor.analysis.memory.ranks import own_devices, strays
@@ -133,7 +134,7 @@ def _contexts(evidence: Evidence, own: _Own) -> Iterator[Diagnosis]:
 
 
 def _set_device(evidence: Evidence, own: _Own, site: Site | None) -> str:
-    rank = 'int(os.environ["LOCAL_RANK"])'
+    rank = LOCAL_RANK
     for wrapper in evidence.run.processes[next(iter(own))].wrappers:
         for call in calls_in(statement_at(evidence.run, wrapper.site)):
             for keyword in call.keywords:

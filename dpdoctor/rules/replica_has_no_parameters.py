@@ -23,6 +23,7 @@ import re
 from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.ddp_code import launch_comment
+from dpdoctor.analysis.advice.names import submodule
 from dpdoctor.analysis.advice.pass_code import PassCode
 from dpdoctor.analysis.advice.statements import source_at
 from dpdoctor.analysis.correctness.inspected import Inspected, inspected
@@ -51,9 +52,8 @@ def _fix(each: Inspected, site: Site | None, wants_one: bool) -> str:
     if _FIRST_PARAMETER.search(source):
         floats = [tensor for tensor in each.seen.tensors if "float" in tensor.shape.dtype]
         if ".dtype" in source and not floats:
-            return "# Name one weight. A replica still has those.\ndtype = self.layer.weight.dtype".replace(
-                "layer", _first_layer(each)
-            )
+            layer = submodule("self", each.wrapper.layers[0].path if each.wrapper and each.wrapper.layers else "")
+            return f"# Name one weight. A replica still has those.\ndtype = {layer}.weight.dtype"
         tensor = code.name_inside(floats[0].path) if floats else code.first_input
         return "# An input is on the replica's GPU.\n" + _FIRST_PARAMETER.sub(lambda _: tensor, source)
     if wants_one:
@@ -63,11 +63,6 @@ def _fix(each: Inspected, site: Site | None, wants_one: bool) -> str:
     outside = re.sub(r"\bself\.", lambda _: f"{code.wrapper}.module.", source).replace("return ", "penalty = ")
     outside = outside or f"penalty = sum(p.square().sum() for p in {code.wrapper}.parameters())"
     return f"# Move it out of forward, into the training loop.\n{outside}"
-
-
-def _first_layer(each: Inspected) -> str:
-    path = each.wrapper.layers[0].path if each.wrapper and each.wrapper.layers else ""
-    return re.sub(r"\.(\d+)", r"[\1]", path)
 
 
 RULE = Rule("replica-has-no-parameters", "correctness", check)

@@ -23,6 +23,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.names import dim_argument, wrapped_module, wrapper_name
+from dpdoctor.analysis.advice.second_wrappers import notes_on_devices
 from dpdoctor.analysis.batch import as_sum, batch_of, rows_of, torch_chunks
 from dpdoctor.analysis.endings import is_cut_short
 from dpdoctor.analysis.memory.room import SAFELY_FULL, Demand, Demands, Split, room_on, safest_split, split_of
@@ -59,6 +60,11 @@ class UnevenDataParallel(torch.nn.DataParallel):
         calls = zip(*map(self.split, values))
         return zip(*(tree_unflatten(list(call), layout) for call in calls))
 """
+
+
+_FOR_TRAINER = """\
+# Before trainer.train(), which builds the wrapper:
+torch.nn.DataParallel = UnevenDataParallel"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -132,17 +138,10 @@ def _fix(run: Run, usage: Usage, split: Split, rows: int) -> str:
     lines = [f"# Use a batch of {total}."] if total != rows else []
     if len(order) == 1:
         return "\n".join([*lines, f"# The others have no room for one sample.\nCUDA_VISIBLE_DEVICES={order[0]}"])
-    lines.append(_UNEVEN.format(shares=list(split.rows.values())))
     if under_trainer(usage.trace):
         shares = [split.rows.get(device, 1) for device in usage.wrapper.devices]
-        lines[-1] = _UNEVEN.format(shares=shares)
-        return "\n".join(
-            [
-                *lines,
-                "# Before trainer.train(), which builds the wrapper:",
-                "torch.nn.DataParallel = UnevenDataParallel",
-            ]
-        )
+        return "\n".join([*lines, _UNEVEN.format(shares=shares), _FOR_TRAINER])
+    lines.append(_UNEVEN.format(shares=list(split.rows.values())))
     output = usage.home if usage.wrapper.output_device is None else usage.wrapper.output_device
     options = f"device_ids={order}, output_device={output}{dim_argument(usage)}"
     if order[0] != usage.home:
@@ -153,6 +152,8 @@ def _fix(run: Run, usage: Usage, split: Split, rows: int) -> str:
     )
     if any(output.got_gradient and output.shape.sizes == (usage.replicas,) for output in usage.typical.outputs):
         lines.append("# Weigh each GPU's loss by its share; a plain mean() no longer does.")
+    if order[0] != usage.home:
+        lines += notes_on_devices(run, [usage], str(order))
     return "\n".join(lines)
 
 

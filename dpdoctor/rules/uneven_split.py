@@ -51,9 +51,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         severity: Severity = "warning" if idle or unused >= 0.1 else "note"
         message = f"A batch of {rows} on {counted(gpus, 'GPU')} is cut into {as_sum(chunks)}"
         if idle:
-            message += (
-                f", so {', '.join(evidence.gpu(usage, device) for device in idle)} get{'s' * (len(idle) == 1)} none"
-            )
+            labels = ", ".join(evidence.gpu(usage, device) for device in idle)
+            message += f", so {labels} {'gets' if len(idle) == 1 else 'get'} none"
         message += (
             f". The largest chunk sets the peak and the pace, so {unused:.0%} of the GPUs' capacity goes unused. "
             f"A batch of {' or '.join(map(str, sizes))} splits evenly."

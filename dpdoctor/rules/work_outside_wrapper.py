@@ -55,11 +55,11 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     def saving(chosen: list[DirectCall]) -> int:
         return timeline.saving(wrapped(trace, chosen, devices))
 
-    for call in calls[:0:-1]:
+    # Smallest first, drop each module whose wrapping adds nothing to the saving.
+    for call in reversed(calls.copy()):
         fewer = [other for other in calls if other is not call]
-        calls = fewer if saving(fewer) >= saving(calls) else calls
-    if len(calls) > 1 and saving(calls[1:]) >= saving(calls):
-        calls = calls[1:]
+        if fewer and saving(fewer) >= saving(calls):
+            calls = fewer
     first, cure = calls[0], wrapped(trace, calls, devices)
     spare = _never_called(trace, first)
     is_alone = not any(wrapper.calls for wrapper in trace.wrappers)

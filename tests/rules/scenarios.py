@@ -4,6 +4,8 @@ import itertools
 import textwrap
 from dataclasses import dataclass, field
 
+import pytest
+
 from tests.support import profile_file, write_script
 
 # The probe inspects nothing in the third and fourth steps, which it times.
@@ -119,3 +121,23 @@ class Suite:
         error, found = self._runs[key]
         assert error is None, error
         return found
+
+
+def scenario_tests(faults, near_misses):
+    """A class of tests, for a module to keep under a name that pytest collects."""
+    suite = Suite(faults, near_misses)
+
+    class Tests:
+        @pytest.mark.parametrize("name", faults)
+        def test_the_fault_is_found(self, name, tmp_path_factory):
+            suite.check_fault(name, tmp_path_factory)
+
+        @pytest.mark.parametrize("name", faults)
+        def test_the_printed_cure_works(self, name, tmp_path_factory):
+            suite.check_cure(name, tmp_path_factory)
+
+        @pytest.mark.parametrize("name", near_misses)
+        def test_the_near_miss_is_silent(self, name, tmp_path_factory):
+            suite.check_silence(name, tmp_path_factory)
+
+    return Tests

@@ -7,7 +7,7 @@ from dpdoctor.rules.engine import diagnose
 from tests.support import profile_file, write_script
 
 
-def run_source(folder, source, *args, **options):
+def write_and_run(folder, source, *args, **options):
     """Returns the script's path and its run on two GPUs, which must not fail."""
     path = write_script(folder, source)
     return path, run_well(path, *args, **options)

@@ -1,4 +1,4 @@
-from tests.rules.speed_support import run_source, run_well
+from tests.rules.speed_support import run_well, write_and_run
 from tests.support import finding, line_of
 
 RULE = "cudnn-benchmark-repeated"
@@ -23,7 +23,7 @@ NEAR_MISSES = f"""
 
 
 def test_counts_shapes_not_layers_and_turning_it_off_cures_it(tmp_path):
-    path, run = run_source(tmp_path, SCRIPT)
+    path, run = write_and_run(tmp_path, SCRIPT)
     found = finding(run, RULE)
     assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))
     assert "tunes 2 shapes" in found.message
@@ -33,5 +33,5 @@ def test_counts_shapes_not_layers_and_turning_it_off_cures_it(tmp_path):
 
 
 def test_silent_where_no_new_thread_runs_a_convolution(tmp_path):
-    _, run = run_source(tmp_path, NEAR_MISSES)
+    _, run = write_and_run(tmp_path, NEAR_MISSES)
     assert finding(run, RULE) is None

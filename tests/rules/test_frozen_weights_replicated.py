@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.speed_support import run_source, run_well, speed_rules, with_cures
+from tests.rules.speed_support import run_well, speed_rules, with_cures, write_and_run
 from tests.support import MIB, finding, line_of
 
 RULE = "frozen-weights-replicated"
@@ -20,7 +20,7 @@ SCRIPT = """
 
 
 def test_fires_and_buffers_cure_it(tmp_path):
-    path, run = run_source(tmp_path, SCRIPT, 2048, 64)
+    path, run = write_and_run(tmp_path, SCRIPT, 2048, 64)
     found = finding(run, RULE)
     assert (found.severity, found.line) == ("warning", line_of(path, "nn.DataParallel"))
     assert "64 MiB of weights are frozen, in 4 layers" in found.message
@@ -35,5 +35,5 @@ def test_fires_and_buffers_cure_it(tmp_path):
 
 
 def test_silent_where_the_batch_dwarfs_the_frozen_weights(tmp_path):
-    _, run = run_source(tmp_path, SCRIPT, 1024, 200_000)
+    _, run = write_and_run(tmp_path, SCRIPT, 1024, 200_000)
     assert finding(run, RULE) is None

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.rules.speed_support import rediagnosed, run_source, run_well, with_cures
+from tests.rules.speed_support import rediagnosed, run_well, with_cures, write_and_run
 from tests.support import finding, line_of
 
 RULE = "input-pipeline-bound"
@@ -30,7 +30,7 @@ SCRIPT = """
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    return run_source(tmp_path_factory.mktemp("loader"), SCRIPT)
+    return write_and_run(tmp_path_factory.mktemp("loader"), SCRIPT)
 
 
 def with_waits(run, waits, workers=0, gpu_seconds=None):

@@ -4,7 +4,7 @@ import pytest
 
 from dpdoctor.analysis.speed import left_out
 from dpdoctor.analysis.usage import usages
-from tests.rules.speed_support import rediagnosed, run_source, run_well, speed_rules, with_cures
+from tests.rules.speed_support import rediagnosed, run_well, speed_rules, with_cures, write_and_run
 from tests.support import MIB, finding, line_of, peaks
 
 RULE = "large-linear"
@@ -83,7 +83,7 @@ NEAR_MISSES = """
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    return run_source(tmp_path_factory.mktemp("classifier"), CLASSIFIER)
+    return write_and_run(tmp_path_factory.mktemp("classifier"), CLASSIFIER)
 
 
 def test_names_the_wrapper_the_layer_and_its_figures(faulty):
@@ -114,7 +114,7 @@ def test_no_warning_where_the_link_is_fast_and_the_gpu_slow(faulty):
 
 
 def test_cures_for_a_sequential_a_loose_module_and_an_embedding(tmp_path):
-    path, run = run_source(tmp_path, OTHER_FORMS, link="pcie3")
+    path, run = write_and_run(tmp_path, OTHER_FORMS, link="pcie3")
     found = sorted((found for found in run.findings if found.rule == RULE), key=lambda found: found.line)
     assert [one.line for one in found] == [line_of(path, f"{name} = nn") for name in ("chain", "loose", "ranker")]
     assert "chain[:5]" in found[0].fix and "loose.fc" in found[1].fix and "ranker.mlp = " in found[2].fix
@@ -122,7 +122,7 @@ def test_cures_for_a_sequential_a_loose_module_and_an_embedding(tmp_path):
 
 
 def test_heads_for_every_token_tied_embeddings_and_even_stacks_are_left_alone(tmp_path):
-    _, run = run_source(tmp_path, NEAR_MISSES, link="pcie3")
+    _, run = write_and_run(tmp_path, NEAR_MISSES, link="pcie3")
     assert finding(run, RULE) is None
     # Not merely too small a share of this script's step.
     assert [list(left_out.candidates(usage)) for usage in usages(run)] == [[]] * 4

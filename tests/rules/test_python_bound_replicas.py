@@ -1,7 +1,9 @@
+import pytest
+
 from dpdoctor.launch.target import parse_target
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import profile
-from tests.rules.speed_support import run_source, speed_rules, with_cures
+from tests.rules.speed_support import rediagnosed, speed_rules, with_cures, write_and_run
 from tests.support import finding, line_of
 
 RULE = "python-bound-replicas"
@@ -17,8 +19,13 @@ SCRIPT = """
 """
 
 
-def test_fires_and_ddp_cures_it(tmp_path):
-    path, run = run_source(tmp_path, SCRIPT, 32, 64)
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    return write_and_run(tmp_path_factory.mktemp("deep"), SCRIPT, 32, 64)
+
+
+def test_fires_and_ddp_cures_it(faulty):
+    path, run = faulty
     found = finding(run, RULE)
     assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))
     assert "80 tensors for each of 2 GPUs" in found.message and "80 ops each" in found.message
@@ -32,5 +39,23 @@ def test_fires_and_ddp_cures_it(tmp_path):
 
 
 def test_silent_where_the_same_layers_keep_the_gpus_busy(tmp_path):
-    _, run = run_source(tmp_path, SCRIPT, 512, 100_000)
+    _, run = write_and_run(tmp_path, SCRIPT, 512, 100_000)
     assert speed_rules(run) == []
+
+
+def test_where_one_gpu_would_do_it_speaks_alone_and_says_so(faulty):
+    assert speed_rules(faulty[1]) == [RULE]
+    assert "CUDA_VISIBLE_DEVICES=0" in finding(faulty[1], RULE).fix
+
+
+def test_at_no_amount_of_work_does_too_small_to_split_speak_beside_it(faulty):
+    def with_flops(flops):
+        def change(run):
+            for layer in run.processes[0].wrappers[0].layers:
+                layer.flops = flops
+
+        run = rediagnosed(faulty[1], change)
+        return tuple((found.rule, found.severity) for found in run.findings if found.kind == "speed")
+
+    outcomes = {with_flops(flops * 10**9) for flops in (0.001, 1, 2, 2.5, 3, 4, 20)}
+    assert outcomes == {((RULE, "warning"),), (("too-small-to-split", "warning"),), ((RULE, "note"),), ()}

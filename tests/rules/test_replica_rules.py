@@ -1,8 +1,6 @@
 """What goes wrong inside replicas, and with what they return."""
 
-import pytest
-
-from tests.rules.scenarios import Fault, Suite, net
+from tests.rules.scenarios import Fault, net, scenario_tests
 
 CALL = "model = nn.DataParallel(Net()).cuda()\nx = torch.randn(8, 16)\nout = model(x)\n"
 WITH_LOSS = net("""
@@ -310,19 +308,4 @@ NEAR_MISSES = {
 }
 
 
-SUITE = Suite(FAULTS, NEAR_MISSES)
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_fault_is_found(name, tmp_path_factory):
-    SUITE.check_fault(name, tmp_path_factory)
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_printed_cure_works(name, tmp_path_factory):
-    SUITE.check_cure(name, tmp_path_factory)
-
-
-@pytest.mark.parametrize("name", NEAR_MISSES)
-def test_the_near_miss_is_silent(name, tmp_path_factory):
-    SUITE.check_silence(name, tmp_path_factory)
+TestScenarios = scenario_tests(FAULTS, NEAR_MISSES)

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.rules.speed_support import rediagnosed, run_source, run_well, speed_rules, with_cures
+from tests.rules.speed_support import rediagnosed, run_well, speed_rules, with_cures, write_and_run
 from tests.support import CASES, finding, line_of
 
 RULE = "too-small-to-split"
@@ -19,7 +19,7 @@ SCRIPT = """
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    return run_source(tmp_path_factory.mktemp("small"), SCRIPT, 64)
+    return write_and_run(tmp_path_factory.mktemp("small"), SCRIPT, 64)
 
 
 def test_fires_alone_on_the_wrappers_line(faulty):

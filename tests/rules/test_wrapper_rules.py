@@ -1,8 +1,6 @@
 """What goes wrong in the way that a script handles its wrapper."""
 
-import pytest
-
-from tests.rules.scenarios import Fault, Suite, net, run_alone
+from tests.rules.scenarios import Fault, net, run_alone, scenario_tests
 
 FAULTS = {
     "method_of_the_module": Fault(
@@ -164,22 +162,7 @@ NEAR_MISSES = {
 }
 
 
-SUITE = Suite(FAULTS, NEAR_MISSES)
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_fault_is_found(name, tmp_path_factory):
-    SUITE.check_fault(name, tmp_path_factory)
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_printed_cure_works(name, tmp_path_factory):
-    SUITE.check_cure(name, tmp_path_factory)
-
-
-@pytest.mark.parametrize("name", NEAR_MISSES)
-def test_the_near_miss_is_silent(name, tmp_path_factory):
-    SUITE.check_silence(name, tmp_path_factory)
+TestScenarios = scenario_tests(FAULTS, NEAR_MISSES)
 
 
 def test_an_attribute_that_the_module_lacks_too_gets_no_finding(tmp_path):

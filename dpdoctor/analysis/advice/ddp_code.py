@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from dpdoctor.analysis.advice.names import wrapped_module, wrapper_name
+from dpdoctor.analysis.advice.second_wrappers import notes_on_devices
 from dpdoctor.analysis.advice.statements import assigned, calls_in, statement_at
 from dpdoctor.analysis.memory.ddp_port import Port
 from dpdoctor.analysis.memory.optimizers import stateful
@@ -12,6 +13,7 @@ from dpdoctor.analysis.usage import Usage, is_trained, under_trainer, usages
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Optimizer
 
+LOCAL_RANK = 'int(os.environ["LOCAL_RANK"])'
 _MOST_OPTIMIZERS = 4
 
 
@@ -20,10 +22,11 @@ def ddp_code(run: Run, usage: Usage) -> str:
     if under_trainer(usage.trace):
         return f"# Launch with torchrun --nproc-per-node {usage.replicas}: Trainer then uses DDP by itself."
     lines = _start(usage.replicas, imports=[])
-    for trained in (other for other in usages(run) if other.trace is usage.trace and is_trained(other.typical)):
-        model, module = wrapper_name(run, trained), wrapped_module(run, trained)
+    trained = [other for other in usages(run) if other.trace is usage.trace and is_trained(other.typical)]
+    for each in trained:
+        model, module = wrapper_name(run, each), wrapped_module(run, each)
         lines.append(f"{model} = torch.nn.parallel.DistributedDataParallel({module}.cuda())")
-    return "\n".join(lines)
+    return "\n".join([*lines, *notes_on_devices(run, trained, f"[{LOCAL_RANK}]")])
 
 
 def lean_ddp_code(run: Run, port: Port, sharded: bool) -> str:
@@ -36,7 +39,7 @@ def lean_ddp_code(run: Run, port: Port, sharded: bool) -> str:
     if sharded:
         optimizers = stateful(port.usage.trace)[:_MOST_OPTIMIZERS]
         lines += dict.fromkeys(_sharded_optimizer(run, port.usage, optimizer) for optimizer in optimizers)
-    return "\n".join(lines)
+    return "\n".join([*lines, *notes_on_devices(run, port.usages, f"[{LOCAL_RANK}]")])
 
 
 def launch_comment(run: Run, ranks: int) -> str:
@@ -49,7 +52,7 @@ def _start(ranks: int, imports: list[str]) -> list[str]:
         "# the batch (DistributedSampler), moved with .cuda().",
         "import os",
         *imports,
-        'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+        f"torch.cuda.set_device({LOCAL_RANK})",
         'torch.distributed.init_process_group("nccl")',
     ]
 

@@ -36,7 +36,7 @@ class PassCode:
             if ast.unparse(call.func).removesuffix(".forward") == self.wrapper or call_named(call.func, "parallel"):
                 return call
         # Inside a function the wrapper goes by another name, but its arguments still fit.
-        paths = [found.path for found in (*seen.tensors, *seen.whole)]  # type: ignore[attr-defined]
+        paths = [tensor.path for tensor in seen.tensors] + [whole.path for whole in seen.whole]
         positions = [int(match[1]) for path in paths if (match := re.match(r"args\[(\d+)]", path))]
         fitting = [
             call

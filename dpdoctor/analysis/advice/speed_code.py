@@ -6,22 +6,16 @@ import ast
 from collections.abc import Sequence
 
 from dpdoctor.analysis.advice.ddp_code import ddp_code
-from dpdoctor.analysis.advice.names import construction, wrapper_name
-from dpdoctor.analysis.advice.statements import calls_in, statement_at, statement_or_head_at, unparsed
+from dpdoctor.analysis.advice.names import Construction, called_wrapper, construction, submodule, wrapper_name
+from dpdoctor.analysis.advice.second_wrappers import notes_on_devices, notes_on_unwrapping
+from dpdoctor.analysis.advice.statements import calls_in, statement_or_head_at, unparsed
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Layer, Loader
 
 
-def _wrapped(built: ast.Call) -> ast.expr | None:
-    return next(iter([*built.args, *(given.value for given in built.keywords if given.arg == "module")]), None)
-
-
-def _construction(run: Run, usage: Usage) -> tuple[ast.Call, ast.expr] | None:
-    """The wrapper's constructor and its module, where the script itself built one."""
-    built = construction(run, usage) if usage.wrapper.kind == "DataParallel" else None
-    module = _wrapped(built) if built else None
-    return (built, module) if built and module else None
+def _built_by_script(run: Run, usage: Usage) -> Construction | None:
+    return construction(run, called_wrapper(run, usage)) if usage.wrapper.kind == "DataParallel" else None
 
 
 def _moved(usage: Usage) -> str:
@@ -29,16 +23,21 @@ def _moved(usage: Usage) -> str:
 
 
 def one_gpu_code(run: Run, usage: Usage) -> str:
-    found, statement = _construction(run, usage), statement_at(run, usage.wrapper.site)
-    if found is None or statement is None:
+    built = _built_by_script(run, usage)
+    if built is None:
         return f"# Show the script one GPU: run it with CUDA_VISIBLE_DEVICES={usage.home}."
-    built = next(call for call in calls_in(statement) if ast.dump(call) == ast.dump(found[0]))
-    options = {"device_ids": [usage.home], **({"dim": usage.wrapper.dim} if usage.wrapper.dim else {})}
+    notes = notes_on_devices(run, [usage], f"[{usage.home}]")
     if usage.wrapper.output_device not in (None, usage.home):
-        return f"# Give the wrapper device_ids=[{usage.home}], and keep the targets on that GPU too."
-    built.args = [found[1]]
-    built.keywords = [ast.keyword(name, ast.parse(repr(value), mode="eval").body) for name, value in options.items()]
-    return f"# One device: no splitting, and checkpoints keep their keys.\n{ast.unparse(statement)}"
+        return "\n".join(
+            [f"# Give the wrapper device_ids=[{usage.home}], and keep the targets on that GPU too.", *notes]
+        )
+    built.call.args = [built.module]
+    built.call.keywords = [ast.keyword("device_ids", ast.List([ast.Constant(usage.home)]))]
+    if usage.wrapper.dim:
+        built.call.keywords.append(ast.keyword("dim", ast.Constant(usage.wrapper.dim)))
+    return "\n".join(
+        ["# One device: no splitting, and checkpoints keep their keys.", ast.unparse(built.statement), *notes]
+    )
 
 
 def buffers_code(run: Run, usage: Usage) -> str:
@@ -68,29 +67,30 @@ def loader_code(run: Run, loader: Loader, workers: int) -> str:
 
 
 def wrap_rest_code(run: Run, usage: Usage, left_out: Sequence[Layer], rest: Sequence[Layer]) -> str:
-    found = _construction(run, usage)
-    if found is None:
+    built = _built_by_script(run, usage)
+    if built is None:
         return f"# This wrapper takes the whole model. DDP sends no weights.\n{ddp_code(run, usage)}"
-    built, module = found
-    model = wrapper_name(run, usage)
-    options = [*built.args[1:], *(given for given in built.keywords if given.arg != "module")]
-    template = ", ".join([f"{ast.unparse(built.func)}(\0", *map(ast.unparse, options)]) + ")"
+    model, module = wrapper_name(run, usage), ast.unparse(built.module)
     lines = ["# In place of wrapping the whole model (checkpoint keys change):"]
-    if ast.unparse(module) != model:
-        lines.append(f"{model} = {ast.unparse(module)}")
-    lines += _rewrapped(usage, model, template, left_out, rest)
+    if module != model:
+        lines.append(f"{model} = {module}")
+    lines += _rewrapped(usage, model, built.call, left_out, rest)
     lines.append(f"{model}{_moved(usage)}")
-    if left_out[0].type != "Linear" and any(tensor.device is None for tensor in usage.typical.inputs):
+    from_host = [tensor.device is None for tensor in usage.typical.inputs]
+    if left_out[0].type != "Linear" and any(from_host):
         lines.append(f"# The lookup is now outside the wrapper, so move its ids with {_moved(usage)}.")
-    return "\n".join(lines)
+    elif any(from_host[1:]):
+        lines.append(f"# Move the inputs that do not go to the wrapped part, such as targets, with {_moved(usage)}.")
+    return "\n".join([*lines, *notes_on_unwrapping(run, usage)])
 
 
-def _rewrapped(usage: Usage, model: str, template: str, left_out: Sequence[Layer], rest: Sequence[Layer]) -> list[str]:
+def _rewrapped(usage: Usage, model: str, call: ast.Call, left_out: Sequence[Layer], rest: Sequence[Layer]) -> list[str]:
     def wrapped(part: str) -> str:
-        return template.replace("\0", part)
+        options = [*call.args[1:], *(given for given in call.keywords if given.arg != "module")]
+        return f"{ast.unparse(call.func)}({', '.join([part, *map(ast.unparse, options)])})"
 
     if body := _holder(rest, left_out):
-        return [f"{_reach(model, body)} = {wrapped(_reach(model, body))}"]
+        return [f"{submodule(model, body)} = {wrapped(submodule(model, body))}"]
     outside, inside = ({layer.path.partition(".")[0] for layer in part} for part in (left_out, rest))
     if usage.wrapper.module_type == "Sequential":
         # A module that is listed twice has one name among the children, so numbers are the surer guide.
@@ -101,7 +101,7 @@ def _rewrapped(usage: Usage, model: str, template: str, left_out: Sequence[Layer
             return [f"{model} = torch.nn.Sequential({model}[:{min(kept)}], {wrapped(f'{model}[{min(kept)}:]')})"]
     if left_out[-1].gives_result and (head := _holder(left_out, rest)) and left_out[0].type == "Linear":
         return [
-            f"head, {_reach(model, head)} = {_reach(model, head)}, torch.nn.Identity()",
+            f"head, {submodule(model, head)} = {submodule(model, head)}, torch.nn.Identity()",
             f"{model} = torch.nn.Sequential({wrapped(model)}, head)",
         ]
     listed = ", ".join(sorted(outside - inside) or [layer.path for layer in left_out])
@@ -115,8 +115,3 @@ def _holder(layers: Sequence[Layer], others: Sequence[Layer]) -> str | None:
     """The outermost module that was called, and has all of these layers and none of the others."""
     common = set.intersection(*(set(layer.called_within) for layer in layers))
     return min(common.difference(*(layer.called_within for layer in others)), key=len, default=None)
-
-
-def _reach(model: str, path: str) -> str:
-    steps = (f".{x}" if x.isidentifier() else f"[{x}]" if x.isdigit() else f"[{x!r}]" for x in path.split("."))
-    return model + "".join(steps)

@@ -7,9 +7,12 @@ import builtins
 import copy
 import re
 import warnings
+from typing import TypeVar
 
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
+
+_Node = TypeVar("_Node", ast.expr, ast.stmt)
 
 _EMPTY_BODY = "\n    pass"
 _OBJECT = re.compile(r"(self\.)?\w+(\[.*\])?")
@@ -39,6 +42,11 @@ def _parsed(text: str) -> ast.stmt | None:
 
 def unparsed(statement: ast.AST) -> str:
     return ast.unparse(statement).removesuffix(_EMPTY_BODY)
+
+
+def as_operand(node: ast.expr) -> str:
+    """In brackets, where it needs them before a dot."""
+    return ast.unparse(ast.Attribute(node, "_")).removesuffix("._")
 
 
 def source_at(run: Run, site: Site | None) -> str | None:
@@ -96,7 +104,7 @@ def is_move(node: ast.AST) -> bool:
     return node.func.attr == "cuda" or (node.func.attr == "to" and not names_a_type)
 
 
-def without_moves(node: ast.AST, only: set[str] | None = None) -> ast.AST:
+def without_moves(node: _Node, only: set[str] | None = None) -> _Node:
     """A copy with `.cuda()` and `.to(device)` taken off everything, or off the expressions in `only`."""
 
     class Strip(ast.NodeTransformer):
@@ -106,7 +114,7 @@ def without_moves(node: ast.AST, only: set[str] | None = None) -> ast.AST:
                 return call
             return call.func.value if only is None or ast.unparse(call.func.value) in only else call
 
-    stripped: ast.AST = Strip().visit(copy.deepcopy(node))
+    stripped: _Node = Strip().visit(copy.deepcopy(node))
     return stripped
 
 

@@ -77,9 +77,8 @@ def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
         error = script.error
         cause = next((f"{f.rule}: {f.message}" for f in run.findings if f.severity == "error"), "")
         message = f"The script failed with {error.type}." if error else "The script ran out of time."
-        yield Breach(
-            "script", ExitCode.SCRIPT_FAILED, message, cause, *((error.file, error.line) if error else (None, None))
-        )
+        file, line = (error.file, error.line) if error else (None, None)
+        yield Breach("script", ExitCode.SCRIPT_FAILED, message, cause, file, line)
     elif script.ending == "obstructed" and obstacle is not None:
         yield Breach("script", ExitCode.NOT_MEASURED, obstacle.message, "", obstacle.file, obstacle.line)
     elif run.met_out_of_memory:

@@ -20,17 +20,19 @@ def port_steps(comparison: Comparison, dp: Run, tolerant: bool) -> list[str]:
     def at(site: Site | None) -> str:
         return f"{site.file}:{site.line}: " if site else ""
 
-    extras = [f"{BUCKET_VIEW}=True"] * (options["both"] < 0.97 * options[ZERO])
-    extras += ["find_unused_parameters=True, broadcast_buffers=False"] * tolerant
+    extras = [f"{BUCKET_VIEW}=True"] if options["both"] < 0.97 * options[ZERO] else []
+    if tolerant:
+        extras += ["find_unused_parameters=True", "broadcast_buffers=False"]
     steps = [
         'First of all: torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) and '
         'torch.distributed.init_process_group("nccl"). Write "cuda" wherever the script has "cuda:0".'
     ]
     for usage in split:
         name = wrapper_name(dp, usage)
-        # Layers outside a wrapper need their gradients averaged too.
-        module = name.rpartition(".")[0] if "." in name and not name.startswith("self.") else None
-        module, name = (module, module) if module else (wrapped_module(dp, usage), name)
+        module = wrapped_module(dp, usage)
+        if "." in name and not name.startswith("self."):
+            # Layers outside a wrapper need their gradients averaged too.
+            module = name = name.rpartition(".")[0]
         arguments = ", ".join([f"{module}.cuda()", *extras])
         steps.append(
             f"{at(usage.wrapper.site)}in place of DataParallel, {name} = DistributedDataParallel({arguments})."

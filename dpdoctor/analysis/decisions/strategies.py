@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Mapping
 
@@ -33,7 +34,7 @@ def _usual(counts: list[dict[int, int]]) -> int | None:
     steps: Counter[int] = Counter()
     for by_step in counts:
         steps.update(by_step)
-    return max(Counter(steps.values()).items(), key=lambda pair: pair[::-1])[0] if steps else None
+    return max(statistics.multimode(steps.values()), default=None)
 
 
 def add_figures(comparison: Comparison, dp: Run) -> None:
