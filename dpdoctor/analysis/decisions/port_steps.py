@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dpdoctor.analysis.advice.names import wrapped_module, wrapper_name
 from dpdoctor.analysis.decisions.strategies import BUCKET_VIEW, ZERO
+from dpdoctor.analysis.memory.optimizers import with_most_state
 from dpdoctor.analysis.usage import usages
 from dpdoctor.record.basics import Site
 from dpdoctor.record.results import Comparison
@@ -50,7 +51,6 @@ def port_steps(comparison: Comparison, dp: Run, tolerant: bool) -> list[str]:
         steps.append(f"Make each rank's batch from its own part of the data: {each} a step.")
     if any(tensor.device is None for tensor in split[0].typical.inputs):
         steps.append(f"{at(split[0].typical.site)}move the inputs with .cuda(); DataParallel did that for you.")
-    if options[ZERO] < 0.95 * peak:
-        optimizer = max(trace.optimizers, key=lambda found: found.state_bytes)
+    if options[ZERO] < 0.95 * peak and (optimizer := with_most_state(trace)):
         steps.append(f"{at(optimizer.site)}use {ZERO}(parameters, torch.optim.{optimizer.type}, ...) as the optimizer.")
     return [*steps, "Save and log on rank 0 only.", f"Launch with torchrun --nproc-per-node {ranks}."]
