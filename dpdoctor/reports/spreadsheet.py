@@ -7,7 +7,8 @@ import io
 from collections.abc import Iterator
 
 from dpdoctor.record.run import Run
-from dpdoctor.reports import plain
+from dpdoctor.reports import plain, wording
+from dpdoctor.reports.text import visible
 
 COLUMNS = (
     "section", "name", "basis", "host", "gpu", "bytes", "seconds", "file", "line", "blocks", "shape", "dtype",
@@ -30,7 +31,7 @@ def csv_text(run: Run) -> str:
 def _inert(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
-    text = plain.visible(cell)
+    text = visible(cell)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
@@ -61,7 +62,7 @@ def _memory(run: Run) -> Iterator[_Row]:
 
 
 def _phases(run: Run) -> Iterator[_Row]:
-    basis = "estimated" if run.backend == "simulated" else "shared-card" if run.shares_one_card else "measured"
+    basis = wording.time_basis_key(run)
     for phase in run.phases:
         named: _Row = {"name": phase.name, "basis": basis}
         yield {**named, "section": "phase", "seconds": phase.seconds, "bytes": phase.bytes}
