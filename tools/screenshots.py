@@ -1,4 +1,4 @@
-"""Makes the README's two pictures from a saved run. It needs Playwright, Pillow, and Chromium on PATH.
+"""Makes the manual's report pictures from a saved run. It needs Playwright, Pillow, and Chromium on PATH.
 
 python tools/screenshots.py tests/data/runs/format1_cuda.json.gz
 """
@@ -62,7 +62,7 @@ def save_page(run: Run, chromium: str, target: Path) -> None:
         charts = tab.locator("section:has(.zoom)").bounding_box()
         end = tab.evaluate("document.querySelector('.beside, footer').offsetTop")
         browser.close()
-    # The page is too tall for a README, so the charts go beside the first part.
+    # The page is too tall for one picture, so the charts go beside the first part.
     fold = round(charts["y"]) - 15 if charts else end
     picture = Image.new("RGB", (whole.width * 2, max(fold, end - fold)), "white")
     picture.paste(whole, (0, 0))
