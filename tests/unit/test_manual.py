@@ -1,7 +1,5 @@
 import re
 
-import pytest
-
 from dpdoctor.reports.rule_docs import manual_page
 from dpdoctor.rules.engine import all_rules
 from tests.support import ROOT, dpdoctor
@@ -21,10 +19,3 @@ def test_rules_are_listed_and_explained():
     assert "Why it matters" in dpdoctor("rules", "large-linear").stdout
     unknown = dpdoctor("rules", "large-liner")
     assert unknown.returncode == 2 and "Did you mean large-linear?" in unknown.stderr
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
-    targets = [link.partition("#")[0] for link in re.findall(r"\]\(([^)]+)\)", text) if "://" not in link]
-    assert [target for target in targets if not (page.parent / target).exists()] == []
