@@ -12,6 +12,7 @@ from dpdoctor.analysis.endings import obstacle_of
 from dpdoctor.record.run import Finding, Run
 from dpdoctor.reports import tables, wording
 from dpdoctor.reports.caveats import caveats
+from dpdoctor.reports.folding import folded
 from dpdoctor.reports.text import indented, inert
 from dpdoctor.units import counted
 
@@ -134,7 +135,9 @@ def finding_section(run: Run, finding: Finding, width: int, why_by_hand: str = "
     title = inert(f"{finding.severity}[{finding.rule}]", _SEVERITY_STYLES[finding.severity])
     title = title_line(title, wording.place(finding.file, finding.line), wording.gain(finding), width)
     code = [
-        code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in finding.fix.split("\n")
+        code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green")
+        for whole in finding.fix.split("\n")
+        for line in folded(whole, width - 4)
     ]
     fix = [indented(Text("Fix by hand:" if why_by_hand else "Fix:", "bold")), *code] if finding.fix else []
     fix = [indented(inert(why_by_hand)), *fix] if why_by_hand else fix

@@ -99,7 +99,8 @@ def verdict(run: Run) -> str:
     peak = f"{gpu_label(run, top)} peaks at {format_size(top.peak_allocated_bytes)}"
     idle = [device for device in run.devices if not device.peak_allocated_bytes]
     if run.imbalance is not None:
-        peak += f", {run.imbalance:.1f}× the others." if run.imbalance >= _BALANCED else "; the GPUs are balanced."
+        balanced = f"; the GPUs {'in use ' * bool(idle)}are balanced."
+        peak += f", {run.imbalance:.1f}× the others." if run.imbalance >= _BALANCED else balanced
     else:
         peak += "."
     if top.needed_bytes:
@@ -161,11 +162,15 @@ def out_of_memory(run: Run) -> str | None:
                 f"{gpu_label(run, device)} ran out of memory asking for {format_size(failure.requested_bytes)} more, "
                 f"with up to {format_size(device.peak_allocated_bytes)}{room} allocated."
             )
-            return (
-                f"{text} The whole step needs {format_size(device.needed_bytes)} there."
-                if device.needed_bytes
-                else text
-            )
+            if not device.needed_bytes:
+                return text
+            text += f" The whole step needs {format_size(device.needed_bytes)} there."
+            if device.limit_bytes and device.needed_bytes < device.limit_bytes:
+                text += (
+                    " That would fit, but the allocator's free memory is in pieces too small to use. "
+                    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True may help."
+                )
+            return text
     return None
 
 

@@ -43,6 +43,9 @@ _USUAL_WORKERS = (4, 8)
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     run = evidence.run
+    if run.script.argv[:1] == ["--model"]:
+        # The loader is dpdoctor's own.
+        return
     speed = evidence.speed
     rest = sum(phase.seconds for phase in run.phases if phase.name != "data")
     if speed is not None:

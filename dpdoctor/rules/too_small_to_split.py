@@ -53,10 +53,12 @@ def _about_step(speed: Speed) -> str:
     passes, lead = speed.work.passes, speed.work.lead
     copied = [size for one in passes for size in one.copies]
     host = speed.python() + sum(map(speed.planning, passes))
+    saved = speed.saved_by_splitting()
+    saving = f"{format_seconds(saved)} of" if saved >= 1e-5 else "next to no"
     text = (
         f"A step takes about {format_seconds(speed.data_parallel())} on {lead.replicas} GPUs and "
         f"{format_seconds(speed.one_gpu())} on one. Splitting the batch of {speed.work.batch} saves "
-        f"{format_seconds(speed.saved_by_splitting())} of GPU time, but copying {format_size(sum(copied))} over "
+        f"{saving} GPU time, but copying {format_size(sum(copied))} over "
         f"{speed.costs.link.name} takes {format_seconds(sum(map(speed.link, copied)))} and running the replicas takes "
         f"the host {format_seconds(host)}."
     )
