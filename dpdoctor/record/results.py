@@ -104,6 +104,10 @@ class Repair:
     interrupted: bool = False
 
 
+# All that a run file can hold.
+Saved = Run | Comparison | Fit | Repair
+
+
 @dataclass(frozen=True)
 class Breach:
     """One way in which a run failed the gate."""

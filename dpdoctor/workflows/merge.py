@@ -9,35 +9,28 @@ from collections.abc import Sequence
 from dpdoctor.analysis.devices import imbalance
 from dpdoctor.analysis.phases import summarise_phases
 from dpdoctor.errors import BadInput
+from dpdoctor.record.limits import MOST_GPUS_IN_A_RUN
 from dpdoctor.record.run import Run
 from dpdoctor.rules.engine import diagnose
 
+# The job's ending is the first of these that any node had.
 _ENDINGS = ("obstructed", "failed", "timed-out", "interrupted", "stopped", "finished")
 
 
 def merge_nodes(runs: Sequence[Run]) -> Run:
-    ranks = [[trace.rank for trace in run.processes if trace.rank is not None] for run in runs]
-    every = [rank for on_node in ranks for rank in on_node]
-    way_out = "Only the nodes of one DDP job can be merged; show other runs one at a time."
-    if not all(ranks):
-        raise BadInput("One of these runs has no DDP rank.", way_out)
-    if len(set(every)) < len(every):
-        raise BadInput(f"Rank {Counter(every).most_common(1)[0][0]} is in more than one of these runs.", way_out)
-    if len({run.backend for run in runs}) > 1:
-        raise BadInput("Some of these runs were measured and some predicted.", way_out)
-    runs = [run for _, run in sorted(zip(map(min, ranks), runs, strict=True), key=lambda pair: pair[0])]
-
+    _check_one_job(runs)
+    runs = sorted(runs, key=lambda run: min(_ranks(run)))
     script = min((run.script for run in runs), key=lambda script: _ENDINGS.index(script.ending))
     merged = Run(runs[0].format, runs[0].backend, script, runs[0].setup, max(run.steps for run in runs))
-    hosts = [run.processes[0].host for run in runs]
+    runs_on = Counter(host for run in runs for host in _hosts(run))
     for node, run in enumerate(runs):
         # Containers, and nodes on one machine, can share a host name.
-        host = hosts[node] if hosts.count(hosts[node]) == 1 else f"{hosts[node]}/{node}"
+        names = {host: host if runs_on[host] == 1 else f"{host}/{node}" for host in _hosts(run)}
         first = len(merged.processes)
-        merged.processes += [dataclasses.replace(trace, host=host) for trace in run.processes]
+        merged.processes += [dataclasses.replace(trace, host=names[trace.host]) for trace in run.processes]
         merged.devices += [
             dataclasses.replace(
-                device, host=host, seen_as={first + process: i for process, i in device.seen_as.items()}
+                device, host=names[device.host], seen_as={first + process: i for process, i in device.seen_as.items()}
             )
             for device in run.devices
         ]
@@ -48,3 +41,25 @@ def merge_nodes(runs: Sequence[Run]) -> Run:
     merged.phases = summarise_phases(merged)
     diagnose(merged)
     return merged
+
+
+def _ranks(run: Run) -> list[int]:
+    return [trace.rank for trace in run.processes if trace.rank is not None]
+
+
+def _hosts(run: Run) -> set[str]:
+    """A run that was itself merged has several."""
+    return {trace.host for trace in run.processes} | {device.host for device in run.devices}
+
+
+def _check_one_job(runs: Sequence[Run]) -> None:
+    way_out = "Only the nodes of one DDP job can be merged; show other runs one at a time."
+    if not all(map(_ranks, runs)):
+        raise BadInput("One of these runs has no DDP rank.", way_out)
+    ((rank, times),) = Counter(rank for run in runs for rank in _ranks(run)).most_common(1)
+    if times > 1:
+        raise BadInput(f"Rank {rank} is in more than one of these runs.", way_out)
+    if len({run.backend for run in runs}) > 1:
+        raise BadInput("Some of these runs were measured and some predicted.", way_out)
+    if (gpus := sum(len(run.devices) for run in runs)) > MOST_GPUS_IN_A_RUN:
+        raise BadInput(f"These runs have {gpus:,} GPUs, and the limit is {MOST_GPUS_IN_A_RUN:,}.", "Merge fewer nodes.")

@@ -1,10 +1,8 @@
 """Saved runs: reading them, and how they are shown. The sample was measured on an H200 under splitgpu."""
 
-import copy
 import gzip
 import io
 import json
-import random
 import subprocess
 import sys
 
@@ -13,7 +11,7 @@ import pytest
 from dpdoctor.analysis.devices import merge_devices
 from dpdoctor.cli.output import show
 from dpdoctor.errors import BadInput
-from dpdoctor.record.codec import decode, encode
+from dpdoctor.record.codec import decode
 from dpdoctor.record.files import load_run, write_whole
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import ScriptError
@@ -38,20 +36,6 @@ def rendered(run):
     stream = io.StringIO()
     show(terminal.render(run, 80, with_traceback=True), stream)
     return stream.getvalue()
-
-
-def holds(whole, part):
-    if isinstance(part, dict):
-        return all(holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
-
-
-@pytest.mark.parametrize("sample", sorted((DATA / "runs").glob("format*")), ids=lambda path: path.name)
-def test_every_format_opens_whole(sample, tmp_path):
-    (tmp_path / "run.json").write_bytes(gzip.decompress(sample.read_bytes()))
-    assert holds(encode(load_run(tmp_path / "run.json")), json.loads((tmp_path / "run.json").read_text()))
 
 
 def test_a_trace_from_a_real_gpu_gives_the_same_breakdown_and_the_measured_saving(saved):
@@ -107,7 +91,7 @@ def test_the_users_text_stays_text(saved):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (b"", "not JSON"),
+        (b"", "is empty"),
         (b'{"format": 1, "backend": "cu', "cut short"),
         (b"\x80\x02}q", "not JSON"),
         (b"[1]", "not a run file"),
@@ -119,26 +103,6 @@ def test_a_file_that_is_not_a_run_gets_a_clear_message(tmp_path, content, said):
     (tmp_path / "run.json").write_bytes(content)
     with pytest.raises(BadInput, match=said):
         load_run(tmp_path / "run.json")
-
-
-def test_a_damaged_file_is_refused_or_shown_and_never_crashes(saved, tmp_path):
-    small, chance = copy.deepcopy(saved), random.Random(0)
-    trace = small["processes"][0]
-    del trace["blocks"], trace["spans"]
-    trace["wrappers"][0]["layers"] = []
-    for _ in range(250):
-        damaged = node = copy.deepcopy(small)
-        while True:
-            key = chance.choice(list(node) if isinstance(node, dict) else range(len(node)))
-            if not isinstance(node[key], dict | list) or not node[key] or chance.random() < 0.2:
-                break
-            node = node[key]
-        node[key] = chance.choice([None, -1, 0, 99, 2**70, 1.5, "text", [], {}, [[]], True])
-        (tmp_path / "run.json").write_text(json.dumps(damaged))
-        try:
-            assert rendered(load_run(tmp_path / "run.json"))
-        except BadInput as error:
-            assert "run.json" in str(error)
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

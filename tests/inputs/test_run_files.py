@@ -1,0 +1,166 @@
+"""Run files as people save them, past the limits, and damaged."""
+
+import codecs
+import gzip
+import json
+import random
+import subprocess
+
+import pytest
+
+from dpdoctor.errors import BadInput
+from dpdoctor.record import reading, unpacking
+from dpdoctor.record.codec import encode
+from dpdoctor.record.files import load, load_run
+from dpdoctor.record.limits import LARGEST_RUN_FILE, MOST_GPUS_IN_A_RUN
+from dpdoctor.workflows.merge import merge_nodes
+from tests.inputs import damage
+from tests.inputs.damage import KINDS, changed, sample, sample_path
+from tests.support import DATA, dpdoctor
+
+LOG = 'dpdoctor: step 1 done\n{"loss": 0.5, "format": "png"}\nEpoque é 1: 50%|#  |\r'
+SAVED_AS = {
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "PowerShell": lambda text: codecs.BOM_UTF16_LE + f"{text}\r\n".encode("utf-16-le"),
+    "PowerShell, with a log": lambda text: f"{LOG}{text}\r\n".encode("utf-16"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "pretty, sorted, CRLF": lambda text: pretty(text, sort_keys=True).replace("\n", "\r\n").encode(),
+    "inside a Latin-1 log": lambda text: f"{LOG}{text}\n\nGPU 0 peaks at {{...}}\n".encode("latin-1"),
+    "pretty, after a log": lambda text: (LOG + pretty(text)).encode(),
+    "timestamped": lambda text: f"10:00:01Z start\n10:00:02Z out: {text}\n".encode(),
+}
+
+
+def pretty(text, **options):
+    return json.dumps(json.loads(text), indent=2, ensure_ascii=False, **options)
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "mon essai é.json"
+
+
+@pytest.mark.parametrize("path", sorted((DATA / "runs").glob("format*")), ids=lambda path: path.name)
+def test_every_sample_opens_whole(path):
+    assert holds(encode(load(path)), json.loads(gzip.decompress(path.read_bytes())))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_result_has_a_sample_that_every_command_reads(kind):
+    assert type(load(sample_path(kind))) is KINDS[kind]
+    damage.use_in_every_way(sample_path(kind), load_run(sample_path("run")))
+
+
+@pytest.mark.parametrize("kind", ["run", "compare"])
+@pytest.mark.parametrize("how", SAVED_AS)
+def test_a_result_is_the_same_however_it_was_saved(file, how, kind):
+    file.write_bytes(SAVED_AS[how](json.dumps(sample(kind))))
+    saved = load(file)
+    assert saved == load(sample_path(kind))
+    assert kind == "run" or list(saved.runs) == list(saved.arms) == ["single", "dp", "ddp"]
+
+
+def test_compare_takes_gzipped_runs_and_links(file):
+    file.symlink_to(sample_path("fix"))
+    done = dpdoctor("compare", sample_path("run"), file)
+    assert done.returncode == 0 and "The highest peak fell by 314 MiB, to 257 MiB." in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda content: b"\n", "is empty"),
+        (lambda content: content[:-100], "cut short: see line 1"),
+        # Whole runs are left inside, and none may pass for the result.
+        (lambda content: content[5:], "not JSON"),
+        (lambda content: content + b"\n" + content, "more than one result"),
+        (lambda content: gzip.compress(content)[:-100], "gzip file that is damaged"),
+        (lambda content: b"[" * 100_000, "not JSON"),
+        (lambda content: b'{"format": 2, "renamed": {}}', "Upgrade dpdoctor"),
+    ],
+)
+def test_a_spoiled_file_gets_its_cause_named(file, spoil, said):
+    file.write_bytes(spoil(json.dumps(sample("compare")).encode()))
+    with pytest.raises(BadInput, match=said):
+        load(file)
+
+
+def test_a_huge_or_endless_file_is_not_read_whole(file, monkeypatch):
+    with pytest.raises(BadInput, match="not JSON"):
+        load("/dev/zero")
+    with file.open("wb") as sparse:
+        sparse.truncate(LARGEST_RUN_FILE + 1)
+    with pytest.raises(BadInput, match="larger than 512 MiB"):
+        load(file)
+    monkeypatch.setattr(unpacking, "LARGEST_RUN_FILE", 2**21)
+    file.write_bytes(gzip.compress(b" " * 2**22))
+    with pytest.raises(BadInput, match="larger than"):
+        load(file)
+    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as endless, pytest.raises(BadInput, match="larger than"):
+        load(f"/dev/fd/{endless.stdout.fileno()}")
+
+
+def test_the_limits_on_gpus_and_events(file, monkeypatch):
+    file.write_text(json.dumps(changed(sample("fit"), ("run", "devices"), [{}] * (MOST_GPUS_IN_A_RUN + 1))))
+    with pytest.raises(BadInput, match="4,097 GPUs, and the limit is 4,096"):
+        load(file)
+    runs = load(sample_path("compare")).runs.values()
+    events = sum(len(trace.blocks) + len(trace.spans) for run in runs for trace in run.processes)
+    monkeypatch.setattr(reading, "MOST_EVENTS", events)
+    load(sample_path("compare"))
+    monkeypatch.setattr(reading, "MOST_EVENTS", events - 1)
+    with pytest.raises(BadInput, match=f"{events:,} blocks and spans"):
+        load(sample_path("compare"))
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "said"),
+    [
+        (("before", "devices", 0, "peak_allocated_bytes"), 1, "before.devices.0.at_peak does not add up"),
+        (("after", "devices", 1, "seen_as"), {"0": 0}, "after.devices does not match"),
+        (("after", "processes", 0, "blocks", "device", 0), 2, "after.processes.0.blocks names a GPU"),
+        (("after", "processes", 0, "spans", 3, "seconds"), 1e308, "spans has a time that is out of range"),
+        (("after", "steps"), "3", "after.steps should be a whole number"),
+    ],
+)
+def test_damage_is_named_by_its_place(file, path, value, said):
+    file.write_text(json.dumps(changed(sample("fix"), path, value)))
+    with pytest.raises(BadInput, match=said):
+        load(file)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_damaged_result_is_refused_or_goes_through_every_command(file, kind):
+    whole, sound, chance, shown = sample(kind), load_run(sample_path("run")), random.Random(0), 0
+    for paths in chance.sample(damage.places(whole), 25):
+        path = chance.choice(paths)
+        value = chance.choice([*damage.replacements(damage.at(whole, path)), chance.choice(damage.UNLIKE)])
+        file.write_text(json.dumps(changed(whole, path, value)))
+        try:
+            load(file)
+        except BadInput as error:
+            assert file.name in str(error)
+            continue
+        shown += 1
+        damage.use_in_every_way(file, sound)
+        if kind == "run" and shown % 3 == 0:
+            damage.merge_with_itself(file)
+    assert 5 < shown < 25
+
+
+def test_a_merged_run_keeps_its_hosts_when_it_is_merged_again():
+    nodes = [load_run(sample_path("run")) for _ in range(3)]
+    for rank, node in enumerate(nodes):
+        node.processes[0].rank = rank
+        for part in *node.processes, *node.devices:
+            part.host = "abc"[rank]
+    merged = merge_nodes([nodes[2], merge_nodes(nodes[:2])])
+    assert [f"{device.host}{device.index}" for device in merged.devices] == ["a0", "a1", "b0", "b1", "c0", "c1"]
