@@ -13,8 +13,18 @@ class ExitCode(IntEnum):
     INTERRUPTED = 130
 
 
+_GRAVEST_FIRST = (
+    ExitCode.INTERRUPTED,
+    ExitCode.BAD_INPUT,
+    ExitCode.SCRIPT_FAILED,
+    ExitCode.NOT_MEASURED,
+    ExitCode.GATE_FAILED,
+    ExitCode.DONE,
+)
+
+
 def gravest(codes: Iterable[ExitCode]) -> ExitCode:
-    return min(codes, key=[130, 2, 3, 4, 1, 0].index, default=ExitCode.DONE)
+    return min(codes, key=_GRAVEST_FIRST.index, default=ExitCode.DONE)
 
 
 class DpdoctorError(Exception):

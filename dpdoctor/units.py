@@ -11,18 +11,27 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?b?|(b))", re.IGNORECASE | re.ASCII)
+_NUMBER = r"(?:[1-9][0-9]{0,2}(?:,[0-9]{3}){1,5}|[0-9]{1,18})(?:\.[0-9]{0,18})?|\.[0-9]{1,18}"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])i?b?|(b))")
 
 
 def parse_size(text: str) -> int:
     """Read `11GiB`, `11 GB` or `11G`. All are binary, as on a GPU's box: an "11 GB" card has 11 GiB."""
-    match = _SIZE.fullmatch(text.strip())
+    match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
-        raise BadInput(f"{text!r} is not a size.", "Write a number and a unit, such as 11GiB or 11000MiB.")
-    size = int(float(match[1]) * KIB ** "bkmgt".index((match[2] or match[3]).lower()))
+        raise BadInput(f"{text!r} is not a size.", "Write a number and a unit, such as 11GiB, 1.5GiB or 11000MiB.")
+    number, unit = match[1], match[2] or match[3]
+    if unit == "m" and re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", number):
+        raise BadInput(f"The point in {text!r} could mark thousands.", "Leave it out, or give fewer decimals.")
+    size = int(float(number.replace(",", "")) * KIB ** "bkmgt".index(unit))
     if size == 0:
         raise BadInput(f"The size {text!r} is zero.", "Give a size above zero, such as 11GiB.")
     return size
+
+
+def split_sizes(text: str) -> list[str]:
+    # A size ends in its unit, so a comma after a digit is inside one, as in 11,000MiB.
+    return re.split(r"(?<![0-9]),", text)
 
 
 def format_size(size: float) -> str:
@@ -47,8 +56,3 @@ def format_shape(shape: Sequence[int]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def parse_sizes(text: str | None) -> tuple[int, ...]:
-    # A comma inside a number, as in 11,000MiB, is not one between sizes.
-    return () if text is None else tuple(map(parse_size, re.sub(r"(?<=\d),(?=\d{3}\D)", "", text).split(",")))

@@ -12,6 +12,7 @@ from dpdoctor.record.results import Judgement
 from dpdoctor.reports import formats, gate
 from dpdoctor.workflows.check import plan_checks
 from dpdoctor.workflows.project import read_settings
+from dpdoctor.workflows.targets import refuse_bad_model
 
 
 def command(
@@ -59,6 +60,7 @@ def command(
     judgements: list[Judgement] = []
     for check in checks:
         judgements.append(check.judge())
+        refuse_bad_model(judgements[-1].run)
         if judgements[-1].exit_code == ExitCode.INTERRUPTED:
             break
     with outputs.saving(

@@ -9,9 +9,8 @@ import typer
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver, show
 from dpdoctor.errors import BadInput
-from dpdoctor.record.files import load_run
+from dpdoctor.record.files import is_run_file_name, load_run
 from dpdoctor.reports import changes
-from dpdoctor.workflows.targets import hint_at_misplaced_options
 
 _DEFAULT_SCRIPT = "train.py"
 
@@ -32,12 +31,13 @@ def command(
     two saved runs.
     """
     request, progress = given.request, ProgressLines()
-    if request.words and request.words[0].endswith(".json"):
+    if request.words and is_run_file_name(request.words[0]):
         if len(request.words) != 2 or given.outputs.paths or dp or ddp or single:
             raise BadInput("Saved runs are compared two at a time, with no options.", "Write: compare A.json B.json")
         first, second = request.words
         show(changes.render(first, load_run(first), second, load_run(second)), sys.stdout)
         return
+    # Imported late: it loads pandas, which `--help` and `report` can do without.
     from dpdoctor.workflows.compare import Choices, compare, exit_code
 
     if not request.words and request.model is None:
@@ -46,7 +46,6 @@ def command(
     chosen = {name for name, asked in {"dp": dp, "ddp": ddp or ddp_script, "single": single}.items() if asked}
     strategies = chosen if dp or ddp or single else {"dp", "ddp", "single"}
     comparison = compare(request, given.options, Choices(strategies, batch, ddp_script), progress)
-    for run in comparison.runs.values():
-        hint_at_misplaced_options(run, given.option_names)
+    given.find_usage_slips(*comparison.runs.values())
     deliver(comparison, given.outputs)
     raise typer.Exit(exit_code(comparison))

@@ -6,7 +6,6 @@ from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
 from dpdoctor.errors import ExitCode
 from dpdoctor.workflows.profile import exit_code
-from dpdoctor.workflows.targets import hint_at_misplaced_options
 
 
 def command(given: Invocation) -> None:
@@ -19,6 +18,6 @@ def command(given: Invocation) -> None:
     from dpdoctor.workflows.fit import fit
 
     result = fit(given.request, given.options, ProgressLines())
-    hint_at_misplaced_options(result.run, given.option_names)
+    given.find_usage_slips(result.run)
     deliver(result, given.outputs)
     raise typer.Exit(exit_code(result.run) or (ExitCode.SCRIPT_FAILED if result.batch is None else ExitCode.DONE))

@@ -8,7 +8,6 @@ from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
 from dpdoctor.errors import ExitCode
 from dpdoctor.workflows.profile import exit_code
-from dpdoctor.workflows.targets import hint_at_misplaced_options
 
 
 def command(
@@ -29,6 +28,6 @@ def command(
     except NotWritten as refusal:
         deliver(refusal.repair, given.outputs)
         raise refusal.error from None
-    hint_at_misplaced_options(repair.before, given.option_names)
+    given.find_usage_slips(repair.before)
     deliver(repair, given.outputs)
     raise typer.Exit(ExitCode.INTERRUPTED if repair.interrupted else exit_code(repair.after))

@@ -12,9 +12,10 @@ import typer
 from dpdoctor.cli import options as opt
 from dpdoctor.cli.output import Outputs
 from dpdoctor.cli.target import OWN_OPTIONS, TARGET
-from dpdoctor.units import parse_sizes
-from dpdoctor.workflows.plan import Options, parse_steps
-from dpdoctor.workflows.targets import Request
+from dpdoctor.record.run import Run
+from dpdoctor.workflows.plan import Options
+from dpdoctor.workflows.project import read_settings
+from dpdoctor.workflows.targets import Request, hint_at_misplaced_options, refuse_bad_model
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Invocation:
     options: Options
     outputs: Outputs
     option_names: set[str]
+
+    def find_usage_slips(self, *runs: Run) -> None:
+        """Some mistakes on the command line show only once the script has started."""
+        for run in runs:
+            refuse_bad_model(run)
+            hint_at_misplaced_options(run, self.option_names)
 
 
 def _read(
@@ -52,14 +59,11 @@ def _read(
         backend=backend.value,
         gpus=gpus,
         gpu_model=gpu_model,
-        gpu_memory=parse_sizes(gpu_memory),
         link=link,
-        steps=parse_steps(steps),
-        shorten=shorten,
-        ignore=tuple(name.strip() for given in ignore or () for name in given.split(",")),
+        ignore=tuple(name.strip() for given in ignore or () for name in given.split(",") if name.strip()),
         allow_writes=allow_writes,
         real_values=values is opt.ValuesChoice.real,
-        timeout=timeout,
+        **read_settings({"gpu-memory": gpu_memory, "steps": steps, "shorten": shorten, "timeout": timeout}, "--"),
     )
     words = context.meta[TARGET]
     outputs = Outputs.checked(words, json=json_path, html=html, markdown=markdown, csv=csv, trace=trace)

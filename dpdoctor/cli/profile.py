@@ -5,7 +5,6 @@ import typer
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
 from dpdoctor.workflows.profile import exit_code, profile
-from dpdoctor.workflows.targets import hint_at_misplaced_options
 
 
 def command(given: Invocation) -> None:
@@ -16,6 +15,6 @@ def command(given: Invocation) -> None:
     """
     target = given.request.target(given.options)
     run = profile(target, given.options, ProgressLines(), given.outputs.script_output)
-    hint_at_misplaced_options(run, given.option_names)
+    given.find_usage_slips(run)
     deliver(run, given.outputs)
     raise typer.Exit(exit_code(run))

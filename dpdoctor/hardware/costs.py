@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -59,7 +60,7 @@ _BANDWIDTH_EFFICIENCY = 0.4
 
 def find_link(name: str) -> Link:
     try:
-        return LINKS[name.lower()]
+        return LINKS[re.sub(r"gen|\.0$|[\s_-]", "", name.lower())]
     except KeyError:
         raise BadInput(f"Unknown link {name!r}.", f"The links are {', '.join(LINKS)}.") from None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import os
 import textwrap
 import tokenize
 import warnings
@@ -11,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from dpdoctor.record.basics import Site
+from dpdoctor.record.limits import LARGEST_SOURCE_FILE
 from dpdoctor.record.run import Excerpt
 
 _MOST_LINES = 15
@@ -35,7 +37,9 @@ def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excer
 
 
 def read_source(file: str) -> str:
-    """As Python would decode it. Empty if it cannot be read."""
+    """As Python would decode it. Empty if it cannot be read, is too large, or is a pipe that would block."""
+    if os.path.exists(file) and (not os.path.isfile(file) or os.path.getsize(file) > LARGEST_SOURCE_FILE):
+        return ""
     try:
         with tokenize.open(file) as source:
             return source.read()

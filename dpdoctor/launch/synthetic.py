@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import keyword
 import os
 import re
 import sys
@@ -10,9 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dpdoctor.errors import BadInput
-from dpdoctor.launch.target import Target
+from dpdoctor.launch.target import Target, check_script
 
 SCRIPT_NAME = "synthetic_steps.py"
+# The type of the script's error if `--model` names no model. Its message is a cause and, on a second line, a way out.
+BAD_MODEL = "BadModel"
 
 _DTYPES = {
     **{name: name for name in "float32 float16 bfloat16 float64 int64 int32 uint8 bool".split()},
@@ -26,7 +29,9 @@ _DTYPES = {
     "int": "int64",
 }
 _INPUT = re.compile(
-    r"(?:(?P<name>[A-Za-z_]\w*)=)?(?P<shape>\d+(?:[x×,]\d+)*)(?::(?P<dtype>\w+))?(?::(?P<high>\d+))?", re.ASCII | re.I
+    r"(?:(?P<name>[a-z_]\w*)=)?[(\[]?(?P<shape>\d{1,9}(?: *[x×,*] *\d{1,9})*)[)\]]?"
+    r"(?::(?:torch\.)?(?P<dtype>\w+))?(?::(?P<high>\d{1,18}))?",
+    re.ASCII | re.IGNORECASE,
 )
 
 OPTIMIZERS = {
@@ -51,22 +56,50 @@ LOSSES = {
 }
 
 _SCRIPT = """\
+import difflib
 import importlib
+import inspect
 import sys
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+
+class {bad_model}(Exception):
+    pass
+
+
+def build(source, module, attribute):
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{{module}}.".startswith(f"{{error.name}}."):
+            raise
+        raise {bad_model}(f"There is no module {{source}}.") from None
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            hints = [f"Did you mean {{name}}?" for name in difflib.get_close_matches(part, dir(found), 1)]
+            raise {bad_model}(f"{{source}} has no {{attribute}}.", *hints)
+        found = getattr(found, part)
+    if callable(found) and not isinstance(found, nn.Module):
+        try:
+            inspect.signature(found).bind()
+        except TypeError as error:
+            raise {bad_model}(f"{{attribute}} is {{error}}.", "Name a function that takes no arguments.") from None
+        found = found()
+    if not isinstance(found, nn.Module):
+        raise {bad_model}(f"{{attribute}} should give an nn.Module, and gave: {{type(found).__name__}}.")
+    return found
+
+
 sys.path[:1] = {folders!r}
-built = importlib.import_module({module!r})
-for part in {attribute!r}.split("."):
-    if not hasattr(built, part):
-        sys.exit({missing!r})
-    built = getattr(built, part)
-net = built if isinstance(built, nn.Module) else built()
-if not isinstance(net, nn.Module):
-    sys.exit({not_a_module!r} + type(net).__name__)
+try:
+    net = build({source!r}, {module!r}, {attribute!r})
+except {bad_model} as error:
+    # The probe records the error that an exit was made under, and dpdoctor prints it.
+    error.args = ("\\n".join(error.args),)
+    sys.exit(2)
 
 
 def first_tensor(value):
@@ -128,13 +161,17 @@ def synthetic_target(model: str, inputs: Sequence[str], loss: str, optimizer: st
         )
     folder, module, user_paths = _locate(source)
     parsed = sorted((_parse_input(text) for text in inputs), key=lambda found: found.keyword is not None)
+    keywords = [found.keyword for found in parsed if found.keyword]
+    if len(set(keywords)) < len(keywords) or any(map(keyword.iskeyword, keywords)):
+        raise BadInput(f"--input cannot pass {', '.join(keywords)}.", "Name each of forward's parameters at most once.")
     names = [f"input_{number}" for number in range(1, len(parsed) + 1)]
     text = _SCRIPT.format(
-        folders=[folder, *map(os.path.dirname, user_paths), os.getcwd()],
+        # As under `python FILE`, a link finds the modules beside the file that it points to.
+        folders=[folder, *(os.path.dirname(os.path.realpath(path)) for path in user_paths), os.getcwd()],
         module=module,
         attribute=attribute,
-        missing=f"{source} has no {attribute}.",
-        not_a_module=f"{model} should give an nn.Module, and gave: ",
+        source=source,
+        bad_model=BAD_MODEL,
         optimizer=OPTIMIZERS[optimizer],
         steps=steps,
         batch=parsed[0].rows,
@@ -155,8 +192,11 @@ def _locate(source: str) -> tuple[str, str, list[str]]:
     if source.endswith(".py") or os.sep in source:
         if not os.path.isfile(source):
             raise BadInput(f"There is no file {source}.", f"The folder is {os.getcwd()}.")
+        check_script(source)
         path = os.path.abspath(source)
         folder, module = os.path.split(path.removesuffix(".py"))
+        if "." in module or not path.endswith(".py"):
+            raise BadInput(f"Python cannot import {source}.", "Its name must end in .py, and have no other dot.")
         # A file in a package is imported as part of it, so that its relative imports work.
         while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.basename(folder).isidentifier():
             folder, package = os.path.split(folder)

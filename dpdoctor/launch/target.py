@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import codecs
 import importlib.machinery
 import importlib.util
 import os
 import shutil
 import sys
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dpdoctor.errors import BadInput
+from dpdoctor.record.files import is_run_file_name
+from dpdoctor.record.limits import LARGEST_SOURCE_FILE
+from dpdoctor.units import format_size
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,11 @@ def parse_target(words: Sequence[str]) -> Target:
             "Name a script (train.py), a module (-m package.train), a command (-- torchrun train.py) "
             "or a model (--model net.py:build --input 32x3x224x224).",
         )
-    _check_script(first)
+    check_script(first)
     return Target(list(words), [sys.executable, *words], [os.path.abspath(first)])
 
 
-def _check_script(path: str) -> None:
+def check_script(path: str) -> None:
     if not os.path.exists(path):
         is_command = shutil.which(path) is not None
         way_out = (
@@ -58,10 +64,23 @@ def _check_script(path: str) -> None:
         raise BadInput(f"{path} cannot be read.", "Check its permissions.")
     if path.endswith(".ipynb"):
         raise BadInput(f"{path} is a notebook.", f"Export it first: jupyter nbconvert --to script {path}")
-    if path.endswith(".json"):
+    if is_run_file_name(path):
         raise BadInput(f"{path} is not a script.", "`report` shows a saved run. `check` takes one, after its options.")
     if path.endswith(".sh"):
         raise BadInput(f"{path} is a shell script.", f"Run it as a command: -- bash {path}")
+    if Path(path).is_char_device():
+        raise BadInput(f"{path} is a device, not a script.", "Save the script in a file.")
+    # Reading a pipe would take its text away from Python, which can also run a zip file.
+    if os.path.isfile(path) and not zipfile.is_zipfile(path):
+        _check_text(path)
+
+
+def _check_text(path: str) -> None:
+    if os.path.getsize(path) > LARGEST_SOURCE_FILE:
+        raise BadInput(f"{path} is larger than {format_size(LARGEST_SOURCE_FILE)}, the limit for a script.")
+    with open(path, "rb") as script:
+        if script.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise BadInput(f"{path} is saved as UTF-16, which Python cannot run.", "Save it as UTF-8.")
 
 
 def _module_paths(module: str) -> list[str]:

@@ -13,11 +13,11 @@ from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild
 from dpdoctor.record.cards import Card
 from dpdoctor.record.exchange import Settings, check_torch
+from dpdoctor.record.limits import MOST_GPUS
 from dpdoctor.units import GIB, MIB, counted, format_size
 
 DEFAULT_STEPS = 5
 DEFAULT_SIMULATED_GPUS = 4
-MOST_GPUS = 64
 
 # More than a desktop's windows take. It marks a card as busy where NVML lists no processes.
 _BUSY_BYTES = 3 * GIB // 2
@@ -49,16 +49,9 @@ class Plan:
 
 def make_plan(options: Options, target: Target, cards: list[Card] | None, build: TorchBuild | None) -> Plan:
     """`cards` is None if NVML is missing, and `build` if the script's torch cannot be known beforehand."""
-    if options.gpus is not None and not 1 <= options.gpus <= MOST_GPUS:
-        raise BadInput(f"--gpus {options.gpus} is out of range.", f"Give 1 to {MOST_GPUS}.")
+    gpus = _gpus_asked_for(options)
     asked_model = find_model(options.gpu_model) if options.gpu_model else None
     link = find_link(options.link) if options.link else None
-    gpus = options.gpus or (len(options.gpu_memory) if len(options.gpu_memory) > 1 else None)
-    if len(options.gpu_memory) not in (0, 1, gpus):
-        raise BadInput(
-            f"--gpu-memory has {len(options.gpu_memory)} sizes for {counted(gpus or 0, 'GPU')}.",
-            "Give one size for all, or one for each.",
-        )
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = visible_cards(cards or [], variable)
     real_model = nearest_model(visible[0].name, visible[0].capability, visible[0].total_bytes or 0) if visible else None
@@ -94,6 +87,20 @@ def make_plan(options: Options, target: Target, cards: list[Card] | None, build:
     if visible and not asked_model and not settings.limits:
         settings.limits = _room_on(visible, settings.gpus, model)
     return Plan(settings, reason=reason, gpus=settings.gpus)
+
+
+def _gpus_asked_for(options: Options) -> int | None:
+    sizes = len(options.gpu_memory)
+    if options.gpus is not None and not 1 <= options.gpus <= MOST_GPUS:
+        raise BadInput(f"--gpus {options.gpus} is out of range.", f"Give 1 to {MOST_GPUS}.")
+    if sizes > MOST_GPUS:
+        raise BadInput(f"--gpu-memory has {sizes} sizes, and the limit is {MOST_GPUS} GPUs.", "Give one size for all.")
+    if options.gpus is not None and sizes not in (0, 1, options.gpus):
+        raise BadInput(
+            f"--gpu-memory has {sizes} sizes for {counted(options.gpus, 'GPU')}.",
+            "Give one size for all, or one for each.",
+        )
+    return sizes if sizes > 1 else options.gpus
 
 
 def _steps(options: Options) -> int | None:
@@ -175,11 +182,3 @@ def _room_on(cards: list[Card], gpus: int, model: GpuModel) -> list[int]:
     spare = cards[0].total_bytes or model.memory_bytes
     free = [spare if card.free_bytes is None else card.free_bytes for card in cards] + [spare] * gpus
     return [max(size - model.context_bytes, 2 * MIB) for size in free[:gpus]]
-
-
-def parse_steps(text: str | None) -> int | Literal["all"] | None:
-    if text is None or text == "all":
-        return None if text is None else "all"
-    if not (text.isascii() and text.isdigit() and len(text) < 18 and int(text) > 0):
-        raise BadInput(f"--steps {text!r} is not a number of steps.", "Give 1 or more, or `all`.")
-    return int(text)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import math
+import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping
@@ -12,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from dpdoctor.errors import BadInput
-from dpdoctor.units import parse_size, parse_sizes
-from dpdoctor.workflows.plan import parse_steps
+from dpdoctor.record.limits import LARGEST_COUNT, LARGEST_SIZE, LARGEST_SOURCE_FILE
+from dpdoctor.units import GIB, format_size, parse_size, split_sizes
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -37,6 +39,23 @@ def _percentage(text: object) -> float:
     return _number(str(text).strip()[:-1], 0, "5%") / 100
 
 
+def _count(value: object, way_out: str = "Give 1 or more.") -> int:
+    if not re.fullmatch("[0-9]{1,18}", str(value)) or not 1 <= int(str(value)) <= LARGEST_COUNT:
+        raise BadInput(f"{value!r} is not a whole number from 1 to {LARGEST_COUNT:,}.", way_out)
+    return int(str(value))
+
+
+def _size(value: object) -> int:
+    size = parse_size(str(value))
+    if size > LARGEST_SIZE:
+        raise BadInput(f"{value!r} is over the limit of {LARGEST_SIZE // GIB:,} GiB.", "Check its unit.")
+    return size
+
+
+def _sizes(value: object) -> tuple[int, ...]:
+    return tuple(map(_size, value if isinstance(value, list) else split_sizes(str(value))))
+
+
 def _one_of(*choices: str) -> Callable[[object], object]:
     def read(value: object) -> object:
         if value not in choices:
@@ -48,7 +67,7 @@ def _one_of(*choices: str) -> Callable[[object], object]:
 
 def _exactly(kind: type, described: str) -> Callable[[object], Any]:
     def read(value: object) -> Any:
-        if type(value) is not kind or (kind is int and value < 1):  # type: ignore[operator]
+        if type(value) is not kind:
             raise BadInput(f"{value!r} is not {described}.")
         return value
 
@@ -58,19 +77,19 @@ def _exactly(kind: type, described: str) -> Callable[[object], Any]:
 _text = _exactly(str, "text")
 _READERS: dict[str, Callable[[Any], object]] = {
     "max-imbalance": lambda value: _number(value, 1, "1.5"),
-    "max-peak": lambda value: parse_size(str(value)),
+    "max-peak": _size,
     "fail-on": _one_of("error", "warning", "never"),
     "baseline": _text,
     "max-growth": _percentage,
     "allow-guesses": _exactly(bool, "true or false"),
     "ignore": lambda value: tuple(map(_text, _exactly(list, "a list")(value))),
     "backend": _one_of("auto", "cuda", "simulated"),
-    "gpus": _exactly(int, "a whole number above zero"),
+    "gpus": _count,
     "gpu-model": _text,
-    "gpu-memory": lambda value: parse_sizes(str(value)),
+    "gpu-memory": _sizes,
     "link": _text,
-    "steps": lambda value: parse_steps(str(value)),
-    "shorten": _exactly(int, "a whole number above zero"),
+    "steps": lambda value: value if value == "all" else _count(value, "Give 1 or more, or `all`."),
+    "shorten": _count,
     "timeout": lambda value: _number(value, 0, "600"),
 }
 
@@ -103,7 +122,8 @@ def find_project() -> Project:
     """The nearest pyproject.toml with a `[tool.dpdoctor]` table, from here up to the repository's root."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         path = folder / "pyproject.toml"
-        if path.is_file() and (table := _table_in(path)) is not None:
+        # A broken link must not pass for a project with no limits.
+        if os.path.lexists(path) and (table := _table_in(path)) is not None:
             return _project(folder, table, f"{path}: tool.dpdoctor.")
         if (folder / ".git").exists():
             break
@@ -112,9 +132,18 @@ def find_project() -> Project:
 
 def _table_in(path: Path) -> Any:
     try:
-        tool = tomllib.loads(path.read_bytes().decode("utf-8-sig")).get("tool")
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadInput(f"Cannot read {path}: {error}.", "It must be TOML, saved as UTF-8.") from None
+        with path.open("rb") as file:
+            content = file.read(LARGEST_SOURCE_FILE + 1)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > LARGEST_SOURCE_FILE:
+        raise BadInput(f"{path} is larger than {format_size(LARGEST_SOURCE_FILE)}, the limit for settings.")
+    try:
+        tool = tomllib.loads(content.decode("utf-8-sig")).get("tool")
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8.", "Save it as UTF-8, which TOML requires.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not TOML: {error}.") from None
     return tool.get("dpdoctor") if isinstance(tool, dict) else None
 
 

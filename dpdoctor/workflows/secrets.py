@@ -16,7 +16,7 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _VALUE = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)|\b(?:hf_|gh[pousr]_|sk-|xox[bp]-|AKIA)[A-Za-z0-9_-]{16,}")
-_ASSIGNMENT = re.compile(r"""([\w.+-]+)=([^\s&"']+)""")
+_ASSIGNMENT = re.compile(r"""(?<![\w.+-])([\w.+-]+)=([^\s&"']+)""")
 
 
 def secrets_in(argv: Sequence[str]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from dpdoctor.errors import BadInput
-from dpdoctor.launch.synthetic import synthetic_target
+from dpdoctor.launch.synthetic import BAD_MODEL, synthetic_target
 from dpdoctor.launch.target import Target, parse_target
 from dpdoctor.record.run import Run
 from dpdoctor.workflows.plan import DEFAULT_STEPS, Options
@@ -29,7 +29,7 @@ class Request:
     @classmethod
     def from_words(cls, words: Sequence[str]) -> Request:
         """For a target in a settings file, where `--model` and its options stand among the words."""
-        if not words or not words[0].startswith("--model"):
+        if not words or not words[0].startswith(("--model", "--input", "--loss", "--optimizer")):
             return cls(words)
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         for name in ("model", "loss", "optimizer"):
@@ -62,6 +62,14 @@ class Request:
             )
         steps = options.steps if isinstance(options.steps, int) else DEFAULT_STEPS
         return synthetic_target(self.model, inputs, self.loss or "cross-entropy", self.optimizer or "adam", steps)
+
+
+def refuse_bad_model(run: Run) -> None:
+    """Only the script's process can import what `--model` names, and so find that it is no model."""
+    error = run.script.error
+    if error is not None and error.type == BAD_MODEL and run.script.argv[:1] == ["--model"]:
+        cause, _, way_out = error.message.partition("\n")
+        raise BadInput(cause, way_out)
 
 
 def hint_at_misplaced_options(run: Run, own_options: Collection[str]) -> None:

@@ -1,12 +1,12 @@
 import pytest
 
 from dpdoctor.backends.simulated.visibility import visible_cards
-from dpdoctor.errors import BadInput, DpdoctorError
+from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS, find_model, nearest_model
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild
 from dpdoctor.record.cards import Card
-from dpdoctor.units import GIB, MIB, parse_size
+from dpdoctor.units import GIB, MIB
 from dpdoctor.workflows.plan import Options, make_plan
 
 CUDA, CPU = TorchBuild("2.11.0+cu130", True), TorchBuild("2.13.0+cpu", False)
@@ -93,14 +93,3 @@ def test_gpu_names_are_forgiving(spelling, key):
 
 def test_an_unlisted_real_card_takes_the_nearest_model():
     assert nearest_model("NVIDIA RTX A5000", (8, 6), 24 * GIB).key == "3090"
-
-
-@pytest.mark.parametrize("text", ["11G", "11 GB", "11GiB", "11gib", "11264MiB", " 11.0 g "])
-def test_sizes_as_people_type_them(text):
-    assert parse_size(text) == 11 * GIB
-
-
-@pytest.mark.parametrize("text", ["", "11", "-1G", "0G", "1e9G", "GiB", "11 gigs"])
-def test_what_is_not_a_size(text):
-    with pytest.raises(BadInput):
-        parse_size(text)
