@@ -150,7 +150,7 @@ def test_a_bare_check_takes_the_projects_targets_and_tells_github_and_junit(tmp_
         ("gpus = true", "whole number"),
         ('ignore = "large-linear"', "not a list"),
         ("targets = [3]", "not a target"),
-        ("targets = [", "Cannot read"),
+        ("targets = [", "is not TOML"),
     ],
 )
 def test_a_bad_setting_names_its_cause(tmp_path, monkeypatch, line, said):
