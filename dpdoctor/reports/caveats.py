@@ -40,7 +40,7 @@ def _caveats(run: Run) -> list[str]:
         said.append(f"The script ran out of memory at {place_of(site)} and went on; the peaks are of what fitted.")
     if run.steps == 0 and run.script.ending == "finished":
         said.append("No training step was seen: the script made no backward pass and no optimizer step.")
-    if run.script.ending == "stopped" and run.processes[0].loaders and not _saw_validation(run):
+    if run.script.ending == "stopped" and any(trace.loaders for trace in run.processes) and not _saw_validation(run):
         advice = "" if run.setup.shorten else " --shorten 3 cuts each loader short, so that the script reaches it."
         said.append(f"No validation was seen.{advice}")
     waiting = [o for trace in run.processes for o in trace.optimizers if o.steps < 2 and o.parameter_sizes]

@@ -50,7 +50,8 @@ def _step_starts(run: Run) -> dict[int, int]:
         lengths: Counter[int] = Counter()
         for span in trace.spans:
             lengths[span.step] += _nanoseconds(span.seconds)
-        longest |= lengths
+        for step, length in lengths.items():
+            longest[step] = max(longest[step], length)
     steps = sorted(longest)
     return dict(zip(steps, itertools.accumulate((longest[step] for step in steps), initial=0), strict=False))
 
