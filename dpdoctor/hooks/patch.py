@@ -10,33 +10,43 @@ from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+Undo = Callable[[], None]
+
 _INHERITED = object()
-_journals: list[list[tuple[object, str, object]]] = []
+_journals: list[dict[tuple[int, str], Undo]] = []
 
 
 @contextlib.contextmanager
 def undone_afterwards() -> Iterator[None]:
     """Puts back whatever is wrapped or replaced inside the block."""
-    _journals.append([])
+    _journals.append({})
     try:
         yield
     finally:
-        for owner, name, previous in reversed(_journals.pop()):
-            if previous is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, previous)
+        for undo in reversed(_journals.pop().values()):
+            undo()
 
 
-def replace(owner: object, name: str, value: object) -> None:
+def replace(owner: object, name: str, value: object) -> Undo:
+    """Sets `owner.name`. Returns a function that puts back what was there."""
+    previous = vars(owner).get(name, _INHERITED)
+
+    def undo() -> None:
+        if previous is not _INHERITED:
+            setattr(owner, name, previous)
+        elif name in vars(owner):
+            delattr(owner, name)
+
     if _journals:
-        _journals[-1].append((owner, name, vars(owner).get(name, _INHERITED)))
+        _journals[-1].setdefault((id(owner), name), undo)
     setattr(owner, name, value)
+    return undo
 
 
 def wrap(owner: object, name: str, *also_bound_in: object) -> Callable[[Function], Function]:
     """Make `owner.name(...)` call the decorated function, with the original as its first argument.
 
+    A function that passes on `**kwargs` must end its own parameters with `/`, or a caller's keyword could name one.
     `also_bound_in` are modules that imported the original by name.
     """
 

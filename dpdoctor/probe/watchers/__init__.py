@@ -1,20 +1,25 @@
-"""The probe's hooks into torch. Each watches one thing and tells the session; none changes a result."""
+"""The probe's hooks into torch. Each watches one thing and tells the session.
+
+None but `short_epochs` changes a result. `base` says how their faults are kept from the script.
+"""
 
 from dpdoctor.probe.session import Session
 from dpdoctor.probe.watchers import (
     backward,
     errors,
-    feeds,
     loaders,
     optimizers,
     parallel,
     ranks,
+    short_epochs,
     state_dicts,
     transfers,
     visibility,
 )
 from dpdoctor.probe.watchers.attributes import Attributes
+from dpdoctor.probe.watchers.calls import Calls
 from dpdoctor.probe.watchers.dropped_moves import DroppedMoves
+from dpdoctor.probe.watchers.feeds import Feeds
 from dpdoctor.probe.watchers.inspection import Inspector
 from dpdoctor.probe.watchers.module_use import ModuleUse
 from dpdoctor.probe.watchers.modules import Modules
@@ -23,17 +28,21 @@ from dpdoctor.probe.watchers.wrappers import Wrappers
 
 
 def install(session: Session) -> None:
+    if session.settings.shorten is not None:
+        short_epochs.install(session.settings.shorten)
     modules = Modules(session)
     wrappers = Wrappers(session, modules)
     known_loaders = loaders.watch(session)
     inspector = Inspector(session, known_loaders)
-    use = ModuleUse(session, wrappers, Validation(session, known_loaders))
-    gathered = parallel.watch(session, wrappers, modules, inspector, use)
-    backward.watch(session, gathered, modules)
+    validation = Validation(session, known_loaders)
+    use = ModuleUse(session, wrappers, modules, validation)
+    calls = Calls(session, wrappers, modules, inspector, use)
+    dropped_moves = DroppedMoves(session)
+    parallel.watch(session, calls)
+    backward.watch(session, calls.gathered, modules, validation)
     optimizers.watch(session)
-    transfers.watch(session)
-    ranks.watch(session, wrappers)
-    feeds.watch(session, known_loaders)
+    transfers.watch(session, dropped_moves)
+    ranks.watch(session, wrappers, use, Feeds(session, known_loaders))
     state_dicts.watch(session)
     visibility.watch(session)
-    errors.watch(session, inspector, [Attributes(session, wrappers).script_failed, DroppedMoves(session).script_failed])
+    errors.watch(session, inspector, [Attributes(session, wrappers).script_failed, dropped_moves.script_failed])

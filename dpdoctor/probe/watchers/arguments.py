@@ -14,6 +14,8 @@ import torch
 from torch import nn
 
 from dpdoctor.backends.tensors import shape_of
+from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher
 from dpdoctor.record.basics import Shape
 from dpdoctor.record.passes import WholeArgument
 
@@ -88,10 +90,11 @@ def _members(value: Any) -> Iterable[tuple[str, Any]]:
     return ((f".{name}", item) for name, item in members.items())
 
 
-class Reads:
+class Reads(Watcher):
     """Which entries of a list one replica read."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
         self.indices: set[int] = set()
         # How far each loop or slice got.
         self.runs: list[int] = []
@@ -119,7 +122,8 @@ def _watched(kind: Any) -> Any:
         reads: Reads | None = None
 
         def __iter__(self) -> Any:
-            return self.reads.follow(super().__iter__()) if self.reads else super().__iter__()
+            entries = super().__iter__()
+            return (self.reads and self.reads.follow(entries)) or entries
 
         def __getitem__(self, index: Any) -> Any:
             if self.reads:

@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 import traceback
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dpdoctor.hooks import frames
+from dpdoctor.hooks.patch import replace
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher
 from dpdoctor.probe.watchers.wrappers import Wrappers
 from dpdoctor.record.basics import Site
 from dpdoctor.record.observations import HiddenAttribute
@@ -24,18 +27,19 @@ _PROTOCOLS = {"is not subscriptable": "__getitem__", "is not iterable": "__iter_
 _MISSING = object()
 
 
-class Attributes:
+class Attributes(Watcher):
     def __init__(self, session: Session, wrappers: Wrappers) -> None:
+        super().__init__(session)
         self._known, self._wrappers = session.trace.observations.hidden_attributes, wrappers
-        assigning = session.shielded(self._assigning)
         for kind in _WRAPPERS:
 
             def set_attribute(wrapper: Any, name: str, value: Any, kind: Any = kind) -> None:
-                if not torch.compiler.is_compiling() and frames.user_file(sys._getframe(1).f_code.co_filename):
-                    assigning(wrapper, name, value)
+                if not torch.compiler.is_compiling():
+                    self.assigning(wrapper, name, value, sys._getframe(1))
                 super(kind, wrapper).__setattr__(name, value)
 
-            kind.__setattr__ = set_attribute  # type: ignore[method-assign,assignment]
+            # An assignment to the wrapper succeeds, and the module never learns of it.
+            replace(kind, "__setattr__", set_attribute)
 
     def script_failed(self, error: BaseException) -> None:
         lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
@@ -47,7 +51,9 @@ class Attributes:
             for module in self._wrappers.modules() if refused and words in str(error) else ():
                 self._note(refused[1] if refused else "", module, name, site)
 
-    def _assigning(self, wrapper: nn.Module, name: str, value: Any) -> None:
+    def assigning(self, wrapper: nn.Module, name: str, value: Any, caller: FrameType) -> None:
+        if not frames.user_file(caller.f_code.co_filename):
+            return
         # A subclass's own attributes are its own business.
         if type(wrapper) not in _WRAPPERS or _look_up(wrapper, name) is not _MISSING:
             return

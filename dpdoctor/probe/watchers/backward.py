@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,45 +11,31 @@ from dpdoctor.backends.tensors import tensors_in
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.ledger import SAVED_BY_LOSS
 from dpdoctor.probe.session import Activity, Session
+from dpdoctor.probe.watchers.base import Watcher
+from dpdoctor.probe.watchers.calls import Gathered
 from dpdoctor.probe.watchers.loss_graph import LossGraph
 from dpdoctor.probe.watchers.modules import Modules
-from dpdoctor.probe.watchers.parallel import Gathered
+from dpdoctor.probe.watchers.validation import Validation
 
 
-class _BackwardPasses:
+class _BackwardPasses(Watcher):
     def __init__(self, session: Session, gathered: Gathered, modules: Modules) -> None:
-        self._session, self._gathered, self._modules = session, gathered, modules
+        super().__init__(session)
+        self._gathered, self._modules = gathered, modules
         self._loss: Activity | None = None
         self._outputs_to_reach = 0
 
-    @contextlib.contextmanager
-    def running(self, roots: Any, trains: bool) -> Iterator[None]:
-        session = self._session
-        # Checkpointing and gradient penalties start passes of their own, inside other phases.
-        if not session.active or session.within("apply", "backward", "forward"):
-            yield
-            return
-        if trains:
-            session.shielded(session.reach_point)()
-            session.turns.note_training()
-        with session.phase("backward"):
-            if trains:
-                session.shielded(self._enter_loss)(roots)
-            try:
-                yield
-            finally:
-                self._leave_loss()
-                if trains:
-                    session.afterwards("other")
-                    session.shielded(self._modules.recognise_gradients)()
+    def trained(self) -> None:
+        self._leave_loss()
+        self._session.afterwards("other")
+        self._modules.recognise_gradients()
 
-    def _enter_loss(self, roots: Any) -> None:
+    def enter_loss(self, roots: Any) -> None:
         if not self._gathered:
             return
         graph = LossGraph([root.grad_fn for _, root in tensors_in(roots)], self._gathered.keys())
         for node in graph.outputs:
-            output = self._gathered[node][1]
-            graph.describe(node, output)
+            graph.describe(node, self._gathered[node][1])
         reached = [self._gathered[node] for node in graph.outputs]
         if reached and not any(output.feeds_parameters for _, output in reached):
             self._session.recognise(graph.saved_tensors(), SAVED_BY_LOSS)
@@ -81,22 +65,42 @@ class _BackwardPasses:
         return call.id
 
 
-def watch(session: Session, gathered: Gathered, modules: Modules) -> None:
+def watch(session: Session, gathered: Gathered, modules: Modules, validation: Validation) -> None:
     passes = _BackwardPasses(session, gathered, modules)
     modules.direct_calls.on_inputs.append(passes.note_fed)
+    reach_point, note_training = session.shielded(session.reach_point), session.shielded(session.turns.note_training)
 
+    def run(original: Any, roots: Any, args: Any, kwargs: Any, trains: bool) -> Any:
+        # Checkpointing and gradient penalties start passes of their own, inside other phases.
+        if not session.active or session.within("apply", "backward", "forward"):
+            return original(roots, *args, **kwargs)
+        if trains:
+            reach_point()
+            note_training()
+        with session.phase("backward"):
+            if trains:
+                passes.enter_loss(roots)
+            try:
+                return original(roots, *args, **kwargs)
+            finally:
+                if trains:
+                    passes.trained()
+
+    # `Tensor.backward` ends up here too.
     @wrap(torch.autograd, "backward")
-    def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        with passes.running(tensors, trains=True):
-            return original(tensors, *args, **kwargs)
+    def backward(original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(original, tensors, args, kwargs, trains=True)
+        finally:
+            validation.backward_ran()
 
+    # Beside an optimizer this is a penalty or an attack. With none, it is how the script trains.
     @wrap(torch.autograd, "grad")
-    def grad(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        # Beside an optimizer this is a penalty or an attack. With none, it is how the script trains.
-        with passes.running(outputs, trains=not session.trace.optimizers):
-            return original(outputs, *args, **kwargs)
+    def grad(original: Any, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(original, outputs, args, kwargs, trains=not session.trace.optimizers)
 
+    # Here the loss's part of the pass ends, and an output proves to have been needed.
     @wrap(Gather, "backward")
-    def split_gradient(original: Any, node: Any, gradient: Any) -> Any:
-        with session.phase("gather-backward", session.shielded(passes.reach_output)(node)):
-            return original(node, gradient)
+    def split_gradient(original: Any, node: Any, *gradients: Any) -> Any:
+        with session.phase("gather-backward", passes.reach_output(node)):
+            return original(node, *gradients)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch import nn
 
 from dpdoctor.backends.tensors import gpu_of, shape_of, size_of, tensors_in
 from dpdoctor.hooks import frames
-from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher
+from dpdoctor.probe.watchers.loss_graph import lasting_node
 from dpdoctor.record.trace import DirectCall
 
 _MOST_RECORDS = 200
@@ -20,18 +21,16 @@ _MOST_OUTPUTS = 64
 _FIRST_ID = -2
 
 
-class DirectCalls:
+class DirectCalls(Watcher):
     def __init__(self, session: Session) -> None:
-        self._session = session
+        super().__init__(session)
         self._by_route: dict[tuple[int, int, bool], DirectCall] = {}
         self._wrapped: list[tuple[weakref.ref[nn.Module], list[int]]] = []
         # Told the arguments of each call of a module that has layers.
         self.on_inputs: list[Callable[[Any], None]] = []
 
-        @wrap(nn.DataParallel, "__init__")
-        def build(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-            original(wrapper, *args, **kwargs)
-            self._wrapped = [*self._wrapped[-_MOST_RECORDS:], (weakref.ref(wrapper.module), list(wrapper.device_ids))]
+    def wrapped(self, module: nn.Module, devices: Sequence[int]) -> None:
+        self._wrapped = [*self._wrapped[-_MOST_RECORDS:], (weakref.ref(module), list(devices))]
 
     def began(self, module: nn.Module, args: Any) -> int | None:
         """Returns the id of the call's record."""
@@ -52,13 +51,13 @@ class DirectCalls:
         record = self._session.trace.direct_calls[_FIRST_ID - call]
         tensors = [tensor for _, tensor in tensors_in(output)][:_MOST_OUTPUTS]
         record.output_bytes = max(record.output_bytes, sum(map(size_of, tensors)))
-        # Writing to a view takes its own node out of the graph, but not its base's.
-        nodes = [(tensor if tensor._base is None else tensor._base).grad_fn for tensor in tensors]
+        nodes = list(map(lasting_node, tensors))
         if not torch.is_grad_enabled() or not any(nodes):
             return
         record.graphs += 1
         unused = [record]
 
+        @self._session.shielded
         def reached(gradients: Any) -> None:
             if unused:
                 unused.pop().graphs_used += 1

@@ -8,36 +8,26 @@ import traceback
 import weakref
 from collections import deque
 from types import FrameType
-from typing import Any
 
 import torch
 
-from dpdoctor.backends.tensors import shape_of, wrap_tensor_method
+from dpdoctor.backends.tensors import shape_of
 from dpdoctor.hooks import frames
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher
 from dpdoctor.probe.watchers.bytecode import next_instruction
 from dpdoctor.record.observations import DroppedMove
 
 _MOST_REMEMBERED = 32
 
 
-class DroppedMoves:
+class DroppedMoves(Watcher):
     def __init__(self, session: Session) -> None:
-        self._session = session
+        super().__init__(session)
         self._dropped: deque[tuple[weakref.ref[torch.Tensor], DroppedMove]] = deque(maxlen=_MOST_REMEMBERED)
-        moved = session.shielded(self._moved)
 
-        def move(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            result = original(tensor, *args, **kwargs)
-            if result is not tensor and not torch.compiler.is_compiling() and not session.timed:
-                moved(tensor, result)
-            return result
-
-        wrap_tensor_method("to")(move)
-        wrap_tensor_method("cuda")(move)
-
-    def _moved(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
-        caller: FrameType | None = sys._getframe()
+    def moved(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        caller: FrameType | None = sys._getframe(1)
         while caller is not None and frames.is_ours(caller.f_code.co_filename):
             caller = caller.f_back
         if caller is None or not frames.user_file(caller.f_code.co_filename) or next_instruction(caller) != "POP_TOP":

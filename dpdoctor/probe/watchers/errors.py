@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import traceback
@@ -27,21 +28,28 @@ def watch(session: Session, inspector: Inspector, examiners: Sequence[Callable[[
             for _, tensor in tensors_in(root):
                 session.trace.observations.backward_root = shape_of(tensor)
 
+    @session.shielded
     def examine(error: BaseException | None) -> None:
         for examiner in (note_backward_root, *examiners) if isinstance(error, Exception) else ():
             session.shielded(examiner)(error)  # type: ignore[arg-type]
 
+    @session.shielded
+    def note_thread(failure: Any) -> None:
+        if threading.get_ident() == session.driver_thread and failure.exc_type is not SystemExit:
+            session.ending.fail(failure.exc_value)
+            session.trace.error_in_thread = True
+
+    # A script may train in a thread, whose error leaves the exit status at 0.
     @wrap(threading, "excepthook")
     def thread_failed(original: Any, failure: Any) -> None:
-        if threading.get_ident() == session.driver_thread and failure.exc_type is not SystemExit:
-            session.shielded(session.ending.fail)(failure.exc_value)
-            session.trace.error_in_thread = True
+        note_thread(failure)
         original(failure)
 
+    # Hydra and torch's spawn catch the script's error, print it and exit.
     @wrap(sys, "exit")
     def examine_the_cause(original: Any, status: object = None) -> None:
-        # Hydra and torch's spawn catch the script's error, print it and exit.
-        examine(sys.exc_info()[1] if status else None)
+        if status is not None and not (isinstance(status, int) and status == 0):
+            examine(sys.exc_info()[1])
         original(status)
 
     session.before_drain.append(lambda: examine(getattr(sys, "last_value", None)))
@@ -49,20 +57,26 @@ def watch(session: Session, inspector: Inspector, examiners: Sequence[Callable[[
 
 def _watch_replicas(session: Session, inspector: Inspector) -> None:
     origins: dict[str, Any] = {}
-    replica_failed = session.shielded(inspector.replica_failed)
 
+    @session.shielded
+    def caught(error: BaseException, where: str) -> None:
+        origins[where] = describe_error(error)
+        inspector.replica_failed(error, where)
+
+    # The wrapper keeps the traceback as text, so this is the last chance to see it.
     @wrap(ExceptionWrapper, "__init__")
-    def catch(original: Any, wrapper: Any, exc_info: Any = None, *args: Any, **kwargs: Any) -> None:
+    def catch(original: Any, wrapper: Any, /, exc_info: Any = None, *args: Any, **kwargs: Any) -> None:
         kind, error, _ = exc_info = exc_info or sys.exc_info()
         if error is None:
             original(wrapper, exc_info, *args, **kwargs)
             return
-        # The wrapper keeps the traceback as text, so this is the last chance to see it.
-        hide_our_frames(error)
+        # Not shielded, which would skip it in a loader's worker.
+        with contextlib.suppress(Exception):
+            hide_our_frames(error)
         original(wrapper, (kind, error, error.__traceback__), *args, **kwargs)
-        origins[wrapper.where] = describe_error(error)
-        replica_failed(error, wrapper.where)
+        caught(error, wrapper.where)
 
+    # The copy that is raised here has lost the line of the first.
     @wrap(ExceptionWrapper, "reraise")
     def raise_again(original: Any, wrapper: Any) -> None:
         session.ending.relayed = origins.get(wrapper.where)

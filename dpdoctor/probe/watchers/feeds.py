@@ -6,11 +6,10 @@ import zlib
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from dpdoctor.backends.tensors import tensors_in
-from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher
 from dpdoctor.probe.watchers.loaders import Epoch, Loaders
 from dpdoctor.record.observations import Feed
 
@@ -19,9 +18,10 @@ _VALUES_SAMPLED = 1021
 _MOST_TENSORS = 8
 
 
-class _Feeds:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+class Feeds(Watcher):
+    def __init__(self, session: Session, loaders: Loaders) -> None:
+        super().__init__(session)
+        loaders.listeners.append(self.fetched)
         self._batches_used = 0
         # For each loader: its latest batch, if no training pass has had it yet.
         self._waiting: dict[int, tuple[Epoch, set[int], int | None]] = {}
@@ -31,18 +31,17 @@ class _Feeds:
     def fetched(self, epoch: Epoch, batch: Any) -> None:
         if epoch.place is None or self._session.trace.rank is None:
             return
-        tensors = [tensor for _, tensor in tensors_in(batch) if _is_plain(tensor)][:_MOST_TENSORS]
         is_wanted = self._batches_used < _MOST_CHECKSUMS and not self._session.timed
-        checksum = _checksum(tensors) if is_wanted and tensors and all(tensor.is_cpu for tensor in tensors) else None
+        tensors = [t for _, t in tensors_in(batch) if _is_plain(t)][:_MOST_TENSORS] if is_wanted else []
+        checksum = _checksum(tensors) if tensors and all(tensor.is_cpu for tensor in tensors) else None
         # A batch that was followed by another from elsewhere went to validation, or to no use.
         self._waiting = {epoch.place: (epoch, {len(tensor) for tensor in tensors}, checksum)}
 
     def training(self, arguments: Any) -> None:
-        sizes = {size for _, tensor in tensors_in(arguments) if _is_plain(tensor) for size in tensor.shape[:1]}
         for place, (epoch, rows, checksum) in self._waiting.items():
             feed = self._feed(place, epoch)
             # Fewer rows than were fetched: the script takes this rank's share itself.
-            if checksum is not None and rows & sizes:
+            if checksum is not None and any(_is_plain(t) and len(t) in rows for _, t in tensors_in(arguments)):
                 feed.checksums[self._batches_used] = checksum
             self._batches_used += 1
             current, passes, seed_before = self._epochs.get(place, (epoch, 0, None))
@@ -68,15 +67,3 @@ def _checksum(tensors: list[torch.Tensor]) -> int:
     # An odd stride does not keep to one column, which may be all padding.
     samples = [tensor.detach().flatten()[:: tensor.numel() // _VALUES_SAMPLED | 1].tolist() for tensor in tensors]
     return zlib.crc32(repr(samples).encode())
-
-
-def watch(session: Session, loaders: Loaders) -> None:
-    feeds = _Feeds(session)
-    loaders.listeners.append(feeds.fetched)
-    training = session.shielded(feeds.training)
-
-    @wrap(DistributedDataParallel, "_pre_forward")
-    def prepare(original: Any, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and wrapper.training and torch.is_grad_enabled():
-            training((args, kwargs))
-        return original(wrapper, *args, **kwargs)

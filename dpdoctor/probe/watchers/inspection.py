@@ -26,6 +26,7 @@ from dpdoctor.probe.watchers.arguments import (
     whole_arguments,
     with_watched_lists,
 )
+from dpdoctor.probe.watchers.base import Watcher
 from dpdoctor.probe.watchers.loaders import Loaders
 from dpdoctor.probe.watchers.replica_layers import ReplicaLayers
 from dpdoctor.probe.watchers.replica_state import ReplicaState
@@ -40,9 +41,10 @@ _MOST_PASSES = 48
 _LONGEST_MESSAGE = 1000
 
 
-class Inspector:
+class Inspector(Watcher):
     def __init__(self, session: Session, loaders: Loaders) -> None:
-        self._session, self._loaders = session, loaders
+        super().__init__(session)
+        self._loaders = loaders
         self._state = ReplicaState(session)
         self._lock = threading.Lock()
         self._kept: Counter[Any] = Counter()
@@ -56,7 +58,7 @@ class Inspector:
         self._reused: set[str] = set()
         self._layers: ReplicaLayers | None = None
         self._reads: list[dict[str, Reads]] = []
-        self._is_kept = False
+        self._is_kept = self._is_described = False
 
     def scattering(self, arguments: Arguments, gpus: Sequence[Any], dim: int) -> None:
         found = self._pass
@@ -70,43 +72,49 @@ class Inspector:
 
     def replicating(self, original: nn.Module) -> None:
         self._original = weakref.ref(original)
-        code = getattr(inspect.unwrap(inspect.getattr_static(type(original), "forward")), "__code__", None)
-        self._pass.parameter_names = list(code.co_varnames[1 : code.co_argcount]) if code else []
 
     def applying(
         self, replicas: Sequence[Any], inputs: Sequence[Any], keywords: Sequence[Any] | None
     ) -> Arguments | None:
         """Returns the inputs and keywords to use in place of these, if there are lists to watch."""
         found, call = self._pass, self._call
-        arguments: list[Arguments] = list(itertools.zip_longest(inputs, keywords or (), fillvalue={}))
-        given = [by_path(each) for each in arguments[: len(replicas)]]
-        self._describe_arguments(given)
         found.wrapper, found.replicas = call.wrapper, len(replicas)
-        if arguments and _count(arguments[0][0]):
-            found.empty_replicas = sum(not _count(positional) for positional, _ in arguments)
         if torch.is_autocast_enabled("cuda"):
             found.autocast = dtype_name(torch.get_autocast_dtype("cuda"))
-        original = self._original()
-        chunks = tuple(found.tensors[0].chunks) if found.tensors else ()
+        chunks = tuple(call.inputs[0].chunks.values())[: len(replicas)] if call.inputs else ()
         self._keep_if_new((found.site, call.wrapper, call.with_gradients, found.autocast, chunks))
-        if not self._is_kept or self._session.timed or original is None or _is_compiled(original):
+        if not self._is_kept:
+            return None
+        arguments, original = _paired(inputs, keywords), self._original()
+        self._describe(arguments)
+        if self._session.timed or original is None or _is_compiled(original):
             return None
         self._layers = ReplicaLayers(self._session, found, original, replicas[0])
         self._state.begin(found, original, replicas[0])
         lists = [whole.path for whole in found.whole if whole.length == sum(chunks)]
         if not lists or len(inputs) != len(keywords or ()) or could_tell_a_subclass(original):
             return None
-        self._reads = [{path: Reads() for path in lists} for _ in arguments]
+        self._reads = [{path: Reads(self._session) for path in lists} for _ in arguments]
         pairs = list(zip(arguments, self._reads, strict=True))
         return (
             [with_watched_lists(each[0], "args", reads) for each, reads in pairs],
             tuple(with_watched_lists(each[1], "kwargs", reads) for each, reads in pairs),
         )
 
-    def _describe_arguments(self, given: list[dict[str, Any]]) -> None:
-        found = self._pass
+    def _describe(self, arguments: list[Arguments]) -> None:
+        """Only for a pass that is kept: most are like one that has been seen."""
+        if self._is_described:
+            return
+        self._is_described = True
+        found, original = self._pass, self._original()
+        if original is not None:
+            code = getattr(inspect.unwrap(inspect.getattr_static(type(original), "forward")), "__code__", None)
+            found.parameter_names = list(code.co_varnames[1 : code.co_argcount]) if code else []
+        if arguments and _count(arguments[0][0]):
+            found.empty_replicas = sum(not _count(positional) for positional, _ in arguments)
+        given = [by_path(each) for each in arguments[: found.replicas]]
         for moved in self._call.inputs:
-            receivers = sum(moved.path in each for each in given) or len(given)
+            receivers = sum(moved.path in each for each in given) or found.replicas
             chunks = list(moved.chunks.values())[:receivers]
             found.tensors.append(SplitTensor(moved.path, moved.shape, chunks, moved.path in self._reused))
             found.dim = moved.dim
@@ -139,11 +147,15 @@ class Inspector:
                 pairs = zip(reads, chunks, strict=False)
                 whole.read_from_start = is_telling and all(each.paired_with(rows, whole.length) for each, rows in pairs)
 
+    def apply_failed(self, inputs: Sequence[Any], keywords: Sequence[Any] | None) -> None:
+        self._describe(_paired(inputs, keywords))
+
     def gathering(self, outputs: Sequence[Any]) -> None:
         if self._is_kept and outputs:
             self._pass.results = describe_results(outputs, may_read_values=not self._session.timed)
 
     def gather_failed(self, outputs: Sequence[Any]) -> None:
+        self._describe([])
         self._pass.results = describe_results(outputs, may_read_values=False)
 
     def failed(self, phase: str, error: BaseException) -> None:
@@ -170,6 +182,10 @@ class Inspector:
                 if original is not None and "device" in failure.message:
                     failure.stray = strays.find_stray(error, original, int(named[2]))
             self._pass.failure.replicas = sorted([*others, replica])
+
+
+def _paired(inputs: Sequence[Any], keywords: Sequence[Any] | None) -> list[Arguments]:
+    return list(itertools.zip_longest(inputs, keywords or (), fillvalue={}))
 
 
 def _count(positional: Any) -> int:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dis
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -16,6 +15,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher, then_tell
+from dpdoctor.probe.watchers.bytecode import current_instruction
+from dpdoctor.probe.watchers.short_epochs import CutShort
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Loader
 
@@ -34,9 +36,9 @@ class Epoch:
     place: int | None = None
 
 
-class Loaders:
+class Loaders(Watcher):
     def __init__(self, session: Session) -> None:
-        self._session = session
+        super().__init__(session)
         # Told of each batch that the training loop's thread gets.
         self.listeners: list[Callable[[Epoch, Any], None]] = []
         self.latest: int | None = None
@@ -60,18 +62,30 @@ class Loaders:
             seed = sampler.seed + sampler.epoch if sampler.shuffle else None
         self._epochs[iterator] = Epoch(record, type(sampler).__name__, seed)
 
+    def fetching(self, iterator: Any) -> None:
+        frame = frames.user_frame()
+        is_a_for_loop = frame is not None and current_instruction(frame) == "FOR_ITER"
+        self._session.reach_point(iterator if is_a_for_loop else None)
+
+    def waited(self, seconds: float) -> None:
+        self._session.backend.waited(seconds)
+        self._session.afterwards("other")
+
     def fetched(self, iterator: Any, site: Site | None, batch: Any) -> None:
         epoch = self._epochs.get(iterator)
         if epoch is None:
             return
         if epoch.place is None or epoch.loader.site != site:
-            epoch.loader = Loader(**{**vars(epoch.loader), "site": site})
+            epoch.loader = replace(epoch.loader, site=site)
             epoch.place = self._place_of(epoch.loader)
         self.latest = epoch.place
         for listen in self.listeners:
             listen(epoch, batch)
 
-    def ran_out(self, iterator: Any) -> None:
+    def ran_out(self, iterator: Any, end: StopIteration) -> None:
+        self._session.turns.loader_ran_out(iterator)
+        if isinstance(end, CutShort):
+            return
         epoch, finished = self._epochs.get(iterator), self._session.trace.observations.finished_loaders
         if epoch is not None and epoch.place is not None and epoch.place not in finished:
             finished.append(epoch.place)
@@ -83,73 +97,35 @@ class Loaders:
         return known.index(loader) if loader in known else None
 
 
-class _CutShort(StopIteration):
-    """The loader has more batches, but the user asked for no more."""
-
-
 def watch(session: Session) -> Loaders:
     loaders = Loaders(session)
-    built, began = session.shielded(loaders.built), session.shielded(loaders.began)
-    fetched, ran_out = session.shielded(loaders.fetched), session.shielded(loaders.ran_out)
-    if session.settings.shorten is not None:
-        _shorten(session.settings.shorten)
-
-    @wrap(DataLoader, "__init__")
-    def build(original: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
-        original(loader, *args, **kwargs)
-        built(loader)
+    # For the line that a change to the loader's options belongs on.
+    wrap(DataLoader, "__init__")(then_tell(loaders.built))
 
     # Not the iterator's constructor: persistent workers keep one iterator for every epoch.
     @wrap(DataLoader, "__iter__")
     def begin(original: Any, loader: DataLoader[Any]) -> Any:
         iterator = original(loader)
-        began(iterator, loader)
+        loaders.began(iterator, loader)
         return iterator
 
+    # A fetch is a phase, and the surest sign that a turn of the loop begins.
     @wrap(_BaseDataLoaderIter, "__next__")
     def fetch(original: Any, iterator: Any) -> Any:
         # A prefetching thread's waits are not the training loop's.
         if not session.active or threading.get_ident() != session.driver_thread or session.within("data"):
             return original(iterator)
-        session.shielded(session.reach_point)(iterator if _fetched_by_for_statement() else None)
+        loaders.fetching(iterator)
         with session.phase("data") as activity:
             started = time.perf_counter()
             try:
                 batch = original(iterator)
             except StopIteration as end:
-                session.turns.loader_ran_out(iterator)
-                if not isinstance(end, _CutShort):
-                    ran_out(iterator)
+                loaders.ran_out(iterator, end)
                 raise
             finally:
-                session.backend.waited(time.perf_counter() - started)
-                session.afterwards("other")
-        fetched(iterator, activity.site, batch)
+                loaders.waited(time.perf_counter() - started)
+        loaders.fetched(iterator, activity.site, batch)
         return batch
 
     return loaders
-
-
-def _shorten(batches: int) -> None:
-    def length(original: Any, loader: Any) -> int:
-        return min(int(original(loader)), batches)
-
-    wrap(DataLoader, "__len__")(length)
-    wrap(_BaseDataLoaderIter, "__len__")(length)
-
-    @wrap(_BaseDataLoaderIter, "__next__")
-    def fetch(original: Any, iterator: Any) -> Any:
-        if iterator._num_yielded >= batches:
-            raise _CutShort
-        return original(iterator)
-
-
-def _fetched_by_for_statement() -> bool:
-    frame = frames.user_frame()
-    if frame is None:
-        return False
-    code, place = frame.f_code.co_code, frame.f_lasti
-    # While a hot loop runs a generator, Python 3.12 points past the instruction, at its cache.
-    while place > 0 and dis.opname[code[place]] == "CACHE":
-        place -= 2
-    return dis.opname[code[place]] == "FOR_ITER"

@@ -1,11 +1,11 @@
-"""Reads the part of an autograd graph that lies between a loss and the wrappers' gathered outputs."""
+"""Reads a loss's autograd graph: the terms that it is the sum of, and its way down to the gathered outputs."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -14,8 +14,15 @@ from dpdoctor.record.trace import Transfer
 # A longer graph is a model, not a loss.
 _MOST_NODES = 2000
 _RESHAPES = ("TBackward", "Transpose", "ToCopy", "View", "Permute", "Expand", "Reshape", "UnsafeView")
+_LINEAR = {"Unsqueeze", "Squeeze", "View", "UnsafeView", "ReshapeAlias", "Clone", "ToCopy", "Neg", "Add", "Sub", "Rsub"}
 # As torch numbers them in its loss functions; 0 is no reduction.
-MEAN, SUM = 1, 2
+_MEAN, _SUM = 1, 2
+
+
+class Term(NamedTuple):
+    node: Any
+    # The nodes that multiply or divide it by a constant, from the outermost in.
+    scalings: tuple[Any, ...] = ()
 
 
 class LossGraph:
@@ -42,12 +49,10 @@ class LossGraph:
         # A layer outside the wrapper. A learned scale or a weight penalty is not one.
         output.feeds_parameters |= any(_is_weight(source) for found in above for source in sources_of(found))
         for found in above:
-            reduction = getattr(found, "_saved_reduction", None)
-            if op_of(found) == "Mean" or reduction == MEAN:
-                output.loss_reduction = "mean"
-            elif (op_of(found) == "Sum" or reduction == SUM) and output.loss_reduction is None:
-                output.loss_reduction = "sum"
-            if op_of(found).startswith("NllLoss") and reduction == MEAN:
+            reduction = reduction_of(found)
+            if reduction == "mean" or output.loss_reduction is None:
+                output.loss_reduction = reduction
+            if reduction == "mean" and op_of(found).startswith("NllLoss"):
                 output.ignored_target = ignored_target_of(found)
                 output.weighs_classes = getattr(found._raw_saved_weight, "data", None) is not None
 
@@ -67,6 +72,41 @@ class LossGraph:
                     seen.add(consumer)
                     found.append(consumer)
         return found[1:]
+
+
+def terms_of(loss: Any) -> Iterator[Term]:
+    """What the value of the node `loss` is the sum of. Of a gathered value, the first replica speaks for all."""
+    pending, visits = [Term(loss)], 0
+    while pending:
+        node, scalings = term = pending.pop()
+        op, sources, visits = op_of(node), sources_of(node), visits + 1
+        if visits > _MOST_NODES:
+            yield term
+        elif op in _LINEAR or is_gathered(node):
+            pending += [Term(source, scalings) for source in reversed(sources if op in _LINEAR else sources[:1])]
+        elif len(sources) == 1 and (op == "Mul" or (op == "Div" and node.next_functions[0][0] is not None)):
+            pending.append(Term(sources[0], (*scalings, node)))
+        else:
+            yield term
+
+
+def constant_of(scaling: Any) -> torch.Tensor | None:
+    return saved_by(scaling, "self" if scaling.next_functions[0][0] is None else "other")
+
+
+def reduction_of(node: Any) -> Literal["mean", "sum"] | None:
+    op, number = op_of(node), getattr(node, "_saved_reduction", None)
+    return "mean" if op == "Mean" or number == _MEAN else "sum" if op == "Sum" or number == _SUM else None
+
+
+def is_gathered(node: Any) -> bool:
+    # The node of `torch.gather` has a number after this name.
+    return type(node).__name__ == "GatherBackward"
+
+
+def lasting_node(tensor: torch.Tensor) -> Any:
+    """Writing to a view takes its own node out of the graph, but not its base's."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
 
 
 def op_of(node: Any) -> str:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as module_hooks
-from torch.nn.parallel import DistributedDataParallel
 
 from dpdoctor.backends.tensors import shape_of, tensors_in
 from dpdoctor.hooks import frames
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.hooks.patch import replace
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher
+from dpdoctor.probe.watchers.loss_graph import lasting_node
+from dpdoctor.probe.watchers.modules import Modules
 from dpdoctor.probe.watchers.validation import Validation
 from dpdoctor.probe.watchers.wrappers import Wrappers
 from dpdoctor.record.basics import Site
@@ -38,64 +37,45 @@ class _Wrapped:
     parts: weakref.WeakValueDictionary[int, nn.Module] = field(default_factory=weakref.WeakValueDictionary)
 
 
-class ModuleUse:
-    def __init__(self, session: Session, wrappers: Wrappers, validation: Validation) -> None:
-        self._session, self._validation = session, validation
+class ModuleUse(Watcher):
+    def __init__(self, session: Session, wrappers: Wrappers, modules: Modules, validation: Validation) -> None:
+        super().__init__(session)
+        self._validation = validation
         self._wrapped: dict[int, _Wrapped] = {}
-        self._observe = session.shielded(self._module_ran)
-        self._hook = module_hooks.register_module_forward_hook(self._after_call)
-        wrappers.listeners.append(self._built)
-        called, unwrapped = session.shielded(self.wrapper_called), session.shielded(self._unwrapped)
-
-        @wrap(DistributedDataParallel, "_pre_forward")
-        def prepare(original: Any, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                called(wrapper.module)
-            return original(wrapper, *args, **kwargs)
+        wrappers.listeners.append(self.built)
+        modules.listeners.append(self.module_ran)
 
         def get_attribute(wrapper: nn.Module, name: str) -> Any:
             value = super(nn.DataParallel, wrapper).__getattr__(name)  # type: ignore[misc]
-            if name == "module" and not torch.compiler.is_compiling():
-                unwrapped(value, sys._getframe(1).f_globals.get("__name__"))
+            if name == "module" and not torch.compiler.is_compiling() and not session.timed:
+                self.unwrapped(value, sys._getframe(1).f_globals.get("__name__"))
             return value
 
-        nn.DataParallel.__getattr__ = get_attribute  # type: ignore[method-assign]
-
-    @contextlib.contextmanager
-    def replicas_running(self) -> Iterator[None]:
-        """With no hook, the replicas' modules take torch's fast path."""
-        self._hook.remove()
-        try:
-            yield
-        finally:
-            self._hook = module_hooks.register_module_forward_hook(self._after_call)
+        # Tells a script that reaches for `.module` from one that kept the bare model under another name.
+        replace(nn.DataParallel, "__getattr__", get_attribute)
 
     def wrapper_called(self, root: nn.Module) -> None:
         self._validation.module_ran(root)
         if id(root) in self._wrapped and torch.is_grad_enabled():
             self._wrapped[id(root)].called_in = self._session.step
 
-    def _built(self, root: nn.Module, record: Wrapper) -> None:
+    def built(self, root: nn.Module, record: Wrapper) -> None:
         is_distributed = record.kind == "DistributedDataParallel"
         if (torch.distributed.get_world_size() if is_distributed else len(record.devices)) > 1:
             self._wrapped = {key: known for key, known in self._wrapped.items() if known.root() is not None}
             wrapped = self._wrapped[id(root)] = _Wrapped(record, weakref.ref(root), DirectUse(record.id, None))
             wrapped.parts.update({id(part): part for part in root.modules()})
 
-    def _unwrapped(self, root: object, by: str | None) -> None:
+    def unwrapped(self, root: object, by: str | None) -> None:
         if id(root) in self._wrapped and not str(by).startswith(("torch.", "dpdoctor.")):
             self._wrapped[id(root)].use.through_wrapper = True
 
-    def _after_call(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._observe(module, args, output)
-
-    def _module_ran(self, module: nn.Module, args: Any, output: Any) -> None:
+    def module_ran(self, module: nn.Module, args: Any, output: Any) -> None:
         if module._parameters:
             self._validation.module_ran(module)
-        if not torch.is_grad_enabled():
-            return
         step = self._session.step
+        if not torch.is_grad_enabled() or all(wrapped.called_in == step for wrapped in self._wrapped.values()):
+            return
         owners = [wrapped for wrapped in self._wrapped.values() if id(module) in wrapped.parts]
         if owners and all(owner.called_in != step for owner in owners) and not self._session.within("backward"):
             self._follow(owners[-1], args, output)
@@ -120,8 +100,7 @@ class ModuleUse:
                 if use.steps == 1:
                     self._session.trace.observations.direct_uses.append(use)
 
-        # Writing to a view takes its own node out of the graph, but not its base's.
-        node = (result if result._base is None else result._base).grad_fn
+        node = lasting_node(result)
         if node is not None:
             node.register_prehook(self._session.shielded(reached))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,26 +15,30 @@ from torch.utils.hooks import RemovableHandle
 from dpdoctor.backends.tensors import size_of
 from dpdoctor.hooks import frames
 from dpdoctor.probe.session import Activity, Session
+from dpdoctor.probe.watchers.base import Watcher
 from dpdoctor.probe.watchers.direct_calls import DirectCalls, has_layers
 from dpdoctor.record.basics import Site
 
 Observer = Callable[[nn.Module, Any, Any], None]
 
 
-class Modules:
+class Modules(Watcher):
     def __init__(self, session: Session) -> None:
-        self._session = session
+        super().__init__(session)
         # By id: a module may define its own equality, or have no hash.
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._roots_called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._sites: dict[int, Site | None] = {}
         self._open_call: tuple[int, Activity] | None = None
         self._hooks: list[RemovableHandle] = []
         self._wrapper_is_training: bool | None = None
         self._wrapper_call_before: int | None = None
         self.direct_calls = DirectCalls(session)
-        module_hooks.register_module_parameter_registration_hook(session.shielded(self._parameter_made))
+        # Told of each call that ends outside the replicas. They are shielded.
+        self.listeners: list[Observer] = []
+        module_hooks.register_module_parameter_registration_hook(self.parameter_made)
         session.before_drain.append(self.recognise_state)
-        self._add_hooks()
+        self.look_outside()
 
     def site_of(self, module: nn.Module) -> Site | None:
         return self._sites.get(id(module)) if id(module) in self._known else None
@@ -65,50 +68,55 @@ class Modules:
         for module in list(self._known.values()):
             yield from (parameter for parameter in module._parameters.values() if parameter is not None)
 
-    @contextlib.contextmanager
-    def replicas_running(self, observer: Observer | None) -> Iterator[None]:
-        """Inside replicas, modules take torch's fast path unless there is an observer."""
+    def take_wrappers_mode(self) -> bool | None:
+        """Whether the DataParallel that has just been called is in training mode."""
+        training, self._wrapper_is_training = self._wrapper_is_training, None
+        return training
+
+    def look_inside(self, observer: Observer | None) -> None:
+        """While replicas run. With no observer there is no hook, and their modules take torch's fast path."""
         self._remove_hooks()
-        if self._session.calls:
-            self._session.calls[-1].training, self._wrapper_is_training = self._wrapper_is_training, None
         if observer is not None:
             self._hooks = [module_hooks.register_module_forward_hook(observer)]
-        try:
-            yield
-        finally:
-            self._remove_hooks()
-            self._add_hooks()
 
-    def _add_hooks(self) -> None:
+    def look_outside(self) -> None:
+        def before_call(module: nn.Module, args: Any) -> None:
+            if not torch.compiler.is_compiling() and self._open_call is None:
+                self.begin_call(module, args)
+
+        def after_call(module: nn.Module, args: Any, output: Any) -> None:
+            if torch.compiler.is_compiling():
+                return
+            if self._open_call and self._open_call[0] == id(module):
+                activity, self._open_call = self._open_call[1], None
+                self.end_call(activity, output)
+                self._session.leave(activity)
+            for listen in self.listeners:
+                listen(module, args, output)
+
+        self._remove_hooks()
         self._hooks = [
-            module_hooks.register_module_forward_pre_hook(self._before_call),
-            module_hooks.register_module_forward_hook(self._after_call, always_call=True),
+            module_hooks.register_module_forward_pre_hook(before_call),
+            module_hooks.register_module_forward_hook(after_call, always_call=True),
         ]
 
     def _remove_hooks(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def _parameter_made(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    def parameter_made(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if id(module) not in self._known:
             self._known[id(module)] = module
             self._sites[id(module)] = frames.user_site()
 
-    def _before_call(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._open_call is None:
-            self._session.shielded(self._begin_call)(module, args)
+    def end_call(self, activity: Activity, output: Any) -> None:
+        self.direct_calls.ended(activity.call, output)
+        # If a wrapper inside the module ran, the loss may be working on that one's output.
+        calls = self._session.calls
+        is_wrappers = calls and calls[-1].id != self._wrapper_call_before
+        self._session.afterwards("loss", calls[-1].id if is_wrappers else activity.call)
 
-    def _after_call(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and self._open_call and self._open_call[0] == id(module):
-            activity, self._open_call = self._open_call[1], None
-            self._session.shielded(self.direct_calls.ended)(activity.call, output)
-            # If a wrapper inside the module ran, the loss may be working on that one's output.
-            calls = self._session.calls
-            is_wrappers = calls and calls[-1].id != self._wrapper_call_before
-            self._session.afterwards("loss", calls[-1].id if is_wrappers else activity.call)
-            self._session.leave(activity)
-
-    def _begin_call(self, module: nn.Module, args: Any) -> None:
+    def begin_call(self, module: nn.Module, args: Any) -> None:
         session = self._session
         if session.within("data", "apply", "backward", "loss-backward"):
             return
@@ -121,7 +129,8 @@ class Modules:
         if session.current.phase == "loss" and not has_layers(module):
             return
         session.reach_point()
-        if not session.timed:
+        if not session.timed and id(module) not in self._roots_called:
+            self._roots_called[id(module)] = module
             self.meet(module)
         self._wrapper_call_before = session.calls[-1].id if session.calls else None
         self._open_call = id(module), session.enter("forward", call=self.direct_calls.began(module, args))

@@ -17,17 +17,21 @@ from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.session import Session
 from dpdoctor.probe.turns import OptimizerProgress
+from dpdoctor.probe.watchers.base import Watcher, then_tell
 from dpdoctor.record import trace
 
 _MOST_RECORDS = 100
 
 
-class _Optimizers:
+class _Optimizers(Watcher):
     def __init__(self, session: Session) -> None:
-        self._session = session
+        super().__init__(session)
         self._records: weakref.WeakKeyDictionary[Optimizer, trace.Optimizer] = weakref.WeakKeyDictionary()
 
-    def record_of(self, optimizer: Optimizer) -> trace.Optimizer:
+    def built(self, optimizer: Optimizer) -> None:
+        self._record_of(optimizer)
+
+    def _record_of(self, optimizer: Optimizer) -> trace.Optimizer:
         if optimizer not in self._records:
             record = self._records[optimizer] = trace.Optimizer(type(optimizer).__name__, frames.user_site())
             if len(self._session.trace.optimizers) < _MOST_RECORDS:
@@ -36,7 +40,8 @@ class _Optimizers:
         return self._records[optimizer]
 
     def stepped(self, optimizer: Optimizer) -> None:
-        record = self.record_of(optimizer)
+        self._session.afterwards("other")
+        record = self._record_of(optimizer)
         record.steps += 1
         record.step_site = record.step_site or frames.user_site()
 
@@ -74,17 +79,16 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 def watch(session: Session) -> None:
     optimizers = _Optimizers(session)
     session.optimizers = optimizers.progress
-    session.adopters[Optimizer] = optimizers.record_of
+    session.adopters[Optimizer] = optimizers.built
     session.before_drain.append(optimizers.recognise_state)
+    reach_point, note_training = session.shielded(session.reach_point), session.shielded(session.turns.note_training)
+    # A run goes on until each optimizer has stepped, so it must be known before its first step.
+    wrap(Optimizer, "__init__")(then_tell(optimizers.built))
 
-    @wrap(Optimizer, "__init__")
-    def build(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        session.shielded(optimizers.record_of)(optimizer)
-
+    # Many loops begin their turn with this.
     @wrap(Optimizer, "zero_grad")
-    def zero_grad(original: Any, *args: Any, **kwargs: Any) -> None:
-        session.shielded(session.reach_point)()
+    def zero_grad(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        reach_point()
         original(*args, **kwargs)
 
     # Torch passes every optimizer class's `step` through this. Its step hooks miss a step that raises.
@@ -93,15 +97,14 @@ def watch(session: Session) -> None:
         hooked = original(step)
 
         @functools.wraps(hooked)
-        def take_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        def take_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             if not session.active or torch.compiler.is_compiling():
                 return hooked(optimizer, *args, **kwargs)
-            session.shielded(session.reach_point)()
-            session.turns.note_training()
+            reach_point()
+            note_training()
             with session.phase("optimizer"):
                 result = hooked(optimizer, *args, **kwargs)
-                session.shielded(optimizers.stepped)(optimizer)
-                session.afterwards("other")
+                optimizers.stepped(optimizer)
                 return result
 
         return take_step

@@ -17,6 +17,7 @@ from torch import nn
 
 from dpdoctor.backends.tensors import tensors_in
 from dpdoctor.hooks import frames
+from dpdoctor.hooks.patch import Undo, replace
 from dpdoctor.probe.session import Session
 from dpdoctor.probe.watchers.bytecode import next_instruction
 from dpdoctor.record.basics import Site
@@ -57,15 +58,16 @@ class ReplicaState:
         # Early reads that went straight into a call.
         self._passed_on: set[tuple[int, str]] = set()
         self._writes: dict[tuple[int, str], tuple[_Place, Site | None]] = {}
-        self._set_attribute = nn.Module.__setattr__
+        self._undos: list[Undo] = []
 
     def begin(self, inspected: Pass, original: nn.Module, replica: nn.Module) -> None:
+        self.look_away()
         originals = dict(original.named_modules())
         self._pass = inspected
         self._parts = {
             id(part): (path, part, originals[path]) for path, part in replica.named_modules() if path in originals
         }
-        self._set_attribute = plain_write = nn.Module.__setattr__
+        plain_write = nn.Module.__setattr__
         parts, read, written = self._parts, self._session.shielded(self._read), self._session.shielded(self._written)
 
         def get_attribute(module: nn.Module, name: str) -> Any:
@@ -78,14 +80,14 @@ class ReplicaState:
                 written(module, name, sys._getframe(1))
             plain_write(module, name, value)
 
-        nn.Module.__getattribute__ = get_attribute  # type: ignore[method-assign,assignment]
-        nn.Module.__setattr__ = set_attribute  # type: ignore[method-assign,assignment]
+        # A write to a replica is lost with it. Whether that matters depends on what was read before it.
+        self._undos.append(replace(nn.Module, "__getattribute__", get_attribute))
+        self._undos.append(replace(nn.Module, "__setattr__", set_attribute))
 
     def end(self) -> None:
         if self._pass is None:
             return
         self.look_away()
-        nn.Module.__setattr__ = self._set_attribute  # type: ignore[method-assign]
         try:
             for key, (place, site) in self._writes.items():
                 self._compare(key, place, site, self._pass.wrapper)
@@ -96,6 +98,7 @@ class ReplicaState:
 
     def await_reads(self) -> None:
         """From the end of a forward pass until `look_away`."""
+        self.look_away()
         for (_, name), suspect in self._suspects.items():
             original = suspect.original()
             suspect.stale_id = id(None if original is None else _value(original, name))
@@ -108,11 +111,12 @@ class ReplicaState:
                 read(module, name, sys._getframe(1))
             return super(nn.Module, module).__getattribute__(name)
 
-        nn.Module.__getattribute__ = get_attribute  # type: ignore[method-assign,assignment]
+        # A lost write is a fault only if the script then reads the original's stale value.
+        self._undos.append(replace(nn.Module, "__getattribute__", get_attribute))
 
     def look_away(self) -> None:
-        if "__getattribute__" in vars(nn.Module):
-            del nn.Module.__getattribute__
+        while self._undos:
+            self._undos.pop()()
 
     def _read(self, replica: nn.Module, name: str, frame: FrameType) -> None:
         code = frame.f_code

@@ -10,12 +10,19 @@ from typing import Any, NamedTuple
 import torch
 
 from dpdoctor.backends.tensors import shape_of
-from dpdoctor.probe.watchers.loss_graph import MEAN, ignored_target_of, op_of, saved_by, sources_of
+from dpdoctor.probe.watchers.loss_graph import (
+    Term,
+    constant_of,
+    ignored_target_of,
+    op_of,
+    reduction_of,
+    saved_by,
+    terms_of,
+)
 from dpdoctor.record.passes import Result
 
 _MOST_RESULTS = 32
-_DEEPEST = 12
-_KEEP_A_MEAN = {"Unsqueeze", "Squeeze", "View", "UnsafeView", "ReshapeAlias", "Clone", "ToCopy", "Neg", "Add", "Sub"}
+_MOST_TERMS = 16
 
 
 class _Mean(NamedTuple):
@@ -54,7 +61,7 @@ def _results(values: Sequence[Any], path: str, may_read_values: bool) -> Iterato
 
 def _unequal_means(losses: Sequence[torch.Tensor], may_read_values: bool) -> Sequence[_Mean]:
     """The first term of the loss for which the replicas averaged different numbers of values."""
-    terms = [list(_means(loss.grad_fn, 1.0, _DEEPEST, may_read_values)) for loss in losses]
+    terms = [_means(loss.grad_fn, may_read_values) for loss in losses]
     if len({len(found) for found in terms}) == 1:
         for term in zip(*terms, strict=True):
             # A mean that each replica scales in its own way has been weighted.
@@ -63,28 +70,40 @@ def _unequal_means(losses: Sequence[torch.Tensor], may_read_values: bool) -> Seq
     return []
 
 
-def _means(node: Any, factor: float, depth: int, may_read_values: bool) -> Iterator[_Mean]:
+def _means(node: Any, may_read_values: bool) -> list[_Mean]:
     """The means that a number is the sum of."""
-    if node is None or not depth:
-        return
-    op, sources = op_of(node), sources_of(node)
-    if op == "Mean":
-        yield _Mean(math.prod(node._saved_self_sym_sizes), factor)
-    elif getattr(node, "_saved_reduction", None) == MEAN:
-        yield _mean_over_targets(node, factor, may_read_values)
-    elif op in _KEEP_A_MEAN:
-        for source in sources:
-            yield from _means(source, factor, depth - 1, may_read_values)
-    elif op in ("Mul", "Div") and len(sources) == 1:
-        divides_a_sum = op == "Div" and op_of(sources[0]) == "Sum"
-        constant = saved_by(node, "other" if node.next_functions[0][0] is not None else "self")
-        if constant is None or constant.numel() != 1 or (constant.is_cuda and not (divides_a_sum and may_read_values)):
-            return
-        value = float(constant.item())
-        if divides_a_sum and math.isfinite(value):
-            yield _Mean(round(value), factor)
-        elif value:
-            yield from _means(sources[0], factor * (value if op == "Mul" else 1 / value), depth - 1, may_read_values)
+    terms = itertools.islice(terms_of(node), _MOST_TERMS) if node is not None else ()
+    return [mean for term in terms if (mean := _as_mean(term, may_read_values)) is not None]
+
+
+def _as_mean(term: Term, may_read_values: bool) -> _Mean | None:
+    node, scalings = term
+    if op_of(node) == "Sum" and scalings and op_of(scalings[-1]) == "Div":
+        count, factor = _number(scalings[-1], may_read_values), _factor(scalings[:-1])
+        return _Mean(round(count), factor) if count is not None and factor else None
+    if reduction_of(node) != "mean" or not (factor := _factor(scalings)):
+        return None
+    if op_of(node) == "Mean":
+        return _Mean(math.prod(node._saved_self_sym_sizes), factor)
+    return _mean_over_targets(node, factor, may_read_values)
+
+
+def _factor(scalings: Sequence[Any]) -> float | None:
+    factor = 1.0
+    for scaling in scalings:
+        number = _number(scaling, may_read_values=False)
+        if not number:
+            return None
+        factor *= number if op_of(scaling) == "Mul" else 1 / number
+    return factor
+
+
+def _number(scaling: Any, may_read_values: bool) -> float | None:
+    constant = constant_of(scaling)
+    if constant is None or constant.numel() != 1 or (constant.is_cuda and not may_read_values):
+        return None
+    number = float(constant.item())
+    return number if math.isfinite(number) else None
 
 
 def _mean_over_targets(node: Any, factor: float, may_read_values: bool) -> _Mean:

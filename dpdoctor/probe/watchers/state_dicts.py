@@ -37,8 +37,9 @@ def watch(session: Session) -> None:
             by_module[id(inner)] = mismatch
         session.trace.observations.key_mismatches = list(by_module.values())
 
+    # With `strict=False` nothing else shows that no key matched.
     @wrap(nn.Module, "load_state_dict")
-    def load(original: Any, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(original: Any, module: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             outcome = original(module, state_dict, *args, **kwargs)
         except RuntimeError:

@@ -10,24 +10,32 @@ from dpdoctor.backends.tensors import wrap_tensor_method
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.ledger import UPLOADED
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.dropped_moves import DroppedMoves
 
 
-def watch(session: Session) -> None:
-    recognise = session.shielded(session.recognise)
+def watch(session: Session, dropped: DroppedMoves) -> None:
+    @session.shielded
+    def copied(tensor: torch.Tensor, moved: torch.Tensor) -> None:
+        if _left_the_host(tensor, moved):
+            session.recognise([moved], UPLOADED)
+        elif session.trace.rank is not None and _changed_gpu(tensor, moved):
+            session.recognise([moved], "peer-copy")
+        if not session.timed:
+            dropped.moved(tensor, moved)
 
-    def move(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def move(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         moved = original(tensor, *args, **kwargs)
-        if moved is not tensor and not torch.compiler.is_compiling() and _left_the_host(tensor, moved):
-            recognise([moved], UPLOADED)
-        elif session.trace.rank is not None and not torch.compiler.is_compiling() and _changed_gpu(tensor, moved):
-            recognise([moved], "peer-copy")
+        if moved is not tensor and not torch.compiler.is_compiling():
+            copied(tensor, moved)
         return moved
 
-    wrap_tensor_method("to")(move)
-    wrap_tensor_method("cuda")(move)
+    # The allocator cannot tell a copy from a result.
+    for name in ("to", "cuda"):
+        wrap_tensor_method(name)(move)
 
+    # A checkpoint's tensors land on the GPU that they were saved from, and may stay there.
     @wrap(torch.serialization, "load", torch)
-    def load(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not session.active or session.within("data", "apply"):
             return original(*args, **kwargs)
         with session.phase("checkpoint"):

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import nn
 
-from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher
 from dpdoctor.probe.watchers.loaders import Loaders
 
 
-class Validation:
+class Validation(Watcher):
     """A teacher or a frozen backbone also runs in eval mode, but a backward pass follows it."""
 
     def __init__(self, session: Session, loaders: Loaders) -> None:
-        self._session, self._observations = session, session.trace.observations
+        super().__init__(session)
+        self._observations = session.trace.observations
         self._trained: set[int] = set()
         # The step of an evaluating pass that no backward pass has followed yet.
         self._waiting_in: int | None = None
         self._fetched_since_training = self._evaluated_a_batch = False
-        loaders.listeners.append(self._fetched)
-        session.before_drain.append(self._draining)
+        loaders.listeners.append(self.fetched)
+        session.before_drain.append(self.draining)
 
-        @wrap(torch.autograd, "backward")
-        def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(*args, **kwargs)
-            finally:
-                self._settle(self._waiting_in not in (None, session.step))
-                self._waiting_in = None
-                self._fetched_since_training = self._evaluated_a_batch = False
+    def backward_ran(self) -> None:
+        self._settle(self._waiting_in not in (None, self._session.step))
+        self._waiting_in = None
+        self._fetched_since_training = self._evaluated_a_batch = False
 
     def module_ran(self, module: nn.Module) -> None:
         if self._observations.validation_seen:
@@ -44,11 +39,11 @@ class Validation:
             self._waiting_in = self._waiting_in or self._session.step
             self._evaluated_a_batch = self._fetched_since_training
 
-    def _fetched(self, epoch: object, batch: object) -> None:
+    def fetched(self, epoch: object, batch: object) -> None:
         self._settle(self._evaluated_a_batch)
         self._fetched_since_training = True
 
-    def _draining(self) -> None:
+    def draining(self) -> None:
         trace = self._session.trace
         self._settle(self._waiting_in is not None and trace.ending == "finished" and trace.error is None)
 

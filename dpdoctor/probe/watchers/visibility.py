@@ -25,10 +25,11 @@ def watch(session: Session) -> None:
             started[os.getpid()] = LateVisibility(None, frames.user_site(), os.environ.get(_VARIABLE), "")
 
     @session.shielded
-    def changed() -> None:
-        if os.getpid() in started:
+    def changed(name: Any) -> None:
+        if os.fsdecode(name) == _VARIABLE and os.getpid() in started:
             started[os.getpid()].site = frames.user_site()
 
+    @session.shielded
     def compare() -> None:
         """A value that is set for a child process and put back does no harm."""
         record, now = started.get(os.getpid()), os.environ.get(_VARIABLE)
@@ -46,10 +47,10 @@ def watch(session: Session) -> None:
         if hasattr(torch._C, name):
             wrap(torch._C, name)(start_driver)
 
+    # Every assignment to `os.environ` ends up here.
     @wrap(os, "putenv")
     def put(original: Any, name: Any, value: Any) -> None:
         original(name, value)
-        if os.fsdecode(name) == _VARIABLE:
-            changed()
+        changed(name)
 
     session.before_drain.append(compare)

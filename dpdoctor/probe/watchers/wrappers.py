@@ -11,6 +11,7 @@ from torch import nn
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.base import Watcher, then_tell
 from dpdoctor.probe.watchers.layers import list_layers
 from dpdoctor.probe.watchers.modules import Modules
 from dpdoctor.record.trace import Wrapper
@@ -18,26 +19,28 @@ from dpdoctor.record.trace import Wrapper
 Kind = Literal["DataParallel", "data_parallel", "DistributedDataParallel"]
 
 
-class Wrappers:
+class Wrappers(Watcher):
     def __init__(self, session: Session, modules: Modules) -> None:
-        self._session, self._modules = session, modules
+        super().__init__(session)
+        self._modules = modules
         self._by_module: dict[int, tuple[weakref.ref[nn.Module], Wrapper]] = {}
         self._by_making: dict[object, tuple[weakref.ref[Any], Wrapper]] = {}
         # Told of each module that is wrapped.
         self.listeners: list[Callable[[nn.Module, Wrapper], None]] = []
-        built = session.adopters[nn.DataParallel] = session.shielded(self._built)
+        session.adopters[nn.DataParallel] = self.built
+        # The line that wraps a module is known only now, and a wrapper may never be called.
+        wrap(nn.DataParallel, "__init__")(then_tell(self.built))
 
-        @wrap(nn.DataParallel, "__init__")
-        def note_wrapper(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-            original(wrapper, *args, **kwargs)
-            built(wrapper)
-
-    def _built(self, wrapper: nn.DataParallel[nn.Module]) -> None:
+    def built(self, wrapper: nn.DataParallel[nn.Module]) -> None:
+        self._modules.direct_calls.wrapped(wrapper.module, wrapper.device_ids)
         if wrapper.device_ids:
-            record = self.add(wrapper.module, "DataParallel", wrapper.device_ids)
+            record = self._add(wrapper.module, "DataParallel", wrapper.device_ids)
             record.output_device, record.dim = wrapper.output_device, wrapper.dim
 
-    def add(self, module: nn.Module, kind: Kind, devices: Sequence[int]) -> Wrapper:
+    def distributed(self, module: nn.Module, devices: Sequence[int]) -> None:
+        self._add(module, "DistributedDataParallel", devices)
+
+    def _add(self, module: nn.Module, kind: Kind, devices: Sequence[int]) -> Wrapper:
         self._modules.meet(module)
         site, module_type = frames.user_site(), type(module).__name__
         # A script that wraps the same weights anew in every step, even in a new module, still has one wrapper.
@@ -62,9 +65,9 @@ class Wrappers:
         alive = (reference() for reference, _ in self._by_module.values())
         return [module for module in alive if module is not None]
 
-    def around(self, module: nn.Module, devices: Sequence[int]) -> Wrapper:
+    def around(self, module: nn.Module, devices: Sequence[int]) -> Wrapper | None:
         """The record for a module that is being replicated, by a wrapper or by the functional form."""
-        return self._find(module) or self.add(module, "data_parallel", devices)
+        return self._find(module) or self._add(module, "data_parallel", devices)
 
     def _find(self, module: nn.Module) -> Wrapper | None:
         reference, record = self._by_module.get(id(module), (None, None))
