@@ -27,11 +27,13 @@ def substitute(experiment: Experiment) -> None:
     # Until torch is imported and the survey begins.
     vars(builtins)[SURVEYOR] = lambda number, value: value
 
+    # Imports get their code here, whether from the text or from cached bytecode.
     @wrap(SourceFileLoader, "get_code")
     def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
         return _code_of(loader.path) or original(loader, name)
 
     def cover_spawned_processes(runpy: Any) -> None:
+        # A spawned process reads the main script again, through this.
         @wrap(runpy, "_get_code_from_file")
         def read(original: Any, *args: str) -> Any:
             code = _code_of(args[-1])

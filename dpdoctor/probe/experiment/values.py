@@ -106,6 +106,7 @@ def _here() -> str:
 def record(values: Values) -> None:
     recorder = _Recorder(values)
 
+    # For the outputs of the modules that the script itself calls.
     @wrap(nn.Module, "__call__")
     def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -118,20 +119,22 @@ def record(values: Values) -> None:
                 recorder.called(module, output)
             return output
 
+    # For the gradients of parameters that belong to no module.
     @wrap(Optimizer, "add_param_group")
     def add_group(original: Any, optimizer: Optimizer, group: Any) -> None:
         original(optimizer, group)
         recorder.meet(optimizer.param_groups[-1]["params"])
 
+    # For the loss, and the gradients before anything clips or clears them.
     @wrap(torch.autograd, "backward")
-    def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def backward(original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder.is_busy:
             return original(tensors, *args, **kwargs)
         with recorder.busy():
             original(tensors, *args, **kwargs)
             return recorder.trained(tensors)
 
-    def read(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def read(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(2).f_code.co_filename
         if not recorder.is_busy and frames.user_file(caller) and not torch.compiler.is_compiling():
             with recorder.busy():
@@ -144,5 +147,6 @@ def record(values: Values) -> None:
         return value
 
     vars(builtins)[WITNESS] = witness
+    # For what the script logs, or decides by.
     for name in _READS:
         wrap_tensor_method(name)(read)

@@ -26,27 +26,28 @@ class _Router:
         self._inside = threading.local()
         self._ports: dict[int, DistributedDataParallel] = {}
         self._synchronised: set[int] = set()
+        self._count = session.shielded(self._count_samples)
 
-    def call(self, as_written: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         session = self._session
         nested = getattr(self._inside, "call", False) or session.within("apply", "backward", "data")
         if nested or not session.active or not any(p.is_cuda for p in module.parameters()):
-            return as_written(module, *args, **kwargs)
+            return original(module, *args, **kwargs)
         trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
         self._inside.call = True
         try:
             port = self._port(module) if trains and self._strategy.kind == "ddp" else None
-            result = as_written(module, *args, **kwargs) if port is None else port(*args, **kwargs)
+            result = original(module, *args, **kwargs) if port is None else port(*args, **kwargs)
         finally:
             self._inside.call = False
-        if trains:
-            session.shielded(self._count_samples)(module, args, kwargs)
+        if trains and session.step <= _STEPS_COUNTED:
+            self._count(module, args, kwargs)
         return result
 
     def _count_samples(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         tensors = [tensor for _, tensor in tensors_in((args, kwargs)) if tensor.dim()]
         step, trace = self._session.step, self._session.trace
-        if not tensors or step > _STEPS_COUNTED:
+        if not tensors:
             return
         rows = tensors[0].size(min(module.dim if isinstance(module, nn.DataParallel) else 0, tensors[0].dim() - 1))
         # The first model to run is the one that is given the batch. A generator's noise comes from elsewhere.
@@ -70,7 +71,7 @@ class _Router:
         return self._ports[id(module)]
 
 
-def _forward_on_one_gpu(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward_on_one_gpu(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not wrapper.device_ids:
         return original(wrapper, *args, **kwargs)
     try:
@@ -86,16 +87,22 @@ def _forward_on_one_gpu(original: Any, wrapper: Any, *args: Any, **kwargs: Any) 
 def install(session: Session, strategy: Strategy, rank: int, rendezvous: str) -> None:
     router = _Router(session, strategy, rank, rendezvous)
     if strategy.kind != "as-written":
+        # With one device torch skips `gather`, and a subclass's `scatter` may expect several.
         wrap(nn.DataParallel, "forward")(_forward_on_one_gpu)
+    # A hook could not call DDP in the module's place. Scripts also call a wrapper's `forward` directly.
     wrap(nn.Module, "__call__")(router.call)
     wrap(nn.DataParallel, "forward")(router.call)
     if strategy.kind == "as-written":
         return
 
+    # The script still sees every GPU, so the wrapper would take them all.
     @wrap(nn.DataParallel, "__init__")
-    def on_one_gpu(original: Any, wrapper: Any, module: nn.Module, device_ids: Any = None, *a: Any, **k: Any) -> None:
+    def on_one_gpu(
+        original: Any, wrapper: Any, /, module: nn.Module, device_ids: Any = None, *a: Any, **k: Any
+    ) -> None:
         original(wrapper, module, list(device_ids or [0])[:1], *a, **k)
 
+    # And so would the functional form.
     @wrap(sys.modules["torch.nn.parallel.data_parallel"], "data_parallel", nn.parallel)
-    def functional(original: Any, module: nn.Module, inputs: Any, device_ids: Any = None, *a: Any, **k: Any) -> Any:
+    def functional(original: Any, /, module: nn.Module, inputs: Any, device_ids: Any = None, *a: Any, **k: Any) -> Any:
         return original(module, inputs, list(device_ids or [0])[:1], *a, **k)

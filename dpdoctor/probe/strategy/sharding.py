@@ -18,6 +18,7 @@ def share(batch: list[T], rank: int, ranks: int) -> list[T]:
 
 
 def install(rank: int, ranks: int) -> None:
+    # Every sampler's indices pass through here, in a worker too.
     @wrap(fetch._MapDatasetFetcher, "fetch")
     def fetch_share(original: Any, fetcher: Any, indices: Any) -> Any:
         is_batch = fetcher.auto_collation or isinstance(indices, list)
@@ -25,7 +26,7 @@ def install(rank: int, ranks: int) -> None:
 
     # A stream has no indices, so each rank reads the whole batch and collates its part.
     @wrap(fetch._IterableDatasetFetcher, "__init__")
-    def collate_share(original: Any, fetcher: Any, *args: Any, **kwargs: Any) -> None:
+    def collate_share(original: Any, fetcher: Any, /, *args: Any, **kwargs: Any) -> None:
         original(fetcher, *args, **kwargs)
         if fetcher.auto_collation:
             collate = fetcher.collate_fn

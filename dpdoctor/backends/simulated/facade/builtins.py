@@ -11,6 +11,8 @@ from dpdoctor.hooks.patch import Function, wrap
 
 
 def wrap_builtin(owner: Any, name: str) -> Callable[[Function], Function]:
+    """As `wrap`, whose caller gives the reason."""
+
     def install(around: Function) -> Function:
         op = _builtins._find_builtin(getattr(owner, name))
         wrap(owner, name)(around)

@@ -10,26 +10,30 @@ import torch
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.tensors import wrap_tensor_method
 from dpdoctor.hooks.imports import when_imported
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.hooks.patch import replace, wrap
 
 
 def install() -> None:
+    # Compiled kernels would read the made-up addresses.
     @wrap(torch, "compile")
-    def run_eagerly(original: Any, model: Any = None, **options: Any) -> Any:
+    def run_eagerly(original: Any, /, model: Any = None, **options: Any) -> Any:
         if model is not None and not options.get("disable"):
             machine.guess("compile", "torch.compile ran eagerly")
         torch.compiler.set_stance("force_eager")
         return original(model, backend="eager", disable=options.get("disable", False))
 
+    # So would any library that is handed a tensor.
     @wrap_tensor_method("__dlpack__")
-    def export(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def export(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if tensor.is_cuda:
             machine.refuse("handing a GPU tensor to another library", "it has no real memory")
         return original(tensor, *args, **kwargs)
 
+    # A captured graph runs with no dispatch, and allocates from a pool of its own.
     for name in ("graph", "make_graphed_callables", "CUDAGraph"):
-        setattr(torch.cuda, name, _refusing_class(name))
+        replace(torch.cuda, name, _refusing_class(name))
     when_imported("triton.runtime.jit", _refuse_triton)
+    # Libraries that ask first then take their plain path.
     when_imported("torch.utils._triton", lambda module: wrap(module, "has_triton")(lambda *_, **__: False))
     # Its fusers would generate real kernels.
     torch._C._set_graph_executor_optimize(False)
@@ -44,6 +48,7 @@ def _refusing_class(name: str) -> type:
 
 
 def _refuse_triton(module: ModuleType) -> None:
+    # `kernel[grid](...)` is how every Triton kernel is launched.
     @wrap(module.KernelInterface, "__getitem__")
     def launch(original: Any, kernel: Any, grid: Any) -> None:
         name = getattr(getattr(kernel, "fn", kernel), "__name__", "")

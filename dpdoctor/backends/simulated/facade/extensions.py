@@ -21,12 +21,14 @@ _REASON = "its kernels need a real GPU"
 
 
 def install() -> None:
+    # An extension's functions exist only once it is loaded.
     @wrap(ExtensionFileLoader, "exec_module")
     def load(original: Any, loader: ExtensionFileLoader, module: ModuleType) -> None:
         original(loader, module)
         functions = [name for name, value in vars(module).items() if inspect.isbuiltin(value)]
         if functions and not loader.path.startswith(f"{torch.__path__[0]}/") and _links_to_cuda(loader.path):
             for name in functions:
+                # Importing one does no harm, nor does calling it on the host's tensors.
                 wrap(module, name)(_only_on_the_host(f"{module.__name__}.{name}"))
 
     when_imported("torch.utils.cpp_extension", _refuse_to_build)
@@ -43,7 +45,7 @@ def _links_to_cuda(path: str) -> bool:
 
 
 def _only_on_the_host(name: str) -> Any:
-    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if any(tensor.is_cuda for _, tensor in tensors_in([args, kwargs])):
             machine.refuse(f"the CUDA extension {name}", _REASON)
         return original(*args, **kwargs)
@@ -52,8 +54,9 @@ def _only_on_the_host(name: str) -> Any:
 
 
 def _refuse_to_build(module: ModuleType) -> None:
+    # `load` and `load_inline` both end up here, and would run nvcc for minutes first.
     @wrap(module, "_jit_compile")
-    def build(original: Any, name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    def build(original: Any, /, name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
         if any(
             str(source).endswith((".cu", ".cuh")) for source in ([sources] if isinstance(sources, str) else sources)
         ):
@@ -64,7 +67,7 @@ def _refuse_to_build(module: ModuleType) -> None:
 def _keep_plain_layers(module: ModuleType) -> None:
     """On seeing a GPU, Transformers swaps some layers for compiled kernels that it downloads."""
 
-    def without_kernels(original: Any, model: torch.nn.Module, use_kernels: Any, *args: Any, **kwargs: Any) -> Any:
+    def without_kernels(original: Any, model: torch.nn.Module, /, use_kernels: Any, *args: Any, **kwargs: Any) -> Any:
         if use_kernels and any(hasattr(layer, "kernel_layer_name") for layer in model.modules()):
             machine.guess("kernel", "Transformers' own layers ran in place of kernels from the Hub")
         return original(model, False, *args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 from torch.utils import backend_registration
 
 from dpdoctor.errors import DpdoctorError
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.hooks.patch import replace, wrap
 
 _IMMUTABLE_TYPE = 1 << 8
 _FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)
@@ -27,8 +27,9 @@ def install() -> None:
         lambda _: "privateuseone"
     )
     _compare_devices_by_name()
-    torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == "cuda")  # type: ignore[assignment]
-    torch.version.cuda = torch.version.cuda or "13.0"
+    # C++ compares the device's type, and a CPU build has no version. Scripts and libraries branch on both.
+    replace(torch.Tensor, "is_cuda", property(lambda tensor: tensor.device.type == "cuda"))
+    replace(torch.version, "cuda", torch.version.cuda or "13.0")
 
 
 def _compare_devices_by_name() -> None:
@@ -36,15 +37,17 @@ def _compare_devices_by_name() -> None:
     flags = ctypes.c_ulong.from_address(id(torch.device) + _FLAGS_OFFSET)
     if flags.value != torch.device.__flags__:
         raise DpdoctorError("This Python interpreter cannot simulate GPUs.", "Use a standard build of CPython.")
-    device: Any = torch.device
 
     def equal(first: torch.device, second: object) -> bool:
         if not isinstance(second, torch.device):
             return NotImplemented  # type: ignore[no-any-return]
         return first.index == second.index and first.type == second.type
 
+    def hash_by_name(device: torch.device) -> int:
+        return hash((len(device.type), ord(device.type[0]), -2 if device.index is None else device.index))
+
     flags.value &= ~_IMMUTABLE_TYPE
-    device.__eq__ = equal
-    device.__ne__ = lambda first, second: not first == second  # noqa: SIM201
-    device.__hash__ = lambda self: hash((len(self.type), ord(self.type[0]), -2 if self.index is None else self.index))
+    replace(torch.device, "__eq__", equal)
+    replace(torch.device, "__ne__", lambda first, second: not first == second)  # noqa: SIM201
+    replace(torch.device, "__hash__", hash_by_name)
     flags.value |= _IMMUTABLE_TYPE

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.tensors import wrap_tensor_method
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.hooks.patch import replace, wrap
 
 _KINDS = "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()
 
@@ -36,13 +36,15 @@ def install() -> None:
         name = f"{kind}Tensor"
         legacy = _CudaTensorType(name, (), {"dtype": getattr(torch, name).dtype, "__module__": "torch.cuda"})
         by_name[f"torch.cuda.{name}"] = legacy
-        setattr(torch.cuda, name, legacy)
+        # Torch's own go straight to the real CUDA back end.
+        replace(torch.cuda, name, legacy)
 
     def cuda_type(named: Any) -> _CudaTensorType | None:
         return named if isinstance(named, _CudaTensorType) else by_name.get(named) if isinstance(named, str) else None
 
+    # C++ knows neither these classes nor where their names should lead.
     @wrap_tensor_method("type")
-    def convert(original: Any, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def convert(original: Any, tensor: torch.Tensor, /, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         wanted = cuda_type(dtype)
         if wanted is None:
             return original(tensor) if dtype is None else original(tensor, dtype, *args, **kwargs)
@@ -56,6 +58,7 @@ def install() -> None:
         is_alias = bool(args) and isinstance(args[0], torch.Tensor)
         return made.cuda() if default_is_cuda and cls is torch.Tensor and not kwargs and not is_alias else made
 
+    # A CUDA type as the default is a default dtype and a default device.
     @wrap(torch, "set_default_tensor_type")
     def set_default(original: Any, named: Any) -> None:
         nonlocal default_is_cuda
@@ -64,7 +67,8 @@ def install() -> None:
             original(named)
         else:
             torch.set_default_dtype(wanted.dtype)
-            torch.Tensor.__new__ = new_on_default_device  # type: ignore[method-assign]
+            # `torch.Tensor(...)` takes no notice of the default device.
+            replace(torch.Tensor, "__new__", new_on_default_device)
         if wanted is not None or default_is_cuda:
             torch.set_default_device("cuda" if wanted else None)
         default_is_cuda = wanted is not None

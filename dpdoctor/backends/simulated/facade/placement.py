@@ -13,6 +13,7 @@ from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import virtual_device
 from dpdoctor.backends.simulated.values.randomness import Generator
 from dpdoctor.backends.tensors import wrap_tensor_method
+from dpdoctor.hooks.patch import replace
 
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full
@@ -37,7 +38,7 @@ def translate(device: Any) -> Any:
     return device
 
 
-def _place(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _place(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if "device" in kwargs:
         kwargs["device"] = translate(kwargs["device"])
     if not kwargs.get("pin_memory"):
@@ -45,14 +46,14 @@ def _place(original: Any, *args: Any, **kwargs: Any) -> Any:
     return _mark_pinned(original(*args, **{**kwargs, "pin_memory": False}))
 
 
-def _draw(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _draw(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = _place(original, *args, **kwargs)
     if result.is_cpu and isinstance(kwargs.get("generator"), Generator):
         raise RuntimeError("Expected a 'cpu' device type for generator but found 'cuda'")
     return result
 
 
-def _new(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _new(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """C++ would leave the choice of GPU to its device guard, which does nothing on this back end."""
     aliases = original.__name__ == "new" and args and (isinstance(args[0], torch.Tensor) or torch.is_storage(args[0]))
     if aliases or not tensor.is_cuda or kwargs.get("device") is not None:
@@ -66,7 +67,7 @@ def _mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _to(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], torch.dtype):
         return original(tensor, *args, **kwargs)
     if args:
@@ -82,7 +83,7 @@ def _to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _cuda(
-    original: Any, tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any
+    original: Any, tensor: torch.Tensor, /, device: Any = None, non_blocking: bool = False, **options: Any
 ) -> torch.Tensor:
     target = translate("cuda" if device is None else device)
     if getattr(target, "type", None) != "cuda":
@@ -101,8 +102,9 @@ def _is_pinned(original: Any, tensor: torch.Tensor, device: Any = None) -> bool:
 
 
 def install() -> None:
-    # Built now, from the real functions: they are what a `with torch.device(...)` block is shown.
-    constructors = _device._device_constructors()
+    """C++ would send "cuda" to the real back end, and has no pinned memory without one."""
+    # First, while the functions are the real ones: those are what a `with torch.device(...)` block is shown.
+    _translate_default_device(_device._device_constructors())
     for name in _FACTORIES:
         wrap_builtin(torch, name)(_draw if name.startswith("rand") else _place)
     for name in ("fftfreq", "rfftfreq"):
@@ -111,15 +113,18 @@ def install() -> None:
         wrap_tensor_method(name)(_place)
     for name in ("new", "new_tensor"):
         wrap_tensor_method(name)(_new)
-    for name, around in {"to": _to, "cuda": _cuda, "pin_memory": _pin, "is_pinned": _is_pinned}.items():
+    methods: dict[str, Any] = {"to": _to, "cuda": _cuda, "pin_memory": _pin, "is_pinned": _is_pinned}
+    for name, around in methods.items():
         wrap_tensor_method(name)(around)
 
+
+def _translate_default_device(constructors: set[Any]) -> None:
     def in_default_device(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (function in constructors or getattr(function, "__wrapped__", None) in constructors) and kwargs.get(
-            "device"
-        ) is None:
+        is_constructor = function in constructors or getattr(function, "__wrapped__", None) in constructors
+        if is_constructor and kwargs.get("device") is None:
             kwargs["device"] = translate(mode.device)
         return function(*args, **kwargs)
 
-    _device.DeviceContext.__torch_function__ = in_default_device  # type: ignore[method-assign]
+    # It adds the device below the wrapped factories, too late for them to translate it.
+    replace(_device.DeviceContext, "__torch_function__", in_default_device)

@@ -14,7 +14,7 @@ from dpdoctor.backends.simulated.kernels import cublas, recurrent
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.values.randomness import Generator
 from dpdoctor.hooks.imports import when_imported
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.hooks.patch import replace, wrap
 
 _CUDNN_VERSION = 91900
 # Any width will do: the memory clock is worked out from it, so that together they give the card's bandwidth.
@@ -24,7 +24,8 @@ _BUS_BITS = 1024
 def _start() -> None:
     machine.start()
     generators = tuple(Generator(torch.device("cuda", index)) for index in range(len(machine.allocators)))
-    torch.cuda.default_generators = generators  # type: ignore[assignment]
+    # The real `_cuda_init` leaves them here too.
+    replace(torch.cuda, "default_generators", generators)
 
 
 def _set_device(index: int) -> None:
@@ -165,28 +166,45 @@ class _GeneratorType(type):
 
 
 def install() -> None:
+    _replace_native_functions()
+    _replace_driver_libraries()
+    _claim_a_cuda_build()
+    # Checks of the build's kernels against the card, queued when torch was imported.
+    torch.cuda._queued_calls.clear()
+    # C++ has no generator for this back end.
+    replace(torch, "Generator", _GeneratorType("Generator", (), {"__module__": "torch"}))
+    _follow_backward_passes()
+
+
+def _replace_native_functions() -> None:
+    """A CPU build lacks these, and a CUDA build's would start the driver."""
     for names, function in _NATIVE.items():
         for name in names.split():
-            setattr(torch._C, name, _distinct(function))
-    cuda: Any = torch.cuda
-    cuda._cudart = types.SimpleNamespace(
+            replace(torch._C, name, _distinct(function))
+    # These were bound when torch was imported.
+    replace(torch.cuda, "_exchange_device", _distinct(_exchange_device))
+    replace(torch.cuda, "_maybe_exchange_device", _distinct(_exchange_device))
+    replace(torch.cuda, "_get_device_properties", _properties)
+    replace(torch.cuda, "_is_in_bad_fork", lambda: machine.in_bad_fork)
+    replace(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
+
+
+def _replace_driver_libraries() -> None:
+    """The CUDA runtime, NVML and NVTX would speak of the real cards, or fail for want of any."""
+    runtime = types.SimpleNamespace(
         cudaMemGetInfo=_memory_info, cudaProfilerStart=_nothing, cudaProfilerStop=_nothing,
         cudaError=types.SimpleNamespace(success=None),
     )  # fmt: skip
-    cuda._exchange_device, cuda._maybe_exchange_device = _distinct(_exchange_device), _distinct(_exchange_device)
-    cuda._get_device_properties = _properties
-    cuda._is_in_bad_fork = lambda: machine.in_bad_fork
-    cuda._device_count_nvml = lambda: len(machine.cards())
-    cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
-    # Checks of the build's kernels against the card, queued when torch was imported.
-    cuda._queued_calls.clear()
+    replace(torch.cuda, "_cudart", runtime)
+    replace(torch.cuda, "_device_count_nvml", lambda: len(machine.cards()))
     for name in ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"):
-        wrap(cuda, name)(lambda *_, **__: 0)
-    cuda.nvtx._nvtx = types.SimpleNamespace(
-        **dict.fromkeys(["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"], _nothing)
-    )
-    torch.Generator = _GeneratorType("Generator", (), {"__module__": "torch"})  # type: ignore[assignment, misc]
+        wrap(torch.cuda, name)(lambda *_, **__: 0)
+    markers = dict.fromkeys(["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"], _nothing)
+    replace(torch.cuda.nvtx, "_nvtx", types.SimpleNamespace(**markers))
 
+
+def _claim_a_cuda_build() -> None:
+    """So that torch's layers take the paths, and make the allocations, that they do with cuDNN and flash attention."""
     for name in ("is_built", "is_flash_attention_available"):
         wrap(torch.backends.cuda, name)(lambda _: True)
     cudnn = torch.backends.cudnn.m  # type: ignore[attr-defined]
@@ -196,6 +214,8 @@ def install() -> None:
     wrap(torch, "_cudnn_rnn_flatten_weight")(lambda _, *args: recurrent.flatten_weights(*args))
     when_imported("torch.backends.cudnn.rnn", lambda module: wrap(module, "get_cudnn_mode")(lambda _, mode: mode))
 
+
+def _follow_backward_passes() -> None:
     @wrap(torch.autograd.function.BackwardCFunction, "apply")
     def on_the_gradients_device(original: Any, node: Any, *gradients: Any) -> Any:
         """Each device's real backward thread has it as its current one."""
@@ -207,7 +227,7 @@ def install() -> None:
             machine.thread.device = previous
 
     @wrap(torch.autograd.graph, "_engine_run_backward", torch.autograd)
-    def on_this_thread(original: Any, *args: Any, **kwargs: Any) -> Any:
-        # The engine believes that the back end has one device, and would have no thread for the others.
+    def on_this_thread(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The engine believes that the back end has one device, and would have no thread for the others."""
         with torch.autograd.set_multithreading_enabled(False):
             return original(*args, **kwargs)

@@ -10,6 +10,7 @@ from torch.cuda._utils import _get_device_index
 
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import virtual_device
+from dpdoctor.hooks.patch import replace
 
 _PRIVATE_USE = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[call-overload]
 _stream_numbers = itertools.count(1)
@@ -100,11 +101,17 @@ def current_stream(device: Any = None) -> Stream:
 
 
 def install() -> None:
-    native: Any = torch._C
+    """Torch's own classes, and the C++ that keeps the current stream, need a driver."""
     for module in (torch, torch.cuda, torch.cuda.streams):
-        module.Stream, module.Event = Stream, Event  # type: ignore[attr-defined]
-    native._accelerator_getStream, native._accelerator_setStream = current_stream, lambda stream: set_stream(stream)
-    native._cuda_getCurrentRawStream = lambda index: current_stream(index).stream_id
-    native._cuda_getCurrentStream = lambda index: (current_stream(index).stream_id, index, _PRIVATE_USE)
-    native._cuda_getDefaultStream = lambda index: (0, index, _PRIVATE_USE)
-    native._cuda_setStream = lambda **stream: set_stream(Stream(**stream))
+        replace(module, "Stream", Stream)
+        replace(module, "Event", Event)
+    native = {
+        "_accelerator_getStream": current_stream,
+        "_accelerator_setStream": lambda stream: set_stream(stream),
+        "_cuda_getCurrentRawStream": lambda index: current_stream(index).stream_id,
+        "_cuda_getCurrentStream": lambda index: (current_stream(index).stream_id, index, _PRIVATE_USE),
+        "_cuda_getDefaultStream": lambda index: (0, index, _PRIVATE_USE),
+        "_cuda_setStream": lambda **stream: set_stream(Stream(**stream)),
+    }
+    for name, function in native.items():
+        replace(torch._C, name, function)
