@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
-from dpdoctor.analysis.gate import Limits, judge
+from dpdoctor.analysis.decisions.gate import Limits, judge
 from dpdoctor.cli.output import show
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import load, load_run
