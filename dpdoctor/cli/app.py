@@ -11,9 +11,10 @@ import typer
 import dpdoctor
 from dpdoctor.cli import check, compare, fit, fix, profile, report, rules
 from dpdoctor.cli.invocation import with_run_options
-from dpdoctor.cli.output import complain
+from dpdoctor.cli.output import complain, undelivered, write
 from dpdoctor.cli.target import TargetCommand
-from dpdoctor.errors import DpdoctorError, ExitCode
+from dpdoctor.errors import BadInput, DpdoctorError, ExitCode, gravest
+from dpdoctor.workflows.interruption import was_interrupted
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name, _module in {"profile": profile, "compare": compare, "fit": fit, "fix": fix, "check": check}.items():
@@ -24,7 +25,7 @@ app.command("rules")(rules.command)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"dpdoctor {dpdoctor.__version__}")
+        write(sys.stdout, f"dpdoctor {dpdoctor.__version__}\n")
         raise typer.Exit
 
 
@@ -40,16 +41,43 @@ def _describe(
     """
 
 
-def main() -> None:
+def run() -> ExitCode:
+    code = _run_command()
+    _flush()
+    for error in undelivered:
+        complain(error.cause, error.way_out)
+    return gravest([code, *(error.exit_code for error in undelivered)])
+
+
+def _run_command() -> ExitCode:
     try:
+        _check_working_folder()
         app(prog_name="dpdoctor")
+    except SystemExit as ended:
+        # Typer exits with 1, which is the gate's, when its help meets a closed pipe.
+        return ExitCode.DONE if isinstance(ended.__context__, BrokenPipeError) else ExitCode(int(ended.code or 0))
     except DpdoctorError as error:
         complain(error.cause, error.way_out)
-        sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(ExitCode.INTERRUPTED)
+        return error.exit_code
     except Exception as error:
-        if os.environ.get("DPDOCTOR_DEBUG"):
+        if os.environ.get("DPDOCTOR_DEBUG") or was_interrupted():
             raise
-        complain(f"dpdoctor itself failed: {error!r}", "Set DPDOCTOR_DEBUG=1 for a traceback to report.")
-        sys.exit(ExitCode.NOT_MEASURED)
+        _flush()
+        if not (isinstance(error, OSError) and undelivered):
+            complain(f"dpdoctor itself failed: {error!r}", "Set DPDOCTOR_DEBUG=1 for a traceback to report.")
+        return ExitCode.NOT_MEASURED
+    return ExitCode.DONE
+
+
+def _flush() -> None:
+    """What Typer printed may still be in a buffer, and Python would exit with 120 if it could not write that."""
+    if not was_interrupted():
+        for stream in filter(None, [sys.__stdout__, sys.__stderr__]):
+            write(stream, "")
+
+
+def _check_working_folder() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise BadInput("The working folder has been removed.", "Change to one that exists.") from None

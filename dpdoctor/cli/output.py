@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 import tempfile
@@ -24,6 +25,9 @@ from dpdoctor.reports.text import as_encodable, defused, inert
 _WIDEST = 100
 _SECONDS_BETWEEN_STEP_LINES = 2.0
 
+# An output that cannot be written stops no other, and is told of as the command ends.
+undelivered: list[DpdoctorError] = []
+
 
 def _console(stream: TextIO) -> Console:
     console = Console(file=stream, highlight=False, markup=False, emoji=False)
@@ -33,23 +37,37 @@ def _console(stream: TextIO) -> Console:
 
 def show(parts: Iterable[RenderableType], stream: TextIO, wrap: bool = True) -> None:
     console = _console(stream)
-    with console.capture() as captured:
-        for part in parts:
-            console.print(part, soft_wrap=not wrap)
-    lines = (line.replace("\xa0", " ").rstrip(" ") for line in captured.get().split("\n"))
-    write(stream, as_encodable("\n".join(map(defused, lines)), console.encoding))
+    # Rich touches the stream even while it captures.
+    with _writing_to(stream):
+        with console.capture() as captured:
+            for part in parts:
+                console.print(part, soft_wrap=not wrap)
+        lines = (line.replace("\xa0", " ").rstrip(" ") for line in captured.get().split("\n"))
+        stream.write(as_encodable("\n".join(map(defused, lines)), console.encoding))
 
 
 def write(stream: TextIO, text: str | bytes) -> None:
-    try:
+    with _writing_to(stream):
         if isinstance(text, bytes):
             stream.buffer.write(text)
         else:
             stream.write(text)
+
+
+@contextlib.contextmanager
+def _writing_to(stream: TextIO) -> Iterator[None]:
+    try:
+        # The script shared the stream, and may have changed this. A stream in memory has no descriptor.
+        with contextlib.suppress(io.UnsupportedOperation):
+            os.set_blocking(stream.fileno(), True)
+        yield
         stream.flush()
-    except BrokenPipeError:
-        # The reader has seen enough. The run's exit code still stands.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError as error:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        # A reader that has seen enough, or lost progress lines, leave the run's exit code standing.
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            undelivered.append(DpdoctorError(f"Cannot write to standard output: {error.strerror}."))
 
 
 def complain(cause: str, way_out: str) -> None:
@@ -72,9 +90,9 @@ class ProgressLines:
         show([inert(f"dpdoctor: {text}", "dim")], sys.stderr, wrap=False)
 
 
-def check_writable(path: str | None, inputs: Iterable[str]) -> None:
+def _check_writable(path: str, inputs: Iterable[str]) -> None:
     """Before the run, so that a long one is not lost to a typing slip."""
-    if path is None or path == "-":
+    if path == "-":
         return
     folder = os.path.dirname(os.path.realpath(path))
     if os.path.isdir(path) or path.endswith(os.sep) or not path:
@@ -107,7 +125,7 @@ class Outputs:
     def checked(cls, inputs: Sequence[str], **given: str | None) -> Outputs:
         paths = {name: path for name, path in given.items() if path is not None}
         for path in paths.values():
-            check_writable(path, inputs)
+            _check_writable(path, inputs)
         places = [path if path == "-" else os.path.realpath(path) for path in paths.values()]
         if len(set(places)) < len(places):
             raise BadInput("Two outputs would go to the same place.", "Give each its own file.")
@@ -127,8 +145,7 @@ class Outputs:
 
     @contextlib.contextmanager
     def saving(self, text_of: Callable[[str], str]) -> Iterator[None]:
-        """Files are written before the block prints, and a failure to write one is raised after it."""
-        failure = None
+        """Files are written before the block prints, which may wait on a slow reader."""
         for name, path in self.paths.items():
             try:
                 if path == "-":
@@ -136,10 +153,10 @@ class Outputs:
                 else:
                     write_whole(path, text_of(name))
             except OSError as error:
-                failure = DpdoctorError(f"Cannot write {path}: {error.strerror}.", "Any earlier file there is intact.")
+                undelivered.append(
+                    DpdoctorError(f"Cannot write {path}: {error.strerror}.", "Any earlier file there is intact.")
+                )
         yield
-        if failure:
-            raise failure
 
 
 def _show_diff(patch: str, stream: TextIO) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import signal
 import time
+from collections.abc import Iterable
 
 import psutil
 
@@ -32,6 +35,14 @@ class Family:
         with contextlib.suppress(psutil.Error):
             return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         return False
+
+    def interrupt(self, also: Iterable[int]) -> None:
+        """Signals those that Ctrl-C at a terminal would reach, and the ones named."""
+        named = set(also)
+        for process in self._everyone():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.pid in named or process == self._root or os.getpgid(process.pid) == os.getpgrp():
+                    process.send_signal(signal.SIGINT)
 
     def end(self) -> None:
         """All are frozen before any is killed, so that none reports another's death or starts a new one."""

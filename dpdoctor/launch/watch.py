@@ -3,48 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import signal
+import itertools
+import math
 import subprocess
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from dpdoctor.launch.family import Family
+from dpdoctor.launch.interrupts import interrupts
 from dpdoctor.launch.nvml import Sampler
 from dpdoctor.record.exchange import Exchange, Status
 
 Ending = Literal["exited", "stopped", "interrupted", "timed-out"]
 
 _POLL_SECONDS = 0.03
+# Finding the descendants reads all of /proc.
+_POLLS_BETWEEN_CENSUSES = 16
 # For the other ranks to reach the step at which one has stopped, and for an interrupted script to unwind.
 _STRAGGLER_SECONDS = 20.0
 _UNWINDING_SECONDS = 5.0
-
-
-class Interrupts:
-    """Counts Ctrl-C and SIGTERM instead of raising, so that cleaning up cannot itself be cut short."""
-
-    def __enter__(self) -> Interrupts:
-        self.count = 0
-        self.from_terminal = False
-        self._previous = {}
-        if threading.current_thread() is threading.main_thread():
-            for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-                number = getattr(signal, name, None)
-                if number is not None and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
-                    self._previous[number] = signal.signal(number, self._note)
-        return self
-
-    def _note(self, number: int, frame: object) -> None:
-        self.count += 1
-        self.from_terminal = number == signal.SIGINT and _in_foreground()
-
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+# For the script's own launcher to notice that it has lost a rank. NCCL would wait for ten minutes.
+_NOTICE_SECONDS = 10.0
 
 
 @dataclass
@@ -54,51 +35,81 @@ class Watch:
     exchange: Exchange
     sampler: Sampler | None
     on_step: Callable[[int], object]
+    # The rank that died without a word while all the others were well.
+    vanished_rank: int | None = None
+    _first_stop: float | None = None
+    _first_loss: float | None = None
 
-    def until_over(self, timeout: float | None, interrupts: Interrupts) -> Ending:
-        started, first_stop, steps, polls = time.monotonic(), None, 0, 0
-        while not self._exits_within(_POLL_SECONDS) and not interrupts.count:
-            if polls % 16 == 0:
+    def until_over(self, timeout: float | None) -> Ending:
+        deadline, steps = time.monotonic() + (timeout or math.inf), 0
+        for poll in itertools.count():
+            has_exited = self._exits_within(_POLL_SECONDS)
+            if interrupts.count:
+                self._interrupt()
+                return "interrupted"
+            statuses = self.exchange.statuses()
+            has_lost_a_rank = self._has_lost_a_rank(statuses)
+            if has_exited or self.exchange.fault() or (has_lost_a_rank and self._waits_in_vain(statuses)):
+                return "exited"
+            if not has_lost_a_rank and self._has_been_seen_enough(statuses):
+                return "stopped"
+            if time.monotonic() > deadline:
+                break
+            if poll % _POLLS_BETWEEN_CENSUSES == 0:
                 pids = self.family.update()
                 if self.sampler:
                     self.sampler.our_pids = pids
-            polls += 1
-            statuses, now = self.exchange.statuses(), time.monotonic()
             if (latest := max((status.steps for status in statuses), default=0)) > steps:
                 self.on_step(steps := latest)
-            if any(status.state == "stopped" for status in statuses):
-                first_stop = first_stop or now
-                if not any(map(self._is_training, statuses)) or now - first_stop > _STRAGGLER_SECONDS:
-                    return "stopped"
-            if timeout is not None and now - started > timeout:
-                self._interrupt(interrupts)
-                return "timed-out"
-        if not interrupts.count:
-            return "exited"
-        self._interrupt(interrupts)
-        return "interrupted"
+        self._interrupt()
+        return "timed-out"
+
+    def _has_been_seen_enough(self, statuses: list[Status]) -> bool:
+        if not any(status.state == "stopped" for status in statuses):
+            return False
+        self._first_stop = self._first_stop or time.monotonic()
+        return not any(map(self._is_training, statuses)) or time.monotonic() - self._first_stop > _STRAGGLER_SECONDS
+
+    def _has_lost_a_rank(self, statuses: list[Status]) -> bool:
+        ranks = [status for status in statuses if status.is_rank]
+        gone = {rank.pid for rank in ranks if rank.state == "running" and not self.family.is_alive(rank.pid)}
+        if gone:
+            # Read again: it may have said its last word, and exited, since.
+            ranks = [status for status in self.exchange.statuses() if status.is_rank]
+        lost = [rank for rank in ranks if rank.has_failed or (rank.pid in gone and rank.state == "running")]
+        if lost and self._first_loss is None:
+            self._first_loss = time.monotonic()
+            if len(lost) == 1 < len(ranks) and not lost[0].has_failed:
+                self.vanished_rank = lost[0].pid
+        return bool(lost)
+
+    def _waits_in_vain(self, statuses: list[Status]) -> bool:
+        is_late = self._first_loss is not None and time.monotonic() - self._first_loss > _NOTICE_SECONDS
+        return is_late and any(status.state == "stopped" or self._is_training(status) for status in statuses)
+
+    def _is_running(self, status: Status) -> bool:
+        return status.state == "running" and self.family.is_alive(status.pid)
 
     def _is_training(self, status: Status) -> bool:
-        is_rank = status.steps > 0 or status.is_rank
-        return status.state == "running" and is_rank and self.family.is_alive(status.pid)
+        return (status.steps > 0 or status.is_rank) and self._is_running(status)
 
-    def _interrupt(self, interrupts: Interrupts) -> None:
+    def _interrupt(self) -> None:
+        """Gives the script a moment to unwind, so that the probe can save. Another interrupt ends that moment."""
+        seen = interrupts.count
         # Ctrl-C has reached the script too, and a second signal would cut its unwinding short.
-        if not interrupts.from_terminal and not self._exits_within(0.3):
-            for pid in {self.process.pid, *(s.pid for s in self.exchange.statuses() if self._is_training(s))}:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGINT)
-        deadline, seen = time.monotonic() + _UNWINDING_SECONDS, interrupts.count
-        while time.monotonic() < deadline and interrupts.count == seen and not self._exits_within(_POLL_SECONDS):
-            pass
+        if not interrupts.from_terminal:
+            # So may a signal to our process group have.
+            self._exits_within(0.3)
+            self.family.interrupt(status.pid for status in self.exchange.statuses() if self._is_running(status))
+        deadline = time.monotonic() + _UNWINDING_SECONDS
+        while time.monotonic() < deadline and interrupts.count == seen and not self._has_unwound():
+            time.sleep(_POLL_SECONDS)
+
+    def _has_unwound(self) -> bool:
+        """A shell or a launcher may exit before the processes that it started have saved."""
+        return self.process.poll() is not None and not any(map(self._is_running, self.exchange.statuses()))
 
     def _exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)
         return self.process.returncode is not None
-
-
-def _in_foreground() -> bool:
-    with contextlib.suppress(OSError, AttributeError):
-        return os.tcgetpgrp(2) == os.getpgrp()
-    return False

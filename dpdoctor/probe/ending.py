@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import gc
 import io
 import os
 import re
+import signal
 import socket
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Literal, NoReturn
 
 from dpdoctor.errors import ExitCode
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
-from dpdoctor.record.exchange import Exchange, Status
+from dpdoctor.record.exchange import MAKE_ROOM, Exchange, Status
 from dpdoctor.record.proof import Answers
 from dpdoctor.record.trace import ScriptError, Trace
 
@@ -48,59 +51,111 @@ class Ending:
         self._exit_now = os._exit
 
     def watch(self) -> None:
+        # Imported late: a notebook's probe has no guard, which needs POSIX.
+        from dpdoctor.probe.guard import faults
+
         # Registered before any handler of the script's, so it runs after them all.
         atexit.register(self._at_exit)
+        os.register_at_fork(after_in_child=self._after_fork)
+        faults.handlers.append(self.abandon)
 
         @wrap(sys, "excepthook")
         def print_the_scripts_own(original: Any, kind: type, error: BaseException, tb: TracebackType | None) -> None:
-            hide_our_frames(error)
-            original(kind, error, frames.without_our_frames(tb))
+            with self._shield():
+                hide_our_frames(error)
+                tb = frames.without_our_frames(tb)
+            original(kind, error, tb)
 
         @wrap(sys, "exit")
-        def note_the_cause(original: Any, status: object = None) -> None:
+        def note_the_cause(original: Any, *args: Any, **kwargs: Any) -> None:
             # Hydra and torch's spawn catch the script's error, print it and exit.
-            cause = sys.exc_info()[1]
-            if status and cause is not None and not isinstance(cause, SystemExit):
-                self.fail(cause)
-            elif isinstance(status, str):
-                self.trace.error = ScriptError("SystemExit", status, *(frames.user_site() or (None, None)))
-            original(status)
+            cause, status = sys.exc_info()[1], args[0] if args else None
+            with self._shield():
+                if status not in (None, 0) and cause is not None and not isinstance(cause, SystemExit):
+                    self.fail(cause)
+                elif isinstance(status, str):
+                    self.trace.error = ScriptError("SystemExit", status, *(frames.user_site() or (None, None)))
+            original(*args, **kwargs)
 
         @wrap(os, "_exit")
         def save_first(original: Any, status: int) -> None:
             self.finish("finished")
             original(status)
 
+    @contextlib.contextmanager
+    def _shield(self) -> Iterator[None]:
+        """A fault of ours is noted in the report and never reaches the script."""
+        try:
+            yield
+        except Exception as error:
+            self._note(f"dpdoctor's probe failed in recording the script's end ({error!r}); details may be missing.")
+
+    def _note(self, text: str) -> None:
+        if text not in self.trace.notes:
+            self.trace.notes.append(text)
+
+    def _after_fork(self) -> None:
+        # Once torch is there, the session knows better whether the child can use a GPU.
+        if self.trace.torch is None:
+            self.adopt_after_fork()
+
     def adopt_after_fork(self) -> None:
         self._owner = self.trace.pid = os.getpid()
 
     def announce(self) -> None:
-        trace = self.trace
-        if self._exchange is None:
-            return
         self._exit_if_orphaned()
-        with contextlib.suppress(OSError):
-            self._exchange.write_status(Status(trace.pid, trace.steps, trace.rank is not None, trace.ending))
+        with self._writing(last=False):
+            self._write_status()
 
     def save(self, last: bool = False) -> None:
         trace = self.trace
         self.gather(last)
-        if trace.gpus or trace.error or trace.obstacle or trace.steps:
+        self._exit_if_orphaned()
+        if self._exchange is not None and (trace.gpus or trace.error or trace.obstacle or trace.steps):
             trace.saved_at = time.time()
-            try:
-                if self._exchange is not None:
-                    self._exchange.write_trace(trace)
-                    if last and self.answers is not None:
-                        self.answers.rank = trace.rank
-                        self._exchange.write_answers(trace.pid, self.answers)
-            except OSError as error:
-                print(f"dpdoctor: cannot save its record: {error.strerror}", file=sys.stderr)
-            self.announce()
+            with self._writing(last):
+                self._exchange.write_trace(trace)
+                if last and self.answers is not None:
+                    self.answers.rank = trace.rank
+                    self._exchange.write_answers(trace.pid, self.answers)
+                self._write_status()
+
+    def _write_status(self) -> None:
+        trace = self.trace
+        if self._exchange is not None:
+            has_failed = trace.ending == "finished" and trace.error is not None
+            self._exchange.write_status(
+                Status(trace.pid, trace.steps, trace.rank is not None, trace.ending, has_failed)
+            )
+
+    @contextlib.contextmanager
+    def _writing(self, last: bool) -> Iterator[None]:
+        """An early save may be lost, since a later one takes its place. Without the last, the run is void."""
+        try:
+            yield
+        except OSError as error:
+            if last and self._exchange is not None:
+                folder = os.path.dirname(self._exchange.folder)
+                self._end_the_run(f"dpdoctor cannot save its record in {folder}: {error.strerror}. {MAKE_ROOM}")
+        except Exception as error:
+            if last:
+                self._end_the_run(f"Saving the record failed, which is a bug in dpdoctor: {error!r}.")
+
+    def _end_the_run(self, reason: str) -> None:
+        try:
+            if self._exchange is not None:
+                self._exchange.write_fault(reason)
+        except OSError:
+            # Some file systems need free space even to overwrite. The launcher must not wait for us.
+            with contextlib.suppress(OSError):
+                os.write(2, f"{reason}\n".encode(errors="replace"))
+            self._exit_now(ExitCode.NOT_MEASURED)
 
     def finish(self, ending: Literal["finished", "stopped"]) -> None:
         if self.trace.ending == "running" and os.getpid() == self._owner:
-            self.trace.ending = ending
-            self.save(last=True)
+            with _deaf_to_ctrl_c() if self._exchange else contextlib.nullcontext():
+                self.trace.ending = ending
+                self.save(last=True)
 
     def stop(self, flush_files: bool) -> NoReturn:
         """Wait here for the launcher to end the process.
@@ -135,6 +190,12 @@ class Ending:
         self.finish("finished")
         self._exit_now(ExitCode.NOT_MEASURED)
 
+    def abandon(self, reason: str) -> NoReturn:
+        """Ends the whole run, from any of its processes."""
+        self.finish("finished")
+        self._end_the_run(reason)
+        self._exit_now(ExitCode.NOT_MEASURED)
+
     def _at_exit(self) -> None:
         # The interpreter sets this for an uncaught error even when the script has its own excepthook.
         error = getattr(sys, "last_value", None)
@@ -143,7 +204,11 @@ class Ending:
         self.finish("finished")
 
     def fail(self, error: BaseException) -> None:
-        self.trace.error = self._describe(error)
+        with self._shield():
+            self.trace.error = self._describe(error)
+            if self._exchange and _is_for_want_of_space(error) and self._exchange.settings().write_guard:
+                folder = os.path.dirname(self._exchange.folder)
+                self._note(f"The write guard keeps what the script writes in {folder}. {MAKE_ROOM}")
 
     def _describe(self, error: BaseException) -> ScriptError:
         described = describe_error(error)
@@ -169,11 +234,33 @@ def describe_error(error: BaseException) -> ScriptError:
 
 
 def hide_our_frames(error: BaseException) -> None:
+    for link in _chain(error):
+        link.__traceback__ = frames.without_our_frames(link.__traceback__)
+
+
+def _is_for_want_of_space(error: BaseException) -> bool:
+    return any(isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT) for link in _chain(error))
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:
         link = pending.pop()
         if link is not None and id(link) not in seen:
             seen.add(id(link))
-            link.__traceback__ = frames.without_our_frames(link.__traceback__)
+            yield link
             pending += [link.__cause__, link.__context__]
+
+
+@contextlib.contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """A launcher such as torchrun passes on a signal that its ranks have had already."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous or signal.SIG_DFL)

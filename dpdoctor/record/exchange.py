@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -21,6 +23,9 @@ T = TypeVar("T")
 FOLDER_VARIABLE = "DPDOCTOR_RUN"
 # Set in the copies of a script that `compare` starts. Not RANK, which frameworks would act on.
 RANK_VARIABLE = "DPDOCTOR_RANK"
+
+MAKE_ROOM = "Set TMPDIR to a folder with free space."
+_LONGEST_FAULT = 1000
 
 
 @dataclass
@@ -79,14 +84,15 @@ class Status:
     steps: int
     is_rank: bool
     state: Literal["running", "finished", "stopped"]
+    has_failed: bool
 
 
 class Exchange:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.probe_files = os.path.join(folder, "probe")
-        self.hidden_errors = os.path.join(folder, "stderr")
         self.rendezvous = os.path.join(self.probe_files, "rendezvous")
+        self._fault = os.path.join(self.probe_files, "fault")
 
     def scratch(self, rank: int = 0) -> str:
         """Copies of a script do not know of each other, so each gets its own view of the files."""
@@ -97,6 +103,8 @@ class Exchange:
         for rank in range(settings.copies):
             os.mkdir(self.scratch(rank))
         self._write("settings.json", settings)
+        # Its space is taken now, so that it can tell of a full disk.
+        write_whole(self._fault, " " * _LONGEST_FAULT)
 
     def settings(self) -> Settings:
         return self._read(Settings, "settings.json")
@@ -110,6 +118,22 @@ class Exchange:
     def write_answers(self, pid: int, answers: Answers) -> None:
         self._write(f"{pid}.answers", answers)
 
+    def write_fault(self, text: str) -> None:
+        """Says why the probe cannot go on, which ends the run. The first reason stands."""
+        # Not `os.open`: the fault may be the write guard's.
+        import posix
+
+        descriptor = posix.open(self._fault, os.O_RDWR)
+        try:
+            if os.pread(descriptor, 1, 0) == b" ":
+                os.pwrite(descriptor, text.encode(errors="replace")[:_LONGEST_FAULT], 0)
+        finally:
+            os.close(descriptor)
+
+    def fault(self) -> str:
+        with self._still_there(), open(self._fault, encoding="utf-8", errors="replace") as file:
+            return file.read().strip()
+
     def answers(self) -> list[Answers]:
         return [self._read(Answers, name) for name in self._names(".answers")]
 
@@ -120,14 +144,25 @@ class Exchange:
         return [self._read(Trace, name) for name in self._names(".trace")]
 
     def _names(self, ending: str) -> list[str]:
-        return sorted(name for name in os.listdir(self.probe_files) if name.endswith(ending))
+        with self._still_there():
+            return sorted(name for name in os.listdir(self.probe_files) if name.endswith(ending))
 
     def _write(self, name: str, record: object) -> None:
         write_whole(os.path.join(self.probe_files, name), to_json(record))
 
     def _read(self, kind: type[T], name: str) -> T:
-        with open(os.path.join(self.probe_files, name), encoding="utf-8") as file:
+        with self._still_there(), open(os.path.join(self.probe_files, name), encoding="utf-8") as file:
             return codec.decode(kind, json.load(file))
+
+    @contextlib.contextmanager
+    def _still_there(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise DpdoctorError(
+                f"The scratch folder {self.folder} was removed during the run.",
+                "Set TMPDIR to a folder that nothing else clears.",
+            ) from None
 
 
 def check_torch(version: str, backend: Backend) -> None:

@@ -18,12 +18,14 @@ from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.results import STRATEGIES, Comparison
 from dpdoctor.record.run import FORMAT, Run
 from dpdoctor.workflows import profile
+from dpdoctor.workflows.interruption import was_interrupted
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import Bench, Progress
 from dpdoctor.workflows.targets import BATCH, Request
 
 # What DDP says of a parameter with no gradient, and of a buffer that it overwrote between two forward passes.
 _NEEDS_TOLERANCE = re.compile("Expected to have finished reduction|modified by an inplace operation")
+_TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,13 @@ class _Arms:
     choices: Choices
     needed_tolerance: bool = False
 
-    def _run(self, name: str, strategy: Strategy, batch: int | None, **job: object) -> Run:
-        self.bench.progress(f"running with {STRATEGIES[name]}")
+    def _run(
+        self, name: str, strategy: Strategy, batch: int | None, rank_commands: list[list[str]] | None = None
+    ) -> Run:
+        if not was_interrupted():
+            self.bench.progress(f"running with {STRATEGIES[name]}")
         plain = self.bench.job(self.request.target(self.bench.options, batch), "discard", strategy=strategy)
-        run = self.bench.observe(dataclasses.replace(plain, **job))  # type: ignore[arg-type]
+        run = self.bench.observe(dataclasses.replace(plain, rank_commands=rank_commands))
         # The other arms are wrapped by us, and findings on our own port would help no one.
         return self.bench.diagnose(run, plain) if name == "dp" else run
 
@@ -115,14 +120,7 @@ class _Arms:
         script = 1 if given[:1] == ["-m"] else next((n for n, word in enumerate(given) if word.endswith(".py")), 1)
         words = [self.choices.ddp_script, *given[script + 1 :]]
         if not _starts_its_own_ranks(self.choices.ddp_script):
-            words = [
-                "-m",
-                "torch.distributed.run",
-                "--standalone",
-                "--local-addr=127.0.0.1",
-                f"--nproc-per-node={ranks}",
-                *words,
-            ]
+            words = [*_TORCHRUN, f"--nproc-per-node={ranks}", *words]
         port = dataclasses.replace(self, request=Request(words))
         batch = self.choices.batch
         run = port._run("ddp", Strategy("as-written"), batch)

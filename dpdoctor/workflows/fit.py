@@ -30,7 +30,7 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     gpus, search = bench.plan.gpus, BatchSearch()
     runs: dict[int, Run] = {}
     trials: list[Trial] = []
-    whole = 0.0
+    samples_a_unit = 0.0
     while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
         job = bench.job(request.target(options, each * gpus), "discard", strategy=Strategy("as-written"))
         run = runs[each] = bench.observe(job)
@@ -39,8 +39,9 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
             return Fit(FORMAT, None, bench.diagnose(run, job), trials)
         # The first batch shows how many samples one unit of the script's argument stands for.
         taken = _largest_batch_taken(run) / (each * gpus)
-        whole = whole or taken
-        short = fits and search.best is not None and (taken < whole or run.steps < min(runs[search.best].steps, 1))
+        samples_a_unit = samples_a_unit or taken
+        stepped_before = search.best is not None and runs[search.best].steps > 0
+        short = fits and search.best is not None and (taken < samples_a_unit or (stepped_before and not run.steps))
         fits = fits and not short
         trials.append(Trial(each * gpus, fits, run.highest_peak, short))
         progress(f"batch {each * gpus}: {trials[-1].outcome}")

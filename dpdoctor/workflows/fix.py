@@ -12,6 +12,7 @@ from dpdoctor.record.results import Repair
 from dpdoctor.record.run import FORMAT
 from dpdoctor.rules.engine import evidence_of
 from dpdoctor.rules.loss_on_output_device import losses_across_samples
+from dpdoctor.workflows.interruption import was_interrupted
 from dpdoctor.workflows.patching import Fixer
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import Bench, Progress
@@ -27,12 +28,13 @@ def fix(request: Request, options: Options, progress: Progress, write: bool, uns
     bench = Bench.prepare(target, options, progress)
     job = bench.job(target, "discard")
     before = bench.diagnose(bench.observe(job), job)
-    repair = Repair(FORMAT, before, before, "")
+    repair = Repair(FORMAT, before, before, "", interrupted=before.script.ending == "interrupted")
     if before.script.ending not in ("finished", "stopped", "failed"):
         return repair
     fixer = Fixer(bench, target, project, unsafe)
     try:
         fixer.work(repair)
+        repair.interrupted = was_interrupted()
     except KeyboardInterrupt:
         repair.interrupted = True
     repair.patch = diff.unified_diff(project.originals, fixer.patched)

@@ -22,6 +22,7 @@ from dpdoctor.record.proof import Experiment
 from dpdoctor.record.results import Attempt, Repair
 from dpdoctor.record.run import Finding, Run
 from dpdoctor.rules.engine import evidence_of, find_rule
+from dpdoctor.workflows.interruption import unless_interrupted
 from dpdoctor.workflows.profile import Bench
 from dpdoctor.workflows.proof import Prover, failure_of
 
@@ -74,13 +75,13 @@ class Fixer:
                 break
         if self._unlimited and applied:
             job = bench.job(self._target, "discard", experiment=Experiment(texts_of(self.patched)))
-            repair.after = bench.diagnose(bench.observe(job), job)
+            repair.after = bench.diagnose(unless_interrupted(bench.observe(job)), job)
 
     def _profile(self, patched: dict[str, bytes]) -> _Version:
         job = self._bench.job(
             self._target, "discard", experiment=Experiment(texts_of(patched)), unlimited=self._unlimited
         )
-        run = self._bench.diagnose(_uninterrupted(self._bench.observe(job)), job)
+        run = self._bench.diagnose(unless_interrupted(self._bench.observe(job)), job)
         return _Version(patched, run, Files(self._project, patched))
 
     def _attempt(self, version: _Version, finding: Finding) -> tuple[Attempt, _Version | None]:
@@ -150,11 +151,8 @@ class Fixer:
         if verdict.outcome == "unverified":
             attempt.outcome, attempt.reason = "unverified", " ".join(filter(None, [verdict.text, patch.unsafe]))
         else:
-            attempt.outcome, attempt.reason, attempt.proof = (
-                "unsafe" if patch.unsafe else "proved",
-                patch.unsafe,
-                verdict.text,
-            )
+            attempt.outcome = "unsafe" if patch.unsafe else "proved"
+            attempt.reason, attempt.proof = patch.unsafe, verdict.text
         return attempt
 
     def _case(self, version: _Version, finding: Finding) -> Case:
@@ -174,12 +172,6 @@ class Fixer:
         experiment = Experiment(texts_of(version.patched), survey.texts)
         job = self._bench.job(self._target, "discard", experiment=experiment, unlimited=self._unlimited)
         surveyed, answers = self._bench.experiment(job)
-        _uninterrupted(surveyed)
+        unless_interrupted(surveyed)
         survey.take(answers)
         return survey
-
-
-def _uninterrupted(run: Run) -> Run:
-    if run.script.ending == "interrupted":
-        raise KeyboardInterrupt
-    return run

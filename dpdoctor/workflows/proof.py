@@ -17,6 +17,7 @@ from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.proof import Conditions, Experiment, Values
 from dpdoctor.record.run import Run
 from dpdoctor.units import counted, format_size
+from dpdoctor.workflows.interruption import unless_interrupted
 from dpdoctor.workflows.profile import Bench
 
 # For each run, unless --timeout says otherwise.
@@ -86,13 +87,17 @@ class Prover:
             if done == trial and not again:
                 return run, values
         job = self._bench.job(
-            self._target, "discard", experiment=Experiment(trial.texts, trial.marked, trial.conditions),
-            strategy=Strategy("single") if trial.on_one_gpu else None, steps=trial.steps, wait_for_optimizers=False,
-            real_values=self._simulates, unlimited=True,
-        )  # fmt: skip
+            self._target,
+            "discard",
+            experiment=Experiment(trial.texts, trial.marked, trial.conditions),
+            strategy=Strategy("single") if trial.on_one_gpu else None,
+            steps=trial.steps,
+            wait_for_optimizers=False,
+            real_values=self._simulates,
+            unlimited=True,
+        )
         run, answers = self._bench.experiment(dataclasses.replace(job, timeout=self._seconds))
-        if run.script.ending == "interrupted":
-            raise KeyboardInterrupt
+        unless_interrupted(run)
         values = [found.values for found in answers if found.values.gradients or found.values.outputs]
         self._done.append((trial, run, values))
         return run, values

@@ -15,15 +15,16 @@ def _start_probe(here: str) -> None:
     importlib.import_module("dpdoctor.probe.start").start()
 
 
-def _hand_over_to_the_users_own() -> None:
-    ours = sys.modules.pop(__name__)
+def _complain(problem: str) -> None:
     try:
-        __import__(__name__)
-    except ModuleNotFoundError as error:
-        if error.name != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, ours)
+        # Telling the launcher ends the run. An old Python may be some tool's, whose failure the script can bear.
+        if sys.version_info >= (3, 10):  # noqa: UP036
+            exchange = importlib.import_module("dpdoctor.record.exchange")
+            exchange.Exchange(os.environ["DPDOCTOR_RUN"]).write_fault(problem)
+            return
+    except Exception:
+        pass
+    print(problem, file=sys.stderr, flush=True)
 
 
 def _boot() -> None:
@@ -32,11 +33,18 @@ def _boot() -> None:
     if "DPDOCTOR_RUN" in os.environ:
         try:
             _start_probe(here)
+        except KeyboardInterrupt:
+            # Python would call this a fatal error, and print our frames.
+            os._exit(130)
         except Exception as error:
-            # Python would carry on, and the script would run with no write guard.
-            print(f"dpdoctor: cannot start inside {sys.executable}: {error!r}", file=sys.stderr, flush=True)
-            os._exit(4)
-    _hand_over_to_the_users_own()
+            try:
+                _complain(f"dpdoctor cannot start inside {sys.executable}: {error!r}.")
+            finally:
+                # Python would carry on, and the script would run with no write guard.
+                os._exit(4)
+    # Hand over to the user's own. If there is none, `site` expects the error, and the name stays free.
+    del sys.modules[__name__]
+    __import__(__name__)
 
 
 if __name__ == "sitecustomize":

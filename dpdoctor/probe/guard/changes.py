@@ -229,8 +229,8 @@ def _editable(place: Place, action: str, contents: bool) -> str:
         if action == "write" and policy.is_own_download(place):
             _mark_unfinished(place)
         return place.actual
-    if action == "write" and not real.access(place.actual, os.W_OK):
-        raise real.error(errno.EACCES)
+    if action == "write":
+        real.check_writable(place.actual)
     real.make_parents(place.mirrored)
     real.purge(place.mirrored)  # a copy that a killed process left half made
     real.copy(place.actual, place.mirrored, contents)
@@ -274,8 +274,7 @@ def _parent(place: Place) -> Place:
 
 
 def _check_parent(place: Place) -> None:
-    if not real.access(_parent(place).actual, os.W_OK):
-        raise real.error(errno.EACCES)
+    real.check_writable(_parent(place).actual)
 
 
 def _ends_in_slash(path: Any) -> bool:

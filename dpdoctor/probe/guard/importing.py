@@ -11,6 +11,7 @@ from typing import Any
 
 from dpdoctor.probe.guard import listing, real, view
 from dpdoctor.probe.guard.table import table
+from dpdoctor.probe.guard.wrapping import naming
 
 _set_data = SourceFileLoader.set_data
 
@@ -25,7 +26,8 @@ def install() -> None:
 def _stat(path: str) -> Any:
     if not table.in_use():
         return real.stat(path)
-    place = view.locate(path, cached=True)
+    with naming(path):
+        place = view.locate(path, cached=True)
     status = real.stat(place.actual)
     if place.path not in table.entries:
         return status
@@ -35,6 +37,6 @@ def _stat(path: str) -> Any:
 
 def _cache_bytecode(loader: SourceFileLoader, path: str, data: bytes, **kwargs: Any) -> None:
     """Write bytecode only for a real source file, and never over bytecode that exists."""
-    with suppress(OSError):
+    with suppress(OSError), naming(path):
         if view.locate(loader.path).untouched and not real.kind(path) and os.path.isfile(loader.path):
             _set_data(loader, path, data, **kwargs)

@@ -59,14 +59,15 @@ class _Scan:
     """Stands in for the iterator of `os.scandir`."""
 
     def __init__(self, folder: Place, prefix: Any, entries: Any) -> None:
-        self._real = entries
+        self._real, self._folder = entries, prefix
         self._merged = _merge(folder, prefix, entries)
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        return next(self._merged)
+        with naming(self._folder):
+            return next(self._merged)
 
     def __enter__(self) -> Iterator[Any]:
         return self

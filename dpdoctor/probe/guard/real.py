@@ -21,6 +21,7 @@ from os import (
     rmdir,
     scandir,
     stat,
+    statvfs,
     symlink,
     unlink,
     utime,
@@ -47,6 +48,11 @@ _CHUNK = 1 << 22
 
 def error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
+
+
+def check_writable(path: str) -> None:
+    if not access(path, os.W_OK):
+        raise error(errno.EROFS if statvfs(path).f_flag & os.ST_RDONLY else errno.EACCES)
 
 
 def kind(path: str) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _io
 import io
+import operator
 import os
 import sys
 from abc import ABCMeta
@@ -120,7 +121,7 @@ class FileIO(io.FileIO, metaclass=_FileIOType):
 def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
     with naming(path):
         if flags & _WRITING and flags & _NAMELESS != _NAMELESS:
-            return changes.open_for_writing(path, flags, mode, dir_fd)
+            return changes.open_for_writing(path, flags, operator.index(mode), dir_fd)
         actual = view.for_reading(path, dir_fd, not flags & os.O_NOFOLLOW)
         return real.open(actual, flags, mode, dir_fd=dir_fd)
 
@@ -138,7 +139,8 @@ def _reading(function: Function, follows: bool) -> Function:
 
 def _access(path: Any, mode: int, **kwargs: Any) -> bool:
     try:
-        actual = view.for_reading(path, kwargs.get("dir_fd"), kwargs.get("follow_symlinks", True))
+        with naming(path):
+            actual = view.for_reading(path, kwargs.get("dir_fd"), kwargs.get("follow_symlinks", True))
     except OSError:
         return False
     return real.access(actual, mode, **kwargs)

@@ -7,6 +7,7 @@ a real file or folder is renamed without being copied. What lies below an entry 
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import mmap
@@ -16,7 +17,7 @@ from contextlib import contextmanager
 from threading import RLock
 from typing import Any
 
-from dpdoctor.probe.guard import real
+from dpdoctor.probe.guard import faults, real
 from dpdoctor.record import writes
 
 IN_MIRROR = "mirror"
@@ -54,7 +55,8 @@ class Table:
         with self._journal_file() as journal:
             fcntl.flock(journal, fcntl.LOCK_EX)
             if os.fstat(journal).st_size < _HEADER:
-                os.ftruncate(journal, _HEADER)
+                # Written, not truncated: on a full disk, a mapped hole is a SIGBUS.
+                os.pwrite(journal, bytes(_HEADER), 0)
             self._length = memoryview(mmap.mmap(journal, _HEADER)).cast("Q")
             fcntl.flock(journal, fcntl.LOCK_UN)
         os.register_at_fork(after_in_child=self._reset_lock)
@@ -88,10 +90,11 @@ class Table:
         record = json.dumps(updates).encode() + b"\n"
         with self.locked(), self._journal_file() as journal:
             if os.pwrite(journal, record, _HEADER + self._length[0]) != len(record):
-                raise OSError(f"no space left in {self.scratch}")
+                raise real.error(errno.ENOSPC)
             self._length[0] += len(record)
             self._catch_up()
 
+    @faults.checked()
     def log(self, action: str, path: str, existed: bool = False) -> None:
         """Add to what the launcher reads after the run."""
         log = real.open(f"{self.scratch}/{writes.LOG_NAME}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -109,6 +112,7 @@ class Table:
             for name, value in names.items()
         ]
 
+    @faults.checked()
     def _catch_up(self) -> None:
         with self._lock, self._journal_file() as journal:
             start, end = self.version, self._length[0]

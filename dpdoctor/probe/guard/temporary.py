@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from dpdoctor.probe.guard import policy, view
+from dpdoctor.probe.guard import faults, policy, view
 from dpdoctor.probe.guard.table import TEMPORARY, table
-from dpdoctor.probe.guard.wrapping import Function, wrap_on_import
+from dpdoctor.probe.guard.wrapping import Function, naming, wrap_on_import
 from dpdoctor.record import writes
 
 
@@ -25,9 +25,8 @@ def _making(function: Function) -> Function:
         finally:
             policy.in_tempfile.reset(token)
         # The script gets the path on the real disk, which native code and subprocesses can use too.
-        if isinstance(made, tuple):
-            return made[0], view.for_reading(made[1])
-        return view.for_reading(made)
+        with faults.checked():
+            return (made[0], view.for_reading(made[1])) if isinstance(made, tuple) else view.for_reading(made)
 
     return make
 
@@ -36,10 +35,11 @@ def _reserving(function: Function) -> Function:
     def reserve(*args: Any, **kwargs: Any) -> Any:
         name = function(*args, **kwargs)
         if os.path.isdir(os.path.dirname(name)):
-            place = view.locate(name)
-            if policy.is_in_temp_folder(place):
-                table.log(writes.TEMPORARY, place.path)
-                table.commit((place.path, TEMPORARY))
+            with naming(name):
+                place = view.locate(name)
+                if policy.is_in_temp_folder(place):
+                    table.log(writes.TEMPORARY, place.path)
+                    table.commit((place.path, TEMPORARY))
         return name
 
     return reserve

@@ -9,7 +9,7 @@ import stat
 import sys
 from typing import Any, NamedTuple
 
-from dpdoctor.probe.guard import real
+from dpdoctor.probe.guard import faults, real
 from dpdoctor.probe.guard.table import IN_MIRROR, table
 
 # Marks a real path that we gave to native code, in case that code hands it back to Python.
@@ -72,6 +72,7 @@ def child(parent: Place, name: str) -> Place:
     return Place(path, path if parent.actual == parent.path else f"{parent.actual}/{name}", parent.untouched)
 
 
+@faults.checked()
 def getcwd() -> str:
     return as_seen(real.getcwd()) if table.in_use() else real.getcwd()
 

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from dpdoctor.hooks.imports import when_imported
+from dpdoctor.probe.guard import faults
 
 Function = Callable[..., Any]
 
@@ -33,20 +34,23 @@ class Builtin:
 
 
 class naming:
-    """Makes an OSError name the script's paths, not ours."""
+    """Goes round the guard's work on a path. An OSError names the script's paths, and a bug ends the run."""
 
-    def __init__(self, path: Any, second: Any = None) -> None:
-        self._path = path
-        self._second = second
+    def __init__(self, *paths: Any) -> None:
+        self._paths = paths
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, OSError) and error.errno is not None:
-            error.filename = _spelling(self._path)
-            if self._second is not None:
-                error.filename2 = _spelling(self._second)
+            # The frames so far are ours, and those of the libraries that we used.
+            error.__traceback__ = None
+            error.filename = _spelling(self._paths[0])
+            if len(self._paths) > 1:
+                error.filename2 = _spelling(self._paths[1])
+        elif error is not None:
+            faults.check(error, self._paths)
 
 
 def _spelling(path: Any) -> Any:

@@ -1,0 +1,60 @@
+"""What a run left, and what the launcher can add that no process could say of itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from dpdoctor.errors import ExitCode
+from dpdoctor.launch.watch import Ending
+from dpdoctor.record.cards import CardUsage
+from dpdoctor.record.proof import Answers
+from dpdoctor.record.trace import ScriptError, Trace
+from dpdoctor.record.writes import DivertedWrite
+
+_NO_INPUT = (
+    "This command runs the script several times, so its standard input is empty. If it needs some, redirect a file "
+    "to dpdoctor, as in `< answers.txt`."
+)
+_VANISHED = "the process died without an error: a signal, a crash in native code, or lack of host memory"
+
+
+@dataclass
+class Outcome:
+    ending: Ending
+    root_pid: int
+    exit_status: int
+    traces: list[Trace]
+    diverted_writes: list[DivertedWrite]
+    usage: dict[str, CardUsage]
+    # Where a generated script was, now that it is gone.
+    generated_path: str | None
+    # The last line of the script's standard error, if that was hidden.
+    last_words: str = ""
+    answers: list[Answers] = field(default_factory=list)
+
+    def blame_the_probe(self, fault: str) -> None:
+        """However the script ended after the probe had given up, that was not the script's doing."""
+        self.ending, self.exit_status = "exited", ExitCode.NOT_MEASURED
+        self.traces = self.traces or [Trace("", self.root_pid, "")]
+        for trace in self.traces:
+            trace.obstacle = ScriptError("CannotRecord", fault)
+
+    def blame_the_vanished_rank(self, pid: int) -> None:
+        """The other ranks failed only for want of it, in their next collective."""
+        others = [trace for trace in self.traces if trace.rank is not None and trace.pid != pid]
+        if self.exit_status == 0 and not any(trace.error for trace in others):
+            return
+        self.exit_status = self.exit_status or 1
+        for trace in others:
+            trace.error = None
+        # The only line that can be named is the one that started the ranks.
+        news = next((trace.error for trace in self.traces if trace.pid == self.root_pid), None)
+        for trace in self.traces:
+            if trace.pid == pid:
+                trace.error = ScriptError("Killed", _VANISHED, *((news.file, news.line) if news else (None, None)))
+
+    def explain_empty_input(self) -> None:
+        for trace in self.traces:
+            error = trace.error
+            if error and ("EOF when reading a line" in error.message or "stdin" in (error.traceback or "")):
+                trace.notes.append(_NO_INPUT)
