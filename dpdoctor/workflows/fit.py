@@ -35,7 +35,12 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
         job = bench.job(request.target(options, each * gpus), "discard", strategy=Strategy("as-written"))
         run = runs[each] = bench.observe(job)
         fits = ran(run) and not run.met_out_of_memory
-        if not fits and (not run.met_out_of_memory or run.script.ending == "interrupted"):
+        is_interrupted = run.script.ending == "interrupted"
+        if is_interrupted and search.best is not None:
+            # The largest that fitted says more than a trial that was cut short.
+            run = runs[search.best]
+            run.script.ending = "interrupted"
+        if is_interrupted or not (fits or run.met_out_of_memory):
             return Fit(FORMAT, None, bench.diagnose(run, job), trials)
         # The first batch shows how many samples one unit of the script's argument stands for.
         taken = _largest_batch_taken(run) / (each * gpus)

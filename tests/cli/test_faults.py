@@ -22,12 +22,16 @@ for step in range(50):
     model(torch.randn(4, 8)).sum().backward()
 """
 SLEEPS = "import time\nprint('ready', flush=True)\ntime.sleep(600)\n"
-# dpdoctor's own process sends itself a signal, just before it calls one of its functions.
+# dpdoctor's own process sends itself a signal, just before it first calls one of its functions.
 SIGNALS_ITSELF = """
 import importlib, signal, sys
 module, name, number = importlib.import_module(sys.argv.pop(1)), sys.argv.pop(1), int(sys.argv.pop(1))
 original = getattr(module, name)
-setattr(module, name, lambda *args, **kwargs: (signal.raise_signal(number), original(*args, **kwargs))[1])
+def once(*args, **kwargs):
+    setattr(module, name, original)
+    signal.raise_signal(number)
+    return original(*args, **kwargs)
+setattr(module, name, once)
 from dpdoctor.cli import main
 main()
 """
@@ -192,6 +196,13 @@ def test_an_interrupt_between_two_runs_starts_no_other_and_reports_the_first(pro
     runs = json.loads((project.folder / "out.json").read_text())["runs"]
     assert code == 130 and "Interrupted" in printed
     assert {name: run["steps"] for name, run in runs.items()} == {"dp": 5, "single": 0}
+
+
+def test_an_interrupted_search_reports_the_largest_batch_that_fitted(project):
+    write_script(project.folder, TRAINS)
+    before = signalled_before("dpdoctor.workflows.profile.assemble", signal.SIGINT)
+    code, printed = project.run("fit", "train.py", "{batch}", before=before)
+    assert code == 130 and "The largest batch that had fitted" in printed and "GPU 0 peaks" in printed
 
 
 def test_an_interrupt_while_a_file_is_written_lets_it_be_finished(project):
