@@ -12,11 +12,13 @@ import dpdoctor
 from dpdoctor.cli import check, compare, fit, fix, profile, report, rules
 from dpdoctor.cli.invocation import with_run_options
 from dpdoctor.cli.output import complain, undelivered, write
-from dpdoctor.cli.target import TargetCommand
+from dpdoctor.cli.target import CommandGroup, TargetCommand
 from dpdoctor.errors import BadInput, DpdoctorError, ExitCode, gravest
 from dpdoctor.workflows.interruption import was_interrupted
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 for _name, _module in {"profile": profile, "compare": compare, "fit": fit, "fix": fix, "check": check}.items():
     app.command(_name, cls=TargetCommand, options_metavar="[OPTIONS] TARGET")(with_run_options(_module.command))
 app.command("report")(report.command)

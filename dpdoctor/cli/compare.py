@@ -25,10 +25,10 @@ def command(
     ] = None,
     ddp_script: Annotated[str | None, typer.Option(metavar="FILE", help="Your own DDP port, to run instead.")] = None,
 ) -> None:
-    """Run one unchanged DataParallel script under each strategy, and say which to take.
+    """Run a script under each strategy, and say which to take.
 
-    TARGET is as for `profile`, and is train.py if left out. `compare A.json B.json` shows what changed between
-    two saved runs.
+    TARGET is a DataParallel script, as for `profile`, and is train.py if left out. `compare A.json B.json` shows what
+    changed between two saved runs.
     """
     request, progress = given.request, ProgressLines()
     if request.words and is_run_file_name(request.words[0]):

@@ -15,10 +15,10 @@ def command(
     write: Annotated[bool, typer.Option("--write", help="Change the files.")] = False,
     unsafe: Annotated[bool, typer.Option("--unsafe", help="Take unsafe and unverified patches too.")] = False,
 ) -> None:
-    """Write a patch, prove it, and print it as a diff with the figures before and after.
+    """Write a patch, prove it, and print it as a diff.
 
-    Each patch is tried without touching your files: the script is profiled again, and both versions must compute
-    the same losses and gradients.
+    --model and --allow-writes do not apply. Each patch is tried without touching your files: the script is
+    profiled again, and both versions must compute the same losses and gradients.
     """
     # Imported late: it loads LibCST and pandas, which `--help` and `report` can do without.
     from dpdoctor.workflows.fix import NotWritten, fix

@@ -8,7 +8,7 @@ from dpdoctor.workflows.profile import exit_code, profile
 
 
 def command(given: Invocation) -> None:
-    """Run a few training steps, and report each GPU's memory, the step's time and what to change.
+    """Run a few steps, and report memory, time and cures.
 
     TARGET is `train.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`. dpdoctor's options come before it;
     all that follows is the script's. For a model with no training loop, give --model and --input instead.

@@ -11,7 +11,7 @@ from dpdoctor.record.files import load, load_run
 
 def command(
     files: Annotated[
-        list[str], typer.Argument(metavar="RUN.json...", help="A saved run, or one from each node of a job.")
+        list[str], typer.Argument(metavar="RUN.json", help="A saved run, or one from each node of a job.")
     ],
     json_path: opt.Json = None,
     html: opt.Html = None,

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
+
+from dpdoctor.errors import BadInput
 
 TARGET = "dpdoctor.target"
 OWN_OPTIONS = "dpdoctor.options"
+
+
+class CommandGroup(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args and args[0].endswith(".py"):
+            raise BadInput("A command comes first.", f"Try: dpdoctor profile {shlex.join(args)}")
+        return super().resolve_command(ctx, args)
 
 
 class TargetCommand(TyperCommand):

@@ -33,6 +33,7 @@ TIMED_STEPS = (3, 4)
 # A loop that never trains is drained this often, so that nothing piles up.
 _MOST_SPANS_IN_A_WINDOW = 400
 _LEAST_SECONDS_BETWEEN_SAVES = 3.0
+_SECONDS_BETWEEN_ANNOUNCEMENTS = 0.2
 
 
 @dataclass(eq=False)
@@ -78,6 +79,10 @@ class Session:
         self._previous_step: object = None
         self._next_save = 0.0
         self._broken_step: int | None = None
+        self._next_announcement = 0.0
+        # The watchers enter and leave phases in the script's own calls.
+        self._user_site = self.shielded(frames.user_site)
+        self._open_span = self.shielded(self._start_span)
         self._open_span()
         ending.gather = self.shielded(self._gather)
         if hasattr(os, "register_at_fork"):
@@ -116,7 +121,7 @@ class Session:
     # Phases
 
     def enter(self, phase: str, site: Site | None = None, call: int | None = None) -> Activity:
-        activity = Activity(phase, site or frames.user_site() or self.current.site, call)
+        activity = Activity(phase, site or self._user_site() or self.current.site, call)
         with self._lock:
             self._activities.append(activity)
             self._open_span()
@@ -124,7 +129,9 @@ class Session:
 
     def leave(self, activity: Activity) -> None:
         with self._lock:
-            self._activities.remove(activity)
+            # A forked child starts its phases anew.
+            if activity in self._activities:
+                self._activities.remove(activity)
             self._open_span()
 
     @contextlib.contextmanager
@@ -149,11 +156,10 @@ class Session:
         moved_bytes = self._spans[-1][1].moved_bytes
         moved_bytes[device] = moved_bytes.get(device, 0) + size
 
-    def _open_span(self) -> None:
-        if self.active:
-            now = self.current
-            span = Span(now.phase, self.step, site=now.site, call=now.call, timed=self.timed)
-            self._spans.append((self.backend.stamp(), span))
+    def _start_span(self) -> None:
+        now = self.current
+        span = Span(now.phase, self.step, site=now.site, call=now.call, timed=self.timed)
+        self._spans.append((self.backend.stamp(), span))
 
     # Memory
 
@@ -215,7 +221,9 @@ class Session:
                 self._skip()
             else:
                 self._drain(last=False)
-            self.ending.announce()
+            if started >= self._next_announcement:
+                self.ending.announce()
+                self._next_announcement = started + _SECONDS_BETWEEN_ANNOUNCEMENTS
         self.step += 1
         self._resume()
 

@@ -11,7 +11,7 @@ from typing import Any
 from dpdoctor.analysis.decisions.gate import Limits, judge
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.runner import Output
-from dpdoctor.record.files import load_run
+from dpdoctor.record.files import is_run_file_name, load_run
 from dpdoctor.record.results import Judgement
 from dpdoctor.record.run import Run
 from dpdoctor.workflows.plan import Options
@@ -70,7 +70,7 @@ def _fields(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _source(request: Request, options: Options, progress: Progress, output: Output) -> Callable[[], Run]:
-    if len(request.words) == 1 and request.words[0].endswith(".json"):
+    if len(request.words) == 1 and is_run_file_name(request.words[0]):
         run = load_run(request.words[0])
         check_rule_names(options.ignore)
         run.silenced += [finding for finding in run.findings if finding.rule in options.ignore]

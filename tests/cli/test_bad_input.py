@@ -59,7 +59,12 @@ def test_a_torch_that_lacks_what_the_simulator_needs_is_named_and_not_blamed_on_
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").write_text("__version__ = '2.1.0'\n")
     (tmp_path / "train.py").write_text("import torch\n" + STARTED)
-    done = dpdoctor("profile", "--backend", "simulated", "--", "python3", "train.py", cwd=tmp_path)
+    done = dpdoctor("profile", "--backend", "simulated", "--", "env", "python3", "train.py", cwd=tmp_path)
     assert done.returncode == 4
     assert "torch 2.1.0" in done.stdout and "2.10" in done.stdout
     assert "started" not in done.stdout and "Traceback" not in done.stderr
+
+
+def test_a_script_with_no_command_gets_the_command_to_type(tmp_path):
+    done = dpdoctor("train.py", "--name", "a b", cwd=tmp_path)
+    assert done.returncode == 2 and "dpdoctor profile train.py --name 'a b'" in done.stderr

@@ -188,11 +188,16 @@ class CudaBackend:
         if not self.started or self._broken:
             return
         self._record()
+        devices = range(torch.cuda.device_count())
+        self._totals_at_resuming = [self._totals(device) for device in devices if self._has_history]
+        if self._has_skipped:
+            # The next step will most likely be skipped too, so the host's clock will do.
+            self._clocks.restart([], stretches_ahead=0)
+            return
         # Only devices in use: an event would give any other a context, and take its memory.
-        used = [d for d in range(torch.cuda.device_count()) if self._read_counters(d)["reserved_bytes"]]
+        used = [device for device in devices if self._read_counters(device)["reserved_bytes"]]
         # Timed steps follow each other with no pause in between.
         self._clocks.restart(used, stretches_ahead=1 if with_stacks else 2)
-        self._totals_at_resuming = [self._totals(d) for d in range(torch.cuda.device_count()) if self._has_history]
 
     def describe(self, trace: Trace) -> None:
         if not self.started:

@@ -8,8 +8,6 @@ import dpdoctor
 
 _PROBE = os.path.join(os.path.dirname(dpdoctor.__file__), "probe")
 _MODULES = ("dpdoctor.probe.watchers.", "dpdoctor.probe.turns", "dpdoctor.hooks.frames", "dpdoctor.backends.tensors")
-# Callers whose calls never fail.
-_SPARED = {"session.py:enter"}
 
 always = False
 # Unless `always` is set, each function fails once for each line that calls it, so that every round gets further.
@@ -27,8 +25,7 @@ def _break(function):
     def call(args, kwargs):
         caller = sys._getframe(2)
         code, route = caller.f_code, (function.__qualname__, caller.f_code, caller.f_lineno)
-        is_spared = f"{os.path.basename(code.co_filename)}:{code.co_name}" in _SPARED
-        if code.co_filename.startswith(_PROBE) and not is_spared and (always or route not in failed):
+        if code.co_filename.startswith(_PROBE) and (always or route not in failed):
             failed.add(route)
             raise ZeroDivisionError("sabotage")
         return real(*args, **kwargs)
