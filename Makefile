@@ -5,7 +5,7 @@ TORCH ?= torch
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint score docs
+.PHONY: demo test lint score benchmark docs
 
 demo: $(READY)
 	$(BIN)/dpdoctor profile --backend simulated --gpus 4 sample_models/language_model.py
@@ -23,6 +23,10 @@ lint: $(READY)
 score: $(READY)
 	DPDOCTOR=$(abspath $(BIN))/dpdoctor $(BIN)/python tests/cases/score.py tests/cases
 	DPDOCTOR=$(abspath $(BIN))/dpdoctor $(BIN)/python tests/cases/score.py tests/cases/pitfalls
+
+# ROWS chooses among them, as in `make benchmark ROWS="batch ranks"`.
+benchmark: $(READY)
+	$(BIN)/python tools/benchmark $(ROWS)
 
 docs: $(READY)
 	$(BIN)/python -c "from dpdoctor.reports.rule_docs import manual_page; print(manual_page(), end='')" > docs/rules.md
