@@ -10,7 +10,7 @@ from types import ModuleType
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.imports import on_failure, when_imported
-from dpdoctor.probe import guard, seeding
+from dpdoctor.probe import collector, guard, seeding
 from dpdoctor.probe.ending import Ending, new_trace
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
 
@@ -25,6 +25,8 @@ def start() -> None:
     frames.count_as_users(settings.user_paths)
     if settings.write_guard:
         guard.install(exchange.scratch(_rank()), exempt=[exchange.probe_files])
+    # Before `Ending` watches, so that at exit the trace is saved first.
+    collector.spare()
     trace = new_trace()
     ending = Ending(exchange, trace)
     ending.launcher_pid = settings.launcher_pid
