@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dpdoctor.errors import DpdoctorError, ExitCode
@@ -57,9 +58,12 @@ class Bench:
     def experiment(self, job: runner.Job) -> tuple[Run, list[Answers]]:
         measures = job.settings.backend == "cuda"
         quiet = job.output == "discard"
-        outcome = runner.run(
-            job, self.nvml if measures else None, lambda n: None if quiet else self.progress(f"step {n} done")
-        )
+        with ThreadPoolExecutor(1) as meanwhile:
+            # Done long before the script has imported torch. Should it fail, it fails again where it is needed.
+            meanwhile.submit(_load_rules)
+            outcome = runner.run(
+                job, self.nvml if measures else None, lambda n: None if quiet else self.progress(f"step {n} done")
+            )
         run = assemble(job.target, dataclasses.replace(self.plan, settings=job.settings), outcome)
         run.setup.ignored_rules = list(self.options.ignore)
         if measures and self.nvml.problem:
@@ -93,6 +97,13 @@ def profile(target: Target, options: Options, progress: Progress, output: runner
     return bench.diagnose(bench.observe(job), job)
 
 
+def _load_rules() -> None:
+    """This file imports the rules late, here and below: they need pandas, and a bad option should not wait for it."""
+    from dpdoctor.rules.engine import all_rules
+
+    all_rules()
+
+
 def check_rule_names(names: Iterable[str]) -> None:
     for name in names:
         from dpdoctor.rules.engine import find_rule
@@ -110,7 +121,6 @@ def _check_ignored_rules(target: Target, options: Options) -> None:
 
 
 def _diagnose(run: Run, unlimited: Run | None) -> None:
-    # Imported late: pandas is slow to load, and a bad option should not wait for it.
     from dpdoctor.rules.engine import diagnose
 
     if unlimited is None:
