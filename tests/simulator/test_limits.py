@@ -138,15 +138,25 @@ def test_the_want_of_a_driver_is_not_the_scripts_fault(kind, message, excused):
 
 def test_a_large_model_is_built_on_a_small_host(tmp_path):
     source = """
+    import copy
     import psutil
     from dpdoctor.backends.simulated.facade import large_models
 
-    large_models._INITIALISED_IN_FULL = 0
+    large_models._MOST_BYTES_IN_FULL = 2**22
+    small = nn.Linear(1024, 1024, bias=False)
+    nn.init.uniform_(small.weight, 1, 2)
+    assert small.weight.min() >= 1, "a second initialiser was counted against the allowance"
+
     before = psutil.Process().memory_info().rss
-    model = nn.Sequential(*(nn.Linear(8192, 8192, bias=False) for _ in range(4)))
-    assert psutil.Process().memory_info().rss - before < 2**27
-    assert 0.9 < model.cuda()[0].weight.abs().max().item() * 8192**0.5 <= 1.001
-    assert torch.cuda.memory_allocated() == 2**30
+    layer = nn.Linear(8192, 8192, bias=False)
+    model = nn.Sequential(layer, *(copy.deepcopy(layer) for _ in range(3)))
+    model[1].weight.data.uniform_(-2, 2)
+    model[2].half()
+    model[3].to(torch.bfloat16)
+    assert psutil.Process().memory_info().rss - before < 2**26
+    largest = [layer.weight.abs().max().item() for layer in model.cuda()]
+    assert torch.allclose(torch.tensor(largest), torch.tensor([8192**-0.5, 2, 8192**-0.5, 8192**-0.5]), rtol=0.02)
+    assert torch.cuda.memory_allocated() == 8192**2 * (4 + 4 + 2 + 2)
     """
     run = profile_file(write_script(tmp_path, source), gpus=1)
     assert run.script.ending == "finished", run.script.error
