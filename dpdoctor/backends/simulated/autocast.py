@@ -141,11 +141,13 @@ def install() -> None:
     _register(_refuse, ["binary_cross_entropy"])
     when_imported("torchvision.extension", _cover_torchvision)
 
+    # The dispatcher reads the virtual device's own switches, so CUDA's must lead there.
     for name in ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"):
         wrap_builtin(torch, name)(_as_virtual)
     wrap_builtin(torch, "get_autocast_gpu_dtype")(lambda _: torch.get_autocast_dtype(_DEVICE))
     wrap_builtin(torch, "set_autocast_gpu_dtype")(lambda _, dtype: torch.set_autocast_dtype(_DEVICE, dtype))
 
+    # Torch calls it on leaving the outermost autocast block, which is when CUDA frees the converted weights.
     @wrap(torch, "clear_autocast_cache")
     def clear_ours_too(original: Any) -> None:
         _converted_weights.clear()

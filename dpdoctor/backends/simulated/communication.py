@@ -20,9 +20,12 @@ from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.contents import View, write
 from dpdoctor.backends.tensors import size_of
 from dpdoctor.hardware import costs
+from dpdoctor.hooks.patch import replace
 
 Tensor = torch.Tensor
 
+# 2.28.0, packed as torch packs it.
+_NCCL_VERSION = 2 << 32 | 28 << 16
 _POLL_SECONDS = 0.05
 # For a replica that is held by a bare lock, which cannot be told from one long op.
 _STALLED_SECONDS = 10.0
@@ -166,14 +169,23 @@ class _ThreadInTurn(threading.Thread):
 
 
 def install() -> None:
-    native: Any = torch._C
-    native._scatter, native._gather = scatter, gather
-    native._broadcast, native._broadcast_coalesced = broadcast, broadcast_coalesced
-    native._scatter_out, native._gather_out = _scatter_into, _gather_into
-    native._broadcast_out = lambda tensor, out: [copy.copy_(tensor) for copy in out]
-    native._nccl_reduce = nccl_reduce
-    # Its presence is how torch tells that NCCL is there.
-    native._nccl_all_reduce = lambda *args: machine.refuse("torch.cuda.nccl.all_reduce", "it has no model")
-    native._nccl_version, native._nccl_version_suffix = lambda: 2 << 32 | 28 << 16, lambda: b""
+    # A CPU build lacks these, and a CUDA build's would call the driver.
+    natives = {
+        "_scatter": scatter,
+        "_scatter_out": _scatter_into,
+        "_gather": gather,
+        "_gather_out": _gather_into,
+        "_broadcast": broadcast,
+        "_broadcast_out": lambda tensor, out: [copy.copy_(tensor) for copy in out],
+        "_broadcast_coalesced": broadcast_coalesced,
+        "_nccl_reduce": nccl_reduce,
+        # Its presence is how torch tells that NCCL is there.
+        "_nccl_all_reduce": lambda *args: machine.refuse("torch.cuda.nccl.all_reduce", "it has no model"),
+        "_nccl_version": lambda: _NCCL_VERSION,
+        "_nccl_version_suffix": lambda: b"",
+    }
+    for name, function in natives.items():
+        replace(torch._C, name, function)
+    # Only the replicas' threads take turns, so only this module's view of `threading` changes.
     in_turn = types.SimpleNamespace(**{**vars(threading), "Thread": _ThreadInTurn})
-    sys.modules["torch.nn.parallel.parallel_apply"].threading = in_turn  # type: ignore[attr-defined]
+    replace(sys.modules["torch.nn.parallel.parallel_apply"], "threading", in_turn)

@@ -22,7 +22,7 @@ from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.backends.simulated.tensors import CPU
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.tensors import size_of
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.hooks.patch import replace, wrap
 
 Tensor = torch.Tensor
 
@@ -211,14 +211,17 @@ def install() -> None:
         return
     c10d: Any = dist.distributed_c10d
     dist.Backend.register_backend("dpdoctor", VirtualGroup, devices=["cuda", "cpu"])
-    c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
+    # A build without NCCL leaves this as None, and warns when a script asks for NCCL.
+    replace(c10d, "default_pg_nccl_timeout", datetime.timedelta(minutes=10))
     # It would warn that it has no timer for this back end.
     wrap(torch._C._distributed_c10d.Logger, "set_runtime_stats_and_log")(lambda *_: None)
+    # Scripts and frameworks choose their back end by it.
     wrap(c10d, "is_nccl_available", dist)(lambda _: True)
     # The flight recorder of torch 2.16 needs a C++ back end behind the group.
     if hasattr(c10d, "_maybe_attach_flight_recorder"):
         wrap(c10d, "_maybe_attach_flight_recorder")(lambda *_: None)
 
+    # Only when a reducer needs it, since it slows every allocation on the host.
     @wrap(torch.nn.parallel.DistributedDataParallel, "__init__")
     def build(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         original(wrapper, *args, **kwargs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -109,9 +109,9 @@ def new_tensor(
     return torch._C._from_dlpack(capsule)
 
 
-def _died(queue: object, storage: Storage, reference: object) -> None:
+def _died(queue: Callable[[Storage], None], storage: Storage, reference: object) -> None:
     # Takes all it needs as arguments, since it may run while the interpreter is shutting down.
-    queue(storage)  # type: ignore[operator]
+    queue(storage)
 
 
 def new_like(tensor: torch.Tensor, device: int | None = None) -> torch.Tensor:
