@@ -57,6 +57,8 @@ def cost_of(command: Command) -> Cost:
             output.seek(0)
             sys.exit(f"{shlex.join(words)} exited with {status}:\n{output.read().decode(errors='replace')[-2000:]}")
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    shown = shlex.join(os.path.basename(word) for word in words)
+    print(f"  {wall:6.1f} s, {cpu:6.1f} s of CPU  {shown}", file=sys.stderr)
     return Cost(wall, cpu, memory.result())
 
 

@@ -1,5 +1,6 @@
 """The rows that need no GPU."""
 
+import itertools
 import json
 import os
 import statistics
@@ -24,12 +25,20 @@ def profile(*words: object, gpus: int = 4) -> Command:
 
 def cases(repeats: int) -> Iterator[Figure]:
     """A whole profile of each DataParallel case, against importing torch and building an optimizer."""
+    recorded = json.loads((CASES / "truth.json").read_text())
+    chosen = [case for case in recorded if case["gpus"] > 1 and not case["script"].startswith("ddp")]
     ratios = []
-    for case in json.loads((CASES / "truth.json").read_text()):
-        if case["gpus"] > 1 and not case["script"].startswith("ddp"):
-            command = profile(CASES / case["script"], *case["args"], gpus=case["gpus"])
-            base, cost = side_by_side(repeats, [sys.executable, SCRIPTS / "build_optimizer.py"], command)
-            ratios.append(time_ratio(" ".join([case["script"], *case["args"], f"× {case['gpus']}"]), cost, base, None))
+    for script, group in itertools.groupby(chosen, lambda case: case["script"]):
+        commands = {
+            " ".join([script, *case["args"], f"× {case['gpus']}"]): profile(
+                CASES / script, *case["args"], gpus=case["gpus"]
+            )
+            for case in group
+        }
+        base, *costs = side_by_side(repeats, [sys.executable, SCRIPTS / "build_optimizer.py"], *commands.values())
+        ratios += [
+            time_ratio(f"the slowest: {name}", cost, base, None) for name, cost in zip(commands, costs, strict=True)
+        ]
     wall = statistics.median(ratio.value for ratio in ratios)
     cpu = statistics.median(ratio.cpu_ratio for ratio in ratios)
     yield Figure(f"median of {len(ratios)}, against torch and an optimizer", wall, 2, cpu_ratio=cpu)
@@ -47,7 +56,7 @@ def steps(repeats: int) -> Iterator[Figure]:
     """Ten times the steps."""
     with tempfile.TemporaryDirectory() as folder:
         files = {count: Path(folder, f"{count}.json") for count in (20, 200)}
-        commands = [profile("--steps", count, "--json", file, TRANSFORMER) for count, file in files.items()]
+        commands = [profile("--steps", count, "--json", file, TRANSFORMER, gpus=2) for count, file in files.items()]
         base, cost = side_by_side(repeats, *commands)
         yield time_ratio("time, 200 steps against 20", cost, base, 10)
         yield Figure("host memory", cost.host_bytes / base.host_bytes, BOUNDED)
@@ -56,16 +65,18 @@ def steps(repeats: int) -> Iterator[Figure]:
 
 def layers(repeats: int) -> Iterator[Figure]:
     """Ten times the layers."""
-    base, cost = side_by_side(repeats, *(profile(TRANSFORMER, "--layers", count) for count in (8, 80)))
-    yield time_ratio("time, 80 layers against 8", cost, base, 10)
+    base, cost = side_by_side(repeats, *(profile(TRANSFORMER, "--layers", count) for count in (4, 40)))
+    yield time_ratio("time, 40 layers against 4", cost, base, 10)
 
 
 def ranks(repeats: int) -> Iterator[Figure]:
     """Eight DDP ranks against two, on two cores."""
     two_cores = ["taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))]
-    commands = [[*two_cores, *profile(CASES / "ddp_language_model.py", gpus=count)] for count in (2, 8)]
-    base, cost = side_by_side(repeats, *commands)
-    yield time_ratio("time, 8 DDP ranks against 2, on two cores", cost, base, 2.5)
+    profiled = [profile(CASES / "ddp_language_model.py", gpus=count) for count in (2, 8)]
+    plain = [[sys.executable, SCRIPTS / "spawn_ranks.py", count] for count in (2, 8)]
+    two, eight, plain_two, plain_eight = side_by_side(repeats, *([*two_cores, *words] for words in profiled + plain))
+    yield time_ratio("time, 8 DDP ranks against 2, on two cores", eight, two, 2.5)
+    yield time_ratio("the same without dpdoctor, only building an optimizer", plain_eight, plain_two, None)
 
 
 def large(repeats: int) -> Iterator[Figure]:

@@ -14,14 +14,9 @@ args = parser.parse_args()
 VOCABULARY, LENGTH, BATCH = 32000, 128, 8
 
 with torch.device(args.build_on):
-    net = nn.Sequential(
-        nn.Embedding(VOCABULARY, args.width),
-        *(
-            nn.TransformerEncoderLayer(args.width, args.width // 64, 4 * args.width, batch_first=True)
-            for _ in range(args.layers)
-        ),
-        nn.Linear(args.width, VOCABULARY),
-    )
+    layer = nn.TransformerEncoderLayer(args.width, args.width // 64, 4 * args.width, batch_first=True)
+    body = nn.TransformerEncoder(layer, args.layers)
+    net = nn.Sequential(nn.Embedding(VOCABULARY, args.width), body, nn.Linear(args.width, VOCABULARY))
 model = nn.DataParallel(net.cuda())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 while True:
