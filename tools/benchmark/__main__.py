@@ -3,13 +3,14 @@
 import argparse
 import sys
 
+import real
 import simulated
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rows import Figure, Row
 
-ROWS = {row.name: row for row in simulated.ROWS}
+ROWS = {row.name: row for row in (*real.ROWS, *simulated.ROWS)}
 
 
 def table_of(results: list[tuple[Row, Figure]]) -> Table:
