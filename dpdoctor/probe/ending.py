@@ -59,6 +59,7 @@ class Ending:
         os.register_at_fork(after_in_child=self._after_fork)
         faults.handlers.append(self.abandon)
 
+        # The traceback is to be the one that `python` would print.
         @wrap(sys, "excepthook")
         def print_the_scripts_own(original: Any, kind: type, error: BaseException, tb: TracebackType | None) -> None:
             with self._shield():
@@ -66,9 +67,9 @@ class Ending:
                 tb = frames.without_our_frames(tb)
             original(kind, error, tb)
 
+        # Hydra and torch's spawn catch the script's error, print it and exit.
         @wrap(sys, "exit")
-        def note_the_cause(original: Any, *args: Any, **kwargs: Any) -> None:
-            # Hydra and torch's spawn catch the script's error, print it and exit.
+        def note_the_cause(original: Any, /, *args: Any, **kwargs: Any) -> None:
             cause, status = sys.exc_info()[1], args[0] if args else None
             with self._shield():
                 if status not in (None, 0) and cause is not None and not isinstance(cause, SystemExit):
@@ -77,6 +78,7 @@ class Ending:
                     self.trace.error = ScriptError("SystemExit", status, *(frames.user_site() or (None, None)))
             original(*args, **kwargs)
 
+        # It runs no exit handler, and is how a forked process ends.
         @wrap(os, "_exit")
         def save_first(original: Any, status: int) -> None:
             self.finish("finished")

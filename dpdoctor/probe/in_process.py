@@ -17,6 +17,7 @@ from dpdoctor.hooks import frames, patch
 from dpdoctor.probe import watchers
 from dpdoctor.probe.ending import Ending
 from dpdoctor.probe.session import Session
+from dpdoctor.probe.watchers.optimizers import watch_existing_classes
 from dpdoctor.record.exchange import Settings, check_torch
 from dpdoctor.record.trace import Trace
 
@@ -44,7 +45,7 @@ def probing(settings: Settings, trace: Trace) -> Iterator[None]:
         backend.graphs_may_run = any(issubclass(type(found), torch.cuda.CUDAGraph) for found in existing)
         session = Session(settings, backend, ending)
         watchers.install(session)
-        _watch_optimizer_classes(Optimizer)
+        watch_existing_classes(Optimizer)
         for kind, adopt in session.adopters.items():
             for found in (found for found in existing if issubclass(type(found), kind)):
                 session.shielded(adopt)(found)
@@ -82,16 +83,3 @@ def _module_hooks_restored() -> Iterator[None]:
 
 def _is_ours(hook: object) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("dpdoctor.")
-
-
-def _watch_optimizer_classes(base: type[Optimizer]) -> None:
-    """Torch wraps a class's `step` once, when the first of its kind is built, which may have been earlier."""
-    for kind in base.__subclasses__():
-        step = vars(kind).get("step")
-        if step is not None:
-            if getattr(step, "hooked", False):
-                step = Optimizer.profile_hook_step(step.__wrapped__)
-                step.hooked = True  # type: ignore[attr-defined]
-            # Also when unchanged, so that it is put back if torch wraps it through our hook.
-            patch.replace(kind, "step", step)
-        _watch_optimizer_classes(kind)

@@ -9,8 +9,9 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "dpdoctor"
 MAY_PATCH_TORCH = ("probe/watchers/", "probe/strategy/", "probe/experiment/", "backends/")
-CHECKED = (*MAY_PATCH_TORCH[:3], "probe/seeding", "backends/tensors", "backends/simulated/facade/")
-NOT_CHECKED = ("backends/simulated/facade/large_models.py",)
+CHECKED = ("backends/", "probe/")
+# The guard stands in for Python's file functions, wherever they have been imported, by its own means.
+NOT_CHECKED = "probe/guard/"
 
 PATCHERS = {"wrap", "replace", "wrap_tensor_method", "wrap_builtin"}
 # A docstring speaks for all the patches of a function that is no longer than this.
@@ -102,7 +103,7 @@ def faults(text, place):
 
 def test_the_source_keeps_the_rules():
     places = [path.relative_to(PACKAGE).as_posix() for path in sorted(PACKAGE.rglob("*.py"))]
-    places = [place for place in places if place.startswith(CHECKED) and place not in NOT_CHECKED]
+    places = [place for place in places if place.startswith(CHECKED) and not place.startswith(NOT_CHECKED)]
     assert places
     found = [fault for place in places for fault in faults((PACKAGE / place).read_text(encoding="utf-8"), place)]
     assert not found, "\n".join(found)

@@ -154,13 +154,16 @@ class CudaBackend:
         return usage
 
     def _totals(self, device: int) -> tuple[int, ...]:
-        """Two counts that only grow; then the levels that a repeated step leaves alone."""
+        """Two counts that only grow; then the levels that a repeated step leaves alone.
+
+        Not the requested bytes that are held: they include freed blocks that wait for another stream.
+        """
         statistics = torch._C._cuda_memoryStats(device)
         blocks, requested, segments = (statistics[name]["all"] for name in ("allocation", "requested_bytes", "segment"))
         peak = max(self._peaks[device]["allocated_bytes"], statistics["allocated_bytes"]["all"]["peak"])
         return (
             blocks["allocated"], requested["allocated"],
-            blocks["current"], requested["current"], segments["allocated"], segments["current"], peak,
+            blocks["current"], segments["allocated"], segments["current"], peak,
         )  # fmt: skip
 
     def skip(self) -> None:

@@ -124,7 +124,7 @@ def _cover_torchvision(module: ModuleType) -> None:
     _register(_in_float32, ["nms"], "torchvision")
 
 
-def _as_virtual(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _as_virtual(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For the functions that take a device type, which defaults to "cuda"."""
     device = kwargs.pop("device_type", None)
     if device is None and args and isinstance(args[0], str):

@@ -223,14 +223,14 @@ def install() -> None:
 
     # Only when a reducer needs it, since it slows every allocation on the host.
     @wrap(torch.nn.parallel.DistributedDataParallel, "__init__")
-    def build(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    def build(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
         original(wrapper, *args, **kwargs)
         if wrapper.find_unused_parameters or wrapper.static_graph:
             _let_the_reducer_pin_memory()
 
     # Every group is made here. Above it the script's own name for the back end stands, and it sees that.
     @wrap(c10d, "_new_process_group_helper")
-    def new_group(original: Any, size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+    def new_group(original: Any, size: int, rank: int, ranks: Any, backend: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device_id") is not None:
             torch.cuda.set_device(kwargs["device_id"])
         kwargs["device_id"] = None

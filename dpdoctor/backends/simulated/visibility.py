@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from dpdoctor.record.exchange import Settings
-
-_MOST_CARDS = 64
+from dpdoctor.record.limits import MOST_GPUS
 
 
 def visible_cards(settings: Settings, variable: str | None) -> list[int]:
@@ -18,7 +17,7 @@ def visible_cards(settings: Settings, variable: str | None) -> list[int]:
     for position, entry in enumerate(part.strip() for part in variable.split(",")):
         if entry.startswith(("GPU-", "MIG-")):
             card = position
-        elif entry.isascii() and entry.isdigit() and int(entry) < _MOST_CARDS:
+        elif entry.isascii() and entry.isdigit() and int(entry) < MOST_GPUS:
             card = int(entry)
         else:
             break

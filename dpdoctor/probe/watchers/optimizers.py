@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from dpdoctor.backends.tensors import size_of, tensors_in
 from dpdoctor.hooks import frames
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.hooks.patch import replace, wrap
 from dpdoctor.probe.session import Session
 from dpdoctor.probe.turns import OptimizerProgress
 from dpdoctor.probe.watchers.base import Watcher, then_tell
@@ -108,3 +108,16 @@ def watch(session: Session) -> None:
                 return result
 
         return take_step
+
+
+def watch_existing_classes(base: type[Optimizer]) -> None:
+    """Torch wraps a class's `step` once, when the first of its kind is built, which may have been earlier."""
+    for kind in base.__subclasses__():
+        step = vars(kind).get("step")
+        if step is not None:
+            if getattr(step, "hooked", False):
+                step = Optimizer.profile_hook_step(step.__wrapped__)
+                step.hooked = True  # type: ignore[attr-defined]
+            # Also when unchanged, so that it is put back if torch wraps it through our hook.
+            replace(kind, "step", step)
+        watch_existing_classes(kind)

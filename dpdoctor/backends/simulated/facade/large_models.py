@@ -69,7 +69,7 @@ def _copy_of_start(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return copy
 
 
-def _initialise(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _initialise(original: Any, /, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """For `torch.nn.init`, through which every layer writes its first weights."""
     if _is_large(tensor) and not _allowance.covers(tensor):
         original(_start_of(tensor), *args, **kwargs)
@@ -79,7 +79,7 @@ def _initialise(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) 
     return tensor
 
 
-def _initialise_again(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _initialise_again(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     """For `weight.data.normal_()`, with which many models overwrite a layer's own choice."""
     is_skipped = _is_large(tensor) and uploads.is_partly_known(tensor)
     original(_start_of(tensor) if is_skipped else tensor, *args, **kwargs)
@@ -106,7 +106,7 @@ def _convert(dtype: torch.dtype, original: Any, module: torch.nn.Module) -> Any:
     return original(module)
 
 
-def _move_or_convert(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _move_or_convert(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """For `model.to(dtype)`. With a GPU named as well, nothing is written on the host."""
     device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
     if dtype is not None and dtype.is_floating_point and (device is None or device.type == "cpu"):
@@ -127,6 +127,7 @@ def _cover_later_writes() -> None:
 def install() -> None:
     if machine.settings.real_values:
         return
+    # Pages that are never written take no memory, and these two would write every weight.
     for name in _INITIALISERS:
         wrap(torch.nn.init, name)(_initialise)
     wrap(torch.nn.Parameter, "__deepcopy__")(_deep_copy)
