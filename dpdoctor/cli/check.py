@@ -49,9 +49,12 @@ def command(
         if path
     }
     outputs = Outputs.checked([*given.request.words, *filter(None, [baseline])], **paths)
-    checks = plan_checks(
-        given.request, given.options, read_settings(limits, "--"), ProgressLines(), outputs.script_output
-    )
+    settings = read_settings(limits, "--")
+    # Even their defaults win over the project's settings, once they are typed.
+    for option, name in {"--backend": "backend", "--values": "real_values"}.items():
+        if option in given.typed_options:
+            settings[name] = getattr(given.options, name)
+    checks = plan_checks(given.request, given.options, settings, ProgressLines(), outputs.script_output)
     if len(checks) > 1 and given.outputs.paths:
         raise BadInput(
             f"--{next(iter(given.outputs.paths))} holds one run, and there are {len(checks)} targets.", "Name one."

@@ -10,12 +10,15 @@ from typing import Any
 import typer
 
 from dpdoctor.cli import options as opt
-from dpdoctor.cli.output import Outputs
-from dpdoctor.cli.target import OWN_OPTIONS, TARGET
+from dpdoctor.cli.output import Outputs, ProgressLines
+from dpdoctor.cli.target import OWN_OPTIONS, TARGET, TYPED_OPTIONS
 from dpdoctor.record.run import Run
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.project import read_settings
 from dpdoctor.workflows.targets import Request, hint_at_misplaced_options, refuse_bad_model
+
+# Few scripts have options of these names, and many ignore the arguments that they do not know.
+_UNMISTAKABLE = {"--gpu-model", "--gpu-memory", "--allow-writes", "--write", "--max-imbalance", "--max-peak"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Invocation:
     options: Options
     outputs: Outputs
     option_names: set[str]
+    typed_options: set[str]
 
     def find_usage_slips(self, *runs: Run) -> None:
         """Some mistakes on the command line show only once the script has started."""
@@ -67,7 +71,12 @@ def _read(
     )
     words = context.meta[TARGET]
     outputs = Outputs.checked(words, json=json_path, html=html, markdown=markdown, csv=csv, trace=trace)
-    return Invocation(Request(words, model, inputs or (), loss, optimizer), options, outputs, context.meta[OWN_OPTIONS])
+    own = context.meta[OWN_OPTIONS]
+    for name in sorted(_UNMISTAKABLE & own & {word.partition("=")[0] for word in words}):
+        ProgressLines()(f"{name} goes to the script; if you meant it for dpdoctor, put it before {words[0]}")
+    return Invocation(
+        Request(words, model, inputs or (), loss, optimizer), options, outputs, own, context.meta[TYPED_OPTIONS]
+    )
 
 
 def with_run_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,6 +11,7 @@ from dpdoctor.errors import BadInput
 
 TARGET = "dpdoctor.target"
 OWN_OPTIONS = "dpdoctor.options"
+TYPED_OPTIONS = "dpdoctor.typed"
 
 
 class CommandGroup(TyperGroup):
@@ -27,5 +28,6 @@ class TargetCommand(TyperCommand):
         while end < len(args) and args[end].startswith("-") and args[end] not in ("-m", "--", "-"):
             end += 2 if args[end] in takes_value else 1
         ctx.meta[TARGET] = args[end:]
+        ctx.meta[TYPED_OPTIONS] = {word.partition("=")[0] for word in args[:end]}
         ctx.meta[OWN_OPTIONS] = {name for option in self.params for name in option.opts}
         return super().parse_args(ctx, args[:end])

@@ -198,3 +198,11 @@ def test_a_script_that_skips_the_batches_that_do_not_fit_does_not_pass(tmp_path)
     """
     done = dpdoctor("check", "--backend", "simulated", "--gpu-memory", "200MiB", write_script(tmp_path, source))
     assert done.returncode == 1 and "ran out of memory and went on" in done.stdout
+
+
+def test_a_typed_default_wins_over_the_projects_setting_and_a_misplaced_option_is_named(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.dpdoctor]\nbackend = "cuda"\n')
+    (tmp_path / "train.py").write_text("")
+    done = dpdoctor("check", "--backend=auto", "--gpus", 63, "train.py", "--max-peak", "1G", cwd=tmp_path)
+    assert "simulating 63 GPUs" in done.stderr
+    assert "--max-peak goes to the script" in done.stderr
