@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from dpdoctor.analysis.endings import ended_well
 from dpdoctor.errors import DpdoctorError, ExitCode
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.launch import runner
@@ -87,7 +88,7 @@ class Bench:
         unlimited = self.observe(dataclasses.replace(job, settings=settings, output="discard"))
         if unlimited.script.ending == "interrupted":
             run.script.ending = "interrupted"
-        is_whole = unlimited.script.ending in ("finished", "stopped") and len(unlimited.devices) == len(run.devices)
+        is_whole = ended_well(unlimited) and len(unlimited.devices) == len(run.devices)
         return unlimited if is_whole else None
 
 

@@ -10,7 +10,7 @@ from dpdoctor.fixes import choices
 from dpdoctor.fixes.base import Case
 from dpdoctor.fixes.loss.carrying import Carrier
 from dpdoctor.fixes.reductions import DEPENDS_ON_DATA, ways_to_join
-from dpdoctor.fixes.syntax.editing import Edit, with_arguments
+from dpdoctor.fixes.syntax.editing import Edit, with_keyword
 from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name, root_of
 from dpdoctor.record.proof import Sight
 
@@ -21,7 +21,6 @@ _ELEMENTWISE = {
     *"MSELoss L1Loss SmoothL1Loss HuberLoss KLDivLoss PoissonNLLLoss SoftMarginLoss BCELoss BCEWithLogitsLoss".split(),
 }
 _OLD_ARGUMENTS = ("size_average", "reduce")
-_NO_SPACE = cst.SimpleWhitespace("")
 
 
 @dataclass
@@ -141,10 +140,7 @@ class Terms:
     def _summing(self, call: cst.Call, inside: cst.Call, is_object: bool) -> cst.Call:
         word = self._edit.literal("sum")
         if not is_object:
-            added = cst.Arg(cst.parse_expression(word), cst.Name("reduction"), cst.AssignEqual(_NO_SPACE, _NO_SPACE))
-            return with_arguments(
-                inside, [*(arg for arg in inside.args if arg is not keyword(inside, "reduction")), added]
-            )
+            return with_keyword(inside, "reduction", word)
         member = self._carrier.member_for(call.func)
         # A copy, since the script may use its criterion elsewhere.
         member.setup = [

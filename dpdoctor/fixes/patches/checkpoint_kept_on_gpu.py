@@ -8,7 +8,7 @@ import libcst as cst
 
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax import flow
-from dpdoctor.fixes.syntax.editing import Edit, with_arguments
+from dpdoctor.fixes.syntax.editing import Edit, with_keyword
 from dpdoctor.fixes.syntax.source import NoPatch, Source, key_of, keyword, last_name, walk
 
 # Calls that work alike wherever the tensors are.
@@ -17,7 +17,6 @@ _ANYWHERE = {
     *"print format save replace startswith endswith removeprefix consume_prefix_in_state_dict_if_present".split(),
 }
 _LEAVE_NO_TRACE = {"load_state_dict", "cuda", "to", "cpu", "item", "size", "numel", "copy_"}
-_NO_SPACE = cst.SimpleWhitespace("")
 
 
 def patches(case: Case) -> Iterator[Patch]:
@@ -27,13 +26,12 @@ def patches(case: Case) -> Iterator[Patch]:
     if not loads or any(arg.star for call in loads for arg in call.args):
         raise NoPatch(f"At {case.site.file}:{case.site.line} it is not the script that says where the checkpoint goes.")
     edit = Edit(source)
-    host = cst.parse_expression(edit.literal("cpu"))
+    host = edit.literal("cpu")
     for call in loads:
         if given := keyword(call, "map_location", 1):
             edit.replace(given.value, host)
         else:
-            added = cst.Arg(host, cst.Name("map_location"), cst.AssignEqual(_NO_SPACE, _NO_SPACE))
-            edit.replace(call, with_arguments(call, [*call.args, added]))
+            edit.replace(call, with_keyword(call, "map_location", host))
     unsafe = next((reason for call in loads for reason in _unproved_uses(case, source, call)), None)
     yield Patch("The checkpoint is loaded to the host.", edit.result(), unsafe=unsafe)
 

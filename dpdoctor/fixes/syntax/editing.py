@@ -59,6 +59,13 @@ def with_arguments(call: cst.Call, arguments: Sequence[cst.Arg]) -> cst.Call:
     )
 
 
+def with_keyword(call: cst.Call, name: str, code: str) -> cst.Call:
+    """With `name=code` as its last argument, in place of any of that name."""
+    tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+    others = [arg for arg in call.args if arg.keyword is None or arg.keyword.value != name]
+    return with_arguments(call, [*others, cst.Arg(cst.parse_expression(code), cst.Name(name), tight)])
+
+
 def unused_name(wanted: str, taken: Iterable[str]) -> str:
     forbidden = {*taken, *keyword.kwlist}
     return next(name for number in itertools.count(1) if (name := wanted + str(number) * (number > 1)) not in forbidden)
