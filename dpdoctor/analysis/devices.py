@@ -108,6 +108,11 @@ def highest(run: Run) -> Device:
     return max(run.devices, key=lambda device: device.peak_allocated_bytes)
 
 
+def gpu_label(run: Run, device: Device) -> str:
+    several_hosts = len({found.host for found in run.devices}) > 1
+    return f"{device.host} GPU {device.index}" if several_hosts else f"GPU {device.index}"
+
+
 def full_peak(device: Device) -> int:
     """Where memory ran out, what the whole step would have taken."""
     return device.needed_bytes or device.peak_allocated_bytes

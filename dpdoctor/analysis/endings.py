@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dpdoctor.record.basics import Site
+from dpdoctor.errors import ExitCode
 from dpdoctor.record.run import Run, died_of_memory
-from dpdoctor.record.trace import ScriptError, Trace
+from dpdoctor.record.trace import Optimizer, ScriptError, Trace
 
 
 def ended_well(run: Run) -> bool:
@@ -20,10 +20,45 @@ def obstacle_of(run: Run) -> ScriptError | None:
     return next((trace.obstacle for trace in run.processes if trace.obstacle), None)
 
 
-def out_of_memory_site(run: Run) -> Site | None:
-    return next((trace.out_of_memory.site for trace in run.processes if trace.out_of_memory), None)
+def failed_rank(run: Run) -> Trace | None:
+    """The process whose error the script's launcher passed on."""
+    error = run.script.error
+    failed = [trace for trace in run.processes if trace.error and error and trace.error.line == error.line]
+    return min(failed, key=lambda trace: trace.saved_at, default=None)
+
+
+def summary_of(error: ScriptError) -> str:
+    """Torch puts a whole traceback in the message of an error from a replica; its last part is the error."""
+    lines = error.message.strip().splitlines()
+    if not any(line.startswith(("Original Traceback", "Traceback")) for line in lines):
+        return f"{error.type}: {lines[0]}" if lines else error.type
+    last_frame = max(
+        index for index, line in enumerate(lines) if line.startswith(("  File ", "Original Trace", "Trace"))
+    )
+    inner = next((line for line in lines[last_frame + 1 :] if line and not line.startswith(" ")), error.type)
+    where = lines[0].partition(" in ")[2].rstrip(".") if lines[0].startswith("Caught") else ""
+    return f"{inner} (in {where})" if where else inner
+
+
+def idle_optimizer(run: Run) -> Optimizer | None:
+    """Return an optimizer that never stepped. One that was thrown away has no sizes, and counts only if none did."""
+    for trace in run.processes:
+        none_stepped = not any(optimizer.steps for optimizer in trace.optimizers)
+        for optimizer in trace.optimizers if any(gpu.peak_allocated_bytes for gpu in trace.gpus) else ():
+            if not optimizer.steps and not optimizer.delegates and (optimizer.parameter_sizes or none_stepped):
+                return optimizer
+    return None
 
 
 def is_cut_short(trace: Trace) -> bool:
     """Memory ran out before the second backward pass, in which the optimizer's state meets the activations."""
     return died_of_memory(trace) and len({span.step for span in trace.spans if span.phase == "backward"}) < 2
+
+
+def exit_code(run: Run) -> ExitCode:
+    if run.script.ending == "interrupted":
+        return ExitCode.INTERRUPTED
+    if run.script.ending in ("failed", "timed-out"):
+        return ExitCode.SCRIPT_FAILED
+    was_stopped_by_us = run.script.ending == "obstructed" or (obstacle_of(run) is not None and not run.steps)
+    return ExitCode.NOT_MEASURED if was_stopped_by_us or not run.highest_peak else ExitCode.DONE

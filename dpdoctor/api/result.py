@@ -10,6 +10,7 @@ import pandas as pd
 from rich.console import Console
 
 from dpdoctor.analysis.endings import ended_well, obstacle_of
+from dpdoctor.analysis.problems import problem_of
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.record.files import write_whole
 from dpdoctor.record.run import Run
@@ -56,6 +57,12 @@ class Result:
         if script.error:
             return wording.summary_of(script.error)
         return obstacle.message if obstacle else script.ending
+
+    @property
+    def problem(self) -> str | None:
+        """Why the figures do not stand for the whole job. Unlike `error`, it covers a script that exited with 0."""
+        problem = problem_of(self._run)
+        return " ".join([problem.headline, *problem.details]) if problem else None
 
     @property
     def memory(self) -> pd.DataFrame:

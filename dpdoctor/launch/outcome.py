@@ -8,7 +8,7 @@ from dpdoctor.errors import ExitCode
 from dpdoctor.launch.watch import Ending
 from dpdoctor.record.cards import CardUsage
 from dpdoctor.record.proof import Answers
-from dpdoctor.record.trace import ScriptError, Trace
+from dpdoctor.record.trace import ScriptError, Suspect, Trace
 from dpdoctor.record.writes import DivertedWrite
 
 _NO_INPUT = (
@@ -57,4 +57,4 @@ class Outcome:
         for trace in self.traces:
             error = trace.error
             if error and ("EOF when reading a line" in error.message or "stdin" in (error.traceback or "")):
-                trace.notes.append(_NO_INPUT)
+                error.suspect = Suspect("empty-input", "its empty standard input", _NO_INPUT, error.type == "EOFError")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import errno
+import dataclasses
 import gc
 import io
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -22,11 +23,15 @@ from typing import Any, Literal, NoReturn
 from dpdoctor.errors import ExitCode
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
+from dpdoctor.probe.error_origin import add_condition, add_condition_in, own_fault
 from dpdoctor.record.exchange import MAKE_ROOM, Exchange, Status
 from dpdoctor.record.proof import Answers
-from dpdoctor.record.trace import ScriptError, Trace
+from dpdoctor.record.trace import ScriptError, Suspect, Trace
+from dpdoctor.units import MIB, format_size
 
 _LONGEST_MESSAGE = 20_000
+_NO_SPACE = re.compile("No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing file")
+_SHARED_MEMORY = re.compile("shared memory|/dev/shm|</torch_")
 _RELAYED = re.compile(r"Caught \w+ in (replica|DataLoader worker|pin memory thread)")
 
 
@@ -76,6 +81,7 @@ class Ending:
                     self.fail(cause)
                 elif isinstance(status, str):
                     self.trace.error = ScriptError("SystemExit", status, *(frames.user_site() or (None, None)))
+                    add_condition_in(self.trace.error, frames.user_frame())
             original(*args, **kwargs)
 
         # It runs no exit handler, and is how a forked process ends.
@@ -207,10 +213,20 @@ class Ending:
 
     def fail(self, error: BaseException) -> None:
         with self._shield():
-            self.trace.error = self._describe(error)
-            if self._exchange and _is_for_want_of_space(error) and self._exchange.settings().write_guard:
+            described = self.trace.error = self._describe(error)
+            if described.own_fault:
+                message = (
+                    f"dpdoctor's own code raised {described.type} in {described.own_fault}. That is a bug in "
+                    "dpdoctor, unless the script also fails here without it."
+                )
+                self.trace.obstacle = ScriptError("OwnFault", message, described.file, described.line)
+            elif self._exchange and _is_for_want_of_space(error) and self._exchange.settings().write_guard:
                 folder = os.path.dirname(self._exchange.folder)
-                self._note(f"The write guard keeps what the script writes in {folder}. {MAKE_ROOM}")
+                free = shutil.disk_usage(self._exchange.folder).free
+                advice = (
+                    f"The write guard keeps what the script writes in {folder}, which has {format_size(free)} free."
+                )
+                described.suspect = Suspect("scratch-space", "a full scratch disk", f"{advice} {MAKE_ROOM}", free < MIB)
 
     def _describe(self, error: BaseException) -> ScriptError:
         described = describe_error(error)
@@ -219,7 +235,7 @@ class Ending:
             described.traceback = "".join(traceback.format_exception(error))[-_LONGEST_MESSAGE:]
         origin = self.relayed
         if origin and origin.file and origin.type == described.type and _RELAYED.search(described.message):
-            described.file, described.line = origin.file, origin.line
+            return dataclasses.replace(origin, message=described.message, traceback=described.traceback)
         return described
 
 
@@ -232,16 +248,21 @@ def describe_error(error: BaseException) -> ScriptError:
         message = str(error)[-_LONGEST_MESSAGE:]
     except Exception:
         message = ""
-    return ScriptError(type(error).__name__, message, file, line)
+    described = ScriptError(type(error).__name__, message, file, line, own_fault=own_fault(error))
+    add_condition(described, error)
+    return described
 
 
 def hide_our_frames(error: BaseException) -> None:
+    own_fault(error)
     for link in _chain(error):
         link.__traceback__ = frames.without_our_frames(link.__traceback__)
 
 
 def _is_for_want_of_space(error: BaseException) -> bool:
-    return any(isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT) for link in _chain(error))
+    """By its text, since native writers give no errno. A loader's shared memory is not in the scratch folder."""
+    texts = " ".join(str(link) for link in _chain(error))
+    return _NO_SPACE.search(texts) is not None and _SHARED_MEMORY.search(texts) is None
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.passes import Pass
@@ -108,3 +109,7 @@ class Observations:
     feeds: list[Feed] = field(default_factory=list)
     # The loaders that gave their last batch, by their places in `Trace.loaders`.
     finished_loaders: list[int] = field(default_factory=list)
+    # What --shorten changed: only what `len` gave for a loader, or also where an epoch ended.
+    shortened: Literal["length", "epoch"] | None = None
+    # An out-of-memory error reached Python. Those that cuDNN catches do not.
+    out_of_memory_raised: bool = False

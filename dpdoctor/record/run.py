@@ -22,6 +22,23 @@ class Script:
     argv: list[str]
     error: ScriptError | None = None
     ending: Literal["finished", "stopped", "failed", "interrupted", "timed-out", "obstructed"] = "finished"
+    # For an arm of `compare`: the unchanged script ends with the same error.
+    fails_as_written: bool = False
+
+
+@dataclass
+class RunOptions:
+    """The options that shaped a run, and that `check` repeats when the run is its baseline."""
+
+    # How many the script was offered, and whether that was asked for.
+    gpus: int
+    gpus_given: bool
+    gpu_memory: list[int]
+    # None lets the script finish.
+    steps: int | None
+    steps_given: bool
+    # The simulated GPUs were given as much memory as the real ones had free.
+    copied_free_memory: bool = False
 
 
 @dataclass
@@ -36,6 +53,21 @@ class Setup:
     real_values: bool = False
     shorten: int | None = None
     ignored_rules: list[str] = field(default_factory=list)
+    # None in a file from before they were recorded.
+    options: RunOptions | None = None
+    # What `compare` changed the script to.
+    strategy: Literal["single", "ddp"] | None = None
+
+
+@dataclass
+class Problem:
+    """Why a run gets no verdict. `docs/report.md` lists the causes."""
+
+    cause: str
+    headline: str
+    details: list[str] = field(default_factory=list)
+    file: str | None = None
+    line: int | None = None
 
 
 @dataclass
@@ -145,6 +177,8 @@ class Run:
     diverted_writes: list[DivertedWrite] = field(default_factory=list)
     excerpts: list[Excerpt] = field(default_factory=list)
     processes: list[Trace] = field(default_factory=list)
+    # Filled in for programs that read the file. dpdoctor asks `problem_of`, which also serves older files.
+    problem: Problem | None = None
 
     @property
     def memory_basis(self) -> Basis:
@@ -168,8 +202,10 @@ class Run:
     @property
     def met_out_of_memory(self) -> bool:
         """Also if the script caught the error. On real GPUs cuDNN catches some itself, which do no harm."""
-        caught = any(trace.out_of_memory for trace in self.processes)
-        return self.ran_out_of_memory or (caught and (self.backend == "simulated" or not self.steps))
+        is_sure = self.backend == "simulated" or not self.steps
+        return self.ran_out_of_memory or any(
+            trace.out_of_memory and (is_sure or trace.observations.out_of_memory_raised) for trace in self.processes
+        )
 
     def excerpt(self, site: Site | None) -> Excerpt | None:
         return next((found for found in self.excerpts if (found.file, found.line) == site), None)

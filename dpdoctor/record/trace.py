@@ -182,6 +182,8 @@ class Optimizer:
     # In bytes, one for each parameter.
     parameter_sizes: list[int] = field(default_factory=list)
     state_bytes: int = 0
+    # It shares its parameter groups with an optimizer that steps for it, as SAM does.
+    delegates: bool = False
 
 
 @dataclass
@@ -218,6 +220,19 @@ class Gpu:
     benchmark_peak_bytes: int | None = None
 
 
+@dataclass(frozen=True)
+class Suspect:
+    """Something of dpdoctor's that made the script raise an error, or may have."""
+
+    # For programs: `Problem.cause`.
+    cause: str
+    # It stands in "The run ended at train.py:3, and NAME may be the cause."
+    name: str
+    # The evidence, and what to do.
+    advice: str
+    is_certain: bool = False
+
+
 @dataclass
 class ScriptError:
     type: str
@@ -225,6 +240,12 @@ class ScriptError:
     file: str | None = None
     line: int | None = None
     traceback: str | None = None
+    # The lines of the `assert`, or of the `if` around the `raise`, and whether a variable there held a float.
+    deciding_lines: list[int] = field(default_factory=list)
+    decided_by_a_float: bool = False
+    # The line of dpdoctor's own that raised it by accident.
+    own_fault: str | None = None
+    suspect: Suspect | None = None
 
 
 @dataclass

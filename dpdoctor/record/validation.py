@@ -16,7 +16,7 @@ _LONGEST_SECONDS = 1e9
 _Condition = tuple[bool, str, str]
 
 
-def _runs_in(saved: Saved) -> dict[str, Run]:
+def runs_in(saved: Saved) -> dict[str, Run]:
     """By their keys in the file."""
     if isinstance(saved, Comparison):
         return {f"runs.{name}": run for name, run in saved.runs.items()}
@@ -39,7 +39,7 @@ def _conditions(saved: Saved) -> Iterator[_Condition]:
         yield saved.arms.keys() <= saved.runs.keys(), "arms", "names a run that is not there"
     if isinstance(saved, Repair) and any(attempt.applied for attempt in saved.attempts):
         yield bool(saved.before.devices and saved.after.devices), "attempts", "has a patch for a run with no GPU"
-    for key, run in _runs_in(saved).items():
+    for key, run in runs_in(saved).items():
         yield from _under(key, _of_run(run))
 
 

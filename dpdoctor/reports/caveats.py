@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dpdoctor.analysis.endings import out_of_memory_site
+from dpdoctor.analysis.problems import not_reached
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.run import Run
-from dpdoctor.reports.wording import place, place_of
+from dpdoctor.reports.wording import place
 from dpdoctor.units import MIB, format_size
 
 
@@ -35,29 +35,10 @@ def _caveats(run: Run) -> list[str]:
             f"cudnn.benchmark's trials briefly raise the peak to {format_size(spike)}{about}. They shrink when memory "
             "is short, so the figures above leave them out."
         )
-    if run.met_out_of_memory and not run.ran_out_of_memory:
-        site = out_of_memory_site(run)
-        said.append(f"The script ran out of memory at {place_of(site)} and went on; the peaks are of what fitted.")
-    if run.steps == 0 and run.script.ending == "finished":
-        said.append("No training step was seen: the script made no backward pass and no optimizer step.")
-    if run.script.ending == "stopped" and any(trace.loaders for trace in run.processes) and not _saw_validation(run):
-        advice = "" if run.setup.shorten else " --shorten 3 cuts each loader short, so that the script reaches it."
-        said.append(f"No validation was seen.{advice}")
-    waiting = [o for trace in run.processes for o in trace.optimizers if o.steps < 2 and o.parameter_sizes]
-    if waiting and run.script.ending == "stopped":
-        said.append(
-            f"{waiting[0].type} ({place_of(waiting[0].site)}) stepped fewer than twice, so its state may "
-            "be missing from the peak. Raise --steps."
-        )
-    if any(trace.ending == "running" for trace in run.processes if trace.steps or trace.rank is not None):
-        said.append("A process ended before it could save its record, so its figures end at its last saved step.")
+    said += not_reached(run)
     if run.silenced:
         said.append(f"Silenced: {', '.join(dict.fromkeys(finding.rule for finding in run.silenced))}.")
     return said + run.notes
-
-
-def _saw_validation(run: Run) -> bool:
-    return any(trace.observations.validation_seen for trace in run.processes)
 
 
 def _guesses(run: Run) -> list[str]:

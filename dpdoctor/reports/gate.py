@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from rich.console import RenderableType
 
 from dpdoctor.errors import ExitCode
-from dpdoctor.record.results import Breach, Judgement
+from dpdoctor.record.results import Judgement
 from dpdoctor.reports import markdown, terminal, wording
 from dpdoctor.reports.text import indented, inert, visible
 
@@ -22,23 +22,19 @@ def _outcome(judgement: Judgement) -> str:
     return "FAILED" if judgement.breaches else "PASSED"
 
 
-def _details(judgement: Judgement, breach: Breach) -> list[str]:
-    error = judgement.run.script.error
-    said = (
-        wording.out_of_memory(judgement.run) or wording.summary_of(error) if error and breach.limit == "script" else ""
-    )
-    return [text for text in (breach.cause, said) if text]
-
-
 def render(judgement: Judgement) -> Iterator[RenderableType]:
     run = judgement.run
     where = f" ({wording.heading(run)[0]})" if run.devices else ""
     style = "bold red" if judgement.breaches else "bold green"
     lines: terminal.Section = [inert(_outcome(judgement), style) + inert(f" {_name(judgement)}{where}")]
     for breach in judgement.breaches:
-        place = f"At {wording.place(breach.file, breach.line)}." if breach.file else ""
+        place = (
+            f"At {wording.place(breach.file, breach.line)}."
+            if breach.file and breach.file not in breach.message
+            else ""
+        )
         lines.append(indented(inert(f"{breach.limit}: ", "bold") + inert(breach.message)))
-        texts = filter(None, [*_details(judgement, breach), place])
+        texts = filter(None, [breach.cause, place])
         lines += [indented(indented(inert(text))) for text in texts]
     lines += [indented(inert(f"{limit}: ok, {text}", "dim")) for limit, text in judgement.passed.items()]
     return terminal.spaced([lines])
@@ -55,7 +51,7 @@ def github_annotations(judgement: Judgement, prefix: str) -> str:
     for breach in judgement.breaches:
         file = breach.file and (breach.file if breach.file.startswith("/") else prefix + breach.file)
         place = f"file={escaped(file, True)},line={breach.line}," if file and breach.line else ""
-        message = escaped(" ".join([breach.message, *_details(judgement, breach)]))
+        message = escaped(f"{breach.message} {breach.cause}".strip())
         lines.append(f"::error {place}title=dpdoctor {breach.limit}::{message}\n")
     return "".join(lines)
 
@@ -63,7 +59,7 @@ def github_annotations(judgement: Judgement, prefix: str) -> str:
 def step_summary(judgement: Judgement) -> str:
     lines = [f"## dpdoctor check {_outcome(judgement).lower()}: {markdown.escape(_name(judgement))}", ""]
     for breach in judgement.breaches:
-        texts = [breach.message, *_details(judgement, breach), wording.place(breach.file, breach.line)]
+        texts = [breach.message, breach.cause, wording.place(breach.file, breach.line)]
         lines.append(f"- **{breach.limit}**: {markdown.escape(' '.join(texts).strip())}")
     lines += [f"- {limit}: ok, {markdown.escape(text)}" for limit, text in judgement.passed.items()]
     report = markdown.markdown(judgement.run)
@@ -89,7 +85,7 @@ def junit(judgements: Sequence[Judgement]) -> str:
             place = {"file": text(breach.file), "line": str(breach.line)} if breach.file else {}
             title = f"{breach.limit} {breach.message}" if breach.limit == "fail-on" else breach.limit
             case = ElementTree.SubElement(suite, "testcase", {"classname": name, "name": text(title), **place})
-            details = [*_details(judgement, breach), wording.place(breach.file, breach.line)]
+            details = filter(None, [breach.cause, wording.place(breach.file, breach.line)])
             ElementTree.SubElement(case, kind, message=text(breach.message)).text = "\n".join(map(text, details))
         for limit in judgement.passed:
             ElementTree.SubElement(suite, "testcase", classname=name, name=limit)

@@ -85,8 +85,6 @@ def _caveats(runs: Iterable[Run]) -> Iterator[str]:
 def _run(run: Run) -> Iterator[str]:
     yield _heading(run)
     yield from _failure(run)
-    if not run.highest_peak and not plain.failure(run):
-        yield _bold(wording.nothing_measured(run))
     if wording.has_figures(run):
         yield _bold(wording.verdict(run))
         yield _code(plain.lines(tables.bars(run, _BAR_WIDTH)))
@@ -94,7 +92,7 @@ def _run(run: Run) -> Iterator[str]:
     for finding in run.findings:
         yield from _finding(run, finding)
     if wording.has_figures(run):
-        yield escape(wording.outlook(run) or ("" if run.findings or run.script.error else "No findings."))
+        yield escape(wording.closing(run) or "")
         yield from _grids(plain.grids([*tables.totals(run), *tables.chunks(run), *tables.phases(run)]))
         yield from _caveats([run])
 

@@ -6,6 +6,8 @@ import csv
 import io
 from collections.abc import Iterator
 
+from dpdoctor.analysis.endings import ended_well
+from dpdoctor.analysis.problems import problem_of
 from dpdoctor.record.run import Run
 from dpdoctor.reports import plain, wording
 from dpdoctor.reports.text import visible
@@ -85,12 +87,11 @@ def _findings(run: Run) -> Iterator[_Row]:
             "severity": finding.severity,
             "message": finding.message,
         }
-    if failure := plain.failure(run):
-        error = run.script.error
+    if (problem := problem_of(run)) and (failure := plain.failure(run)):
         yield {
             "section": "failure",
-            "name": run.script.ending,
-            "file": error and error.file,
-            "line": error and error.line,
+            "name": problem.cause if ended_well(run) else run.script.ending,
+            "file": problem.file,
+            "line": problem.line,
             "message": " ".join([failure.headline, *failure.details]),
         }

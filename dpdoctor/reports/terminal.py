@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dpdoctor.analysis.endings import obstacle_of
+from dpdoctor.analysis.problems import problem_of
 from dpdoctor.record.run import Finding, Run
 from dpdoctor.reports import tables, wording
 from dpdoctor.reports.caveats import caveats
@@ -40,7 +40,7 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
     shown = error.traceback if with_traceback and error and error.traceback else ""
     traceback: Section = [inert(line, "dim") for line in shown.splitlines()]
     if not run.highest_peak:
-        yield ending(run) or [inert(wording.nothing_measured(run), "bold")]
+        yield ending(run)
         yield traceback
         yield _writes(run)
         return
@@ -60,10 +60,8 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
     yield tables.chunks(run)
     yield tables.phases(run)
     yield from (finding_section(run, finding, width) for finding in run.findings if finding not in causes)
-    if text := wording.outlook(run):
-        yield [inert(text)]
-    elif not run.findings and not run.script.error:
-        yield [Text("No findings.", "bold green")]
+    if text := wording.closing(run):
+        yield [inert(text, "bold green" if text == wording.NO_FINDINGS else "")]
     yield _writes(run)
     yield [inert(text, "dim") for text in caveats(run)]
 
@@ -100,25 +98,16 @@ def code_line(margin: str, line: str, style: str) -> RenderableType:
 
 
 def ending(run: Run) -> Section:
-    how, error = run.script.ending, run.script.error
-    if how in ("interrupted", "timed-out"):
-        what = "Interrupted" if how == "interrupted" else "The time limit ran out"
-        seen = "This is what was seen until then." if run.highest_peak else "No GPU had been used yet."
-        return [Text(f"{what}. {seen}", "bold red")]
-    if how == "obstructed" and (obstacle := obstacle_of(run)):
-        where = f" (at {wording.place(obstacle.file, obstacle.line)})" if obstacle.file else ""
-        advice = " The script is not at fault; measure it on real GPUs with --backend cuda." if obstacle.file else ""
-        return [inert(f"{obstacle.message}{where}{advice}", "bold red"), *_source(run, obstacle.file, obstacle.line)]
-    if error is None:
+    """Return why the run gets no verdict. It is empty for a run that does get one."""
+    problem = problem_of(run)
+    if problem is None:
         return []
-    rank = wording.failed_rank(run)
-    who = "The script" if rank is None or rank.rank is None else f"Rank {rank.rank}"
-    where = f" at {wording.place(error.file, error.line)}" if error.file else ""
+    # With no figures there are no caveats, which is where the notes stand otherwise.
+    details = dict.fromkeys([*problem.details, *([] if wording.has_figures(run) else run.notes)])
     return [
-        inert(f"{who} failed{where}" + ("." if run.highest_peak else ", before it used a GPU."), "bold red"),
-        *_source(run, error.file, error.line),
-        indented(inert(wording.out_of_memory(run) or wording.summary_of((rank and rank.error) or error))),
-        *(indented(inert(note)) for note in run.notes if not run.highest_peak),
+        inert(problem.headline, "bold red"),
+        *_source(run, problem.file, problem.line),
+        *(indented(inert(text)) for text in details),
     ]
 
 

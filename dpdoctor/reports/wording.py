@@ -8,13 +8,16 @@ from collections.abc import Sequence
 
 from dpdoctor.analysis.batch import as_sum
 from dpdoctor.analysis.devices import full_peak, highest
+from dpdoctor.analysis.devices import gpu_label as gpu_label
+from dpdoctor.analysis.endings import summary_of as summary_of
+from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.basics import Site
 from dpdoctor.record.results import Comparison
-from dpdoctor.record.run import Device, Finding, Run, died_of_memory
-from dpdoctor.record.trace import ScriptError, Trace
+from dpdoctor.record.run import Device, Finding, Run
 from dpdoctor.units import GIB, counted, format_seconds, format_size
 
 _BALANCED = 1.15
+NO_FINDINGS = "No findings."
 
 
 def place(file: str | None, line: int | None) -> str:
@@ -38,11 +41,6 @@ def numbered_source(run: Run, file: str | None, line: int | None, most: int) -> 
 def factor_range(factors: Sequence[float]) -> str:
     low, high = (f"{factor:.{2 if factor < 0.1 else 1}f}" for factor in (min(factors), max(factors)))
     return f"{low}×" if low == high else f"{low} to {high}×"
-
-
-def gpu_label(run: Run, device: Device) -> str:
-    several_hosts = len({found.host for found in run.devices}) > 1
-    return f"{device.host} GPU {device.index}" if several_hosts else f"GPU {device.index}"
 
 
 def peak_moment(device: Device) -> str:
@@ -98,14 +96,15 @@ def verdict(run: Run) -> str:
     top = highest(run)
     peak = f"{gpu_label(run, top)} peaks at {format_size(top.peak_allocated_bytes)}"
     idle = [device for device in run.devices if not device.peak_allocated_bytes]
-    if run.imbalance is not None:
-        balanced = f"; the GPUs {'in use ' * bool(idle)}are balanced."
-        peak += f", {run.imbalance:.1f}× the others." if run.imbalance >= _BALANCED else balanced
+    whole = is_whole(run)
+    if (run.imbalance or 0) >= _BALANCED:
+        peak += f", {run.imbalance:.1f}× the others."
     else:
-        peak += "."
+        peak += f"; the GPUs {'in use ' * bool(idle)}are balanced." if run.imbalance and whole else "."
+    peak = peak if whole else f"In the part that ran, {peak}"
     if top.needed_bytes:
         peak = f"{gpu_label(run, top)} would peak at {format_size(top.needed_bytes)} with no limit."
-    elif idle and not run.script.error:
+    elif idle and whole:
         numbers = ", ".join(str(device.index) for device in idle)
         peak += f" GPU {numbers} holds nothing." if len(idle) == 1 else f" GPUs {numbers} hold nothing."
     loud = [finding for finding in run.findings if finding.severity != "note"]
@@ -124,71 +123,19 @@ def gain(finding: Finding) -> str:
     return f"saves about {format_seconds(finding.saves_seconds)} a step" if finding.saves_seconds else ""
 
 
-def outlook(run: Run) -> str | None:
+def closing(run: Run) -> str | None:
+    """Return the sentence that follows the findings."""
     if run.outlook is None:
-        return None
+        return NO_FINDINGS if not run.findings and is_whole(run) else None
     balance = f", and the imbalance {run.outlook.imbalance:.2f}" if run.outlook.imbalance else ""
     peak = format_size(run.outlook.peak_allocated_bytes)
-    return f"With the memory warnings cured, the highest peak would be {peak}{balance}."
-
-
-def failed_rank(run: Run) -> Trace | None:
-    """The process whose error the script's launcher passed on."""
-    error = run.script.error
-    failed = [trace for trace in run.processes if trace.error and error and trace.error.line == error.line]
-    return min(failed, key=lambda trace: trace.saved_at, default=None)
-
-
-def summary_of(error: ScriptError) -> str:
-    """Torch puts a whole traceback in the message of an error from a replica; its last part is the error."""
-    lines = error.message.strip().splitlines()
-    if not any(line.startswith(("Original Traceback", "Traceback")) for line in lines):
-        return f"{error.type}: {lines[0]}" if lines else error.type
-    last_frame = max(
-        index for index, line in enumerate(lines) if line.startswith(("  File ", "Original Trace", "Trace"))
-    )
-    inner = next((line for line in lines[last_frame + 1 :] if line and not line.startswith(" ")), error.type)
-    where = lines[0].partition(" in ")[2].rstrip(".") if lines[0].startswith("Caught") else ""
-    return f"{inner} (in {where})" if where else inner
-
-
-def out_of_memory(run: Run) -> str | None:
-    for process, trace in enumerate(run.processes):
-        failure = trace.out_of_memory
-        if failure and died_of_memory(trace):
-            device = next((d for d in run.devices if d.seen_as.get(process) == failure.device), highest(run))
-            room = f" of its {format_size(device.limit_bytes)}" if device.limit_bytes else ""
-            text = (
-                f"{gpu_label(run, device)} ran out of memory asking for {format_size(failure.requested_bytes)} more, "
-                f"with up to {format_size(device.peak_allocated_bytes)}{room} allocated."
-            )
-            if not device.needed_bytes:
-                return text
-            text += f" The whole step needs {format_size(device.needed_bytes)} there."
-            if device.limit_bytes and device.needed_bytes < device.limit_bytes:
-                text += (
-                    " That would fit, but the allocator's free memory is in pieces too small to use. "
-                    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True may help."
-                )
-            return text
-    return None
-
-
-def nothing_measured(run: Run) -> str:
-    if run.backend == "cuda":
-        return (
-            "The script never used a GPU, so there is nothing to report. Check that torch.cuda.is_available() is true "
-            "here and that the script moves its model to CUDA; with no GPU, use --backend simulated."
-        )
-    return (
-        "The script never used a GPU, so there is nothing to report. It was offered simulated ones: check its "
-        "device option, and that it moves its model with .cuda() or .to(device)."
-    )
+    scope = "" if is_whole(run) or highest(run).needed_bytes else " of the part that ran"
+    return f"With the memory warnings cured, the highest peak{scope} would be {peak}{balance}."
 
 
 def card_needed(run: Run) -> str | None:
     top = max(run.devices, key=lambda device: device.peak_reserved_bytes + (device.context_bytes or 0))
-    if top.context_bytes is None or run.script.error:
+    if top.context_bytes is None or not is_whole(run):
         return None
     total = top.peak_reserved_bytes + top.context_bytes
     return f"With its cache and context, {gpu_label(run, top)} needs a card of {-(-total * 10 // GIB) / 10:.1f} GiB."

@@ -64,7 +64,7 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
 def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
     if outcome.ending != "exited":
         return Script(target.argv, None, outcome.ending)
-    if outcome.exit_status == 0 and not any(trace.error_in_thread and trace.error for trace in traces):
+    if outcome.exit_status == 0 and not any(_failed_unnoticed(trace, outcome) for trace in traces):
         return Script(target.argv, None, "finished")
     if any(trace.obstacle for trace in traces):
         return Script(target.argv, None, "obstructed")
@@ -79,6 +79,14 @@ def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
         # A launcher only passes the news on. The line that matters is the rank's.
         error.file, error.line = ranks.file, ranks.line
     return Script(target.argv, error, "failed")
+
+
+def _failed_unnoticed(trace: Trace, outcome: Outcome) -> bool:
+    """Return whether training died in a thread, or in a process whose exit status was lost, as before `| tee`."""
+    if trace.error is None:
+        return False
+    used_a_gpu = any(gpu.peak_allocated_bytes for gpu in trace.gpus)
+    return trace.error_in_thread or (trace.pid != outcome.root_pid and used_a_gpu and trace.error.file is not None)
 
 
 def _from_status(status: int, last_words: str) -> ScriptError:

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dpdoctor.analysis.endings import ended_well
-from dpdoctor.errors import DpdoctorError, ExitCode
+from dpdoctor.analysis.endings import exit_code as exit_code
+from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.launch import runner
 from dpdoctor.launch.excerpts import read_source
@@ -17,7 +18,7 @@ from dpdoctor.launch.nvml import Nvml
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import installed_torch
 from dpdoctor.record.proof import Answers
-from dpdoctor.record.run import Run
+from dpdoctor.record.run import Run, RunOptions
 from dpdoctor.rules.silencing import ignored_in
 from dpdoctor.units import counted
 from dpdoctor.workflows.assemble import assemble
@@ -52,6 +53,17 @@ class Bench:
         changed = dataclasses.replace(self.plan.settings, user_paths=target.user_paths, **settings)
         return runner.Job(target, changed, self.plan.environment, output, self.options.timeout)
 
+    def run_options(self) -> RunOptions:
+        options, settings = self.options, self.plan.settings
+        return RunOptions(
+            self.plan.gpus,
+            options.gpus is not None,
+            list(options.gpu_memory),
+            settings.steps,
+            options.steps is not None,
+            copied_free_memory=bool(settings.limits) and not options.gpu_memory,
+        )
+
     def observe(self, job: runner.Job) -> Run:
         """The run's figures, with no findings yet."""
         return self.experiment(job)[0]
@@ -67,6 +79,7 @@ class Bench:
             )
         run = assemble(job.target, dataclasses.replace(self.plan, settings=job.settings), outcome)
         run.setup.ignored_rules = list(self.options.ignore)
+        run.setup.options = self.run_options()
         if measures and self.nvml.problem:
             run.notes.append(
                 f"NVML is not available ({self.nvml.problem}), so contexts and other programs are unknown."
@@ -146,11 +159,3 @@ def _announcement(plan: Plan) -> str:
         return "measuring on this machine's GPUs"
     because = f", because {plan.reason}" if plan.reason else ""
     return f"simulating {counted(settings.gpus, 'GPU')} ({MODELS[settings.gpu_model].name}){because}"
-
-
-def exit_code(run: Run) -> ExitCode:
-    if run.script.ending == "interrupted":
-        return ExitCode.INTERRUPTED
-    if run.script.ending in ("failed", "timed-out"):
-        return ExitCode.SCRIPT_FAILED
-    return ExitCode.NOT_MEASURED if run.script.ending == "obstructed" or not run.highest_peak else ExitCode.DONE

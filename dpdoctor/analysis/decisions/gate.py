@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dpdoctor.analysis.devices import blocks_at_peak, by_category, highest
-from dpdoctor.analysis.endings import ended_well, obstacle_of, out_of_memory_site
+from dpdoctor.analysis.endings import ended_well, exit_code
+from dpdoctor.analysis.problems import problem_of
 from dpdoctor.errors import ExitCode
 from dpdoctor.record.results import Breach, Judgement
 from dpdoctor.record.run import Device, Run
@@ -69,25 +70,11 @@ def _unlike_baseline(run: Run, baseline: Run) -> Iterator[Breach]:
 
 
 def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
-    script = run.script
-    obstacle = obstacle_of(run)
-    if script.ending == "interrupted":
-        yield Breach("script", ExitCode.INTERRUPTED, "The run was interrupted.")
-    elif script.error is not None or script.ending in ("failed", "timed-out"):
-        error = script.error
-        cause = next((f"{f.rule}: {f.message}" for f in run.findings if f.severity == "error"), "")
-        message = f"The script failed with {error.type}." if error else "The script ran out of time."
-        file, line = (error.file, error.line) if error else (None, None)
-        yield Breach("script", ExitCode.SCRIPT_FAILED, message, cause, file, line)
-    elif script.ending == "obstructed" and obstacle is not None:
-        yield Breach("script", ExitCode.NOT_MEASURED, obstacle.message, "", obstacle.file, obstacle.line)
-    elif run.met_out_of_memory:
-        site = out_of_memory_site(run)
-        cause = "The peak is only that of what fitted."
-        yield Breach("script", _FAILS, "The script ran out of memory and went on.", cause, *(site or (None, None)))
-    elif not run.highest_peak or not run.steps:
-        seen = "No training step was seen." if run.highest_peak else "The script never used a GPU."
-        yield Breach("script", ExitCode.NOT_MEASURED, seen, "There is nothing to hold against the limits.")
+    if problem := problem_of(run):
+        found = [f"{f.rule}: {f.message}" for f in run.findings if f.severity == "error" and run.script.error]
+        cause = " ".join([*found[:1], *problem.details])
+        code = exit_code(run) or (_FAILS if problem.cause == "out-of-memory-caught" else ExitCode.NOT_MEASURED)
+        yield Breach("script", code, problem.headline, cause, problem.file, problem.line)
     elif limits.fail_on != "never" and (bug := next((note for note in run.notes if "bug in dpdoctor" in note), None)):
         yield Breach("fail-on", ExitCode.NOT_MEASURED, "Findings may be missing.", bug)
     elif not limits.allow_guesses:

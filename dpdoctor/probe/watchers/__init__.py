@@ -29,7 +29,7 @@ from dpdoctor.probe.watchers.wrappers import Wrappers
 
 def install(session: Session) -> None:
     if session.settings.shorten is not None:
-        short_epochs.install(session.settings.shorten)
+        short_epochs.install(session.settings.shorten, session.trace.observations)
     modules = Modules(session)
     wrappers = Wrappers(session, modules)
     known_loaders = loaders.watch(session)

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._utils import ExceptionWrapper
 
 from dpdoctor.backends.tensors import shape_of, tensors_in
@@ -51,6 +52,12 @@ def watch(session: Session, inspector: Inspector, examiners: Sequence[Callable[[
         if status is not None and not (isinstance(status, int) and status == 0):
             examine(sys.exc_info()[1])
         original(status)
+
+    # The allocator also reports failures that cuDNN recovers from. Only one that reaches Python is given an object.
+    @wrap(torch.cuda.OutOfMemoryError, "__init__")
+    def note_out_of_memory(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        session.trace.observations.out_of_memory_raised = True
+        original(*args, **kwargs)
 
     session.before_drain.append(lambda: examine(getattr(sys, "last_value", None)))
 

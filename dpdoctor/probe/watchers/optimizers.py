@@ -44,6 +44,10 @@ class _Optimizers(Watcher):
         record = self._record_of(optimizer)
         record.steps += 1
         record.step_site = record.step_site or frames.user_site()
+        if record.steps == 1:
+            for other, its_record in list(self._records.items()):
+                if not its_record.steps and getattr(other, "param_groups", None) is optimizer.param_groups:
+                    its_record.delegates = True
 
     def progress(self) -> Iterator[OptimizerProgress]:
         for optimizer, record in list(self._records.items()):

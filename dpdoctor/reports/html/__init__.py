@@ -56,15 +56,14 @@ def _masthead(run: Run) -> Markup:
 
 
 def _run(run: Run, level: str = "h1", buckets: int = history.BUCKETS) -> Iterator[Content]:
-    """`level` is that of the first heading, which is the verdict unless the script failed."""
+    """`level` is that of the first heading, which is the verdict unless the run gets none."""
     failure = _failure(run, level)
     yield failure
     if not wording.has_figures(run):
-        yield None if failure else tag(f"{level}.verdict", wording.nothing_measured(run))
         yield _findings(run) if run.findings else None
         return
     yield tag("p.verdict" if failure else f"{level}.verdict", wording.verdict(run))
-    yield _findings(run) if failure and run.findings else None
+    yield _findings(run) if failure and (run.findings or wording.closing(run)) else None
     yield section(
         f"What each GPU holds at its peak ({run.memory_basis})",
         peak.bars(run, run.highest_peak),
@@ -93,7 +92,7 @@ def _failure(run: Run, level: str, prefix: str = "") -> Markup | None:
 
 
 def _findings(run: Run) -> Markup:
-    closing = wording.outlook(run) or (None if run.findings else "No findings.")
+    closing = wording.closing(run)
     return section("Findings", (_finding(run, finding) for finding in run.findings), closing and tag("p", closing))
 
 

@@ -1,0 +1,113 @@
+"""Recognises a script's error that dpdoctor, or one of its options, caused or may have caused.
+
+To add one, write a function from the run and its error to a `Suspect` or None, and list it in `_SUSPECTS`. It must
+rest on something that the run recorded: that an option was given is not enough. Where only the probe or the launcher
+has the evidence, it sets `ScriptError.suspect` itself.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from dpdoctor.record.results import STRATEGIES
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Guess, ScriptError, Suspect
+
+_NO_SUCH_GPU = re.compile(r"invalid device (ordinal|id)|but torch\.cuda\.device_count\(\) is", re.IGNORECASE)
+# What a schedule or an interval that was worked out from a loader's length raises.
+_FROM_A_LENGTH = ("ZeroDivisionError", "ValueError", "AssertionError", "IndexError")
+
+
+def suspect_of(run: Run, error: ScriptError) -> Suspect | None:
+    """Return the first suspect, unless it is uncertain and a rule has found the script's own mistake."""
+    is_explained = any(finding.severity == "error" for finding in run.findings)
+    found = filter(None, (suspect(run, error) for suspect in _SUSPECTS))
+    return next((suspect for suspect in found if suspect.is_certain or not is_explained), None)
+
+
+def _strategy(run: Run, error: ScriptError) -> Suspect | None:
+    if run.setup.strategy is None or run.script.fails_as_written:
+        return None
+    advice = (
+        f"compare changed the script to run with {STRATEGIES[run.setup.strategy]}. As written it has no such error. "
+    )
+    if run.setup.strategy == "ddp":
+        advice += "Give --batch N if it relies on its batch size, or a port of your own with --ddp-script FILE."
+    else:
+        advice += "It may rely on several replicas; --dp --ddp leaves this arm out."
+    return Suspect("strategy", "compare's change", advice, is_certain=True)
+
+
+def _too_few_gpus(run: Run, error: ScriptError) -> Suspect | None:
+    options = run.setup.options
+    if (
+        options is None
+        or not (options.gpus_given or run.backend == "simulated")
+        or not _NO_SUCH_GPU.search(error.message)
+    ):
+        return None
+    advice = f"The script asked for a GPU that is not among the {options.gpus} that dpdoctor gave it. Raise --gpus."
+    return Suspect("gpus", "the number of GPUs", advice)
+
+
+def _made_up_values(run: Run, error: ScriptError) -> Suspect | None:
+    guesses = [guess for trace in run.processes for guess in trace.guesses if _may_have_raised(guess, error)]
+    if not guesses:
+        return None
+    where = f" at {site.file}:{site.line}" if (site := guesses[-1].site) else ""
+    advice = f"The simulation made up what the script read from a GPU{where}. Try --values real, or --backend cuda."
+    return Suspect("made-up-values", "a made-up value", advice)
+
+
+def _may_have_raised(guess: Guess, error: ScriptError) -> bool:
+    if guess.kind not in ("number", "branch", "shape"):
+        return False
+    is_tested = guess.site is not None and guess.site.file == error.file and guess.site.line in error.deciding_lines
+    if guess.kind == "shape":
+        return is_tested or not {str(n) for n in guess.lengths}.isdisjoint(re.findall(r"\d+", error.message))
+    if guess.kind == "branch":
+        # A bare exit status has no line.
+        return is_tested or (error.type == "SystemExit" and error.file is None)
+    return is_tested or error.decided_by_a_float
+
+
+def _shorten(run: Run, error: ScriptError) -> Suspect | None:
+    shortened = {trace.observations.shortened for trace in run.processes}
+    did = "ended a DataLoader after" if "epoch" in shortened else "gave a DataLoader the length of"
+    is_likely = "epoch" in shortened or ("length" in shortened and error.type in _FROM_A_LENGTH)
+    if not is_likely or error.type in ("ImportError", "ModuleNotFoundError") or error.type.startswith("SIG"):
+        return None
+    advice = (
+        f"--shorten {did} {run.setup.shorten} of its batches. If the script counts on more, raise --shorten, or leave "
+        "it out and raise --steps."
+    )
+    return Suspect("shorten", "--shorten", advice, error.type == "CutShort")
+
+
+def _native_code(run: Run, error: ScriptError) -> Suspect | None:
+    if run.backend != "simulated" or error.type not in ("SIGSEGV", "SIGBUS"):
+        return None
+    advice = (
+        "Simulated tensors have no memory at their addresses, so a native library that reads one crashes. Measure it "
+        "with --backend cuda. If the script also crashes without dpdoctor, the fault is its own."
+    )
+    return Suspect("native-code", "the simulation", advice)
+
+
+def _host_memory(run: Run, error: ScriptError) -> Suspect | None:
+    if not run.setup.real_values or error.type not in ("SIGKILL", "MemoryError", "Killed"):
+        return None
+    advice = "It keeps the tensors of all GPUs in the host's memory, which may have run out. Leave it out."
+    return Suspect("real-values", "--values real", advice)
+
+
+_SUSPECTS: tuple[Callable[[Run, ScriptError], Suspect | None], ...] = (
+    lambda run, error: error.suspect,
+    _strategy,
+    _too_few_gpus,
+    _made_up_values,
+    _shorten,
+    _native_code,
+    _host_memory,
+)
