@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from dpdoctor.analysis.refusals import is_refused
 from dpdoctor.record.results import STRATEGIES
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Guess, ScriptError, Suspect
@@ -24,6 +25,20 @@ def suspect_of(run: Run, error: ScriptError) -> Suspect | None:
     is_explained = any(finding.severity == "error" for finding in run.findings)
     found = filter(None, (suspect(run, error) for suspect in _SUSPECTS))
     return next((suspect for suspect in found if suspect.is_certain or not is_explained), None)
+
+
+def _write_guard(run: Run, error: ScriptError) -> Suspect | None:
+    if not is_refused(run):
+        return None
+    advice = {
+        "overlay": "The write guard refused a write that its copy-on-write view could not take.",
+        "landlock": "The write guard refused the writes of commands and native libraries, which also cannot see what "
+        "the script wrote in this run.",
+        "python": "The write guard refused to run commands on your real files, and native libraries cannot see what "
+        "the script wrote in this run.",
+    }[run.setup.guard or "python"]
+    advice += " To let the script write, run it on a copy of its folder with --allow-writes."
+    return Suspect("write-guard", "the write guard", advice)
 
 
 def _strategy(run: Run, error: ScriptError) -> Suspect | None:
@@ -104,6 +119,7 @@ def _host_memory(run: Run, error: ScriptError) -> Suspect | None:
 
 _SUSPECTS: tuple[Callable[[Run, ScriptError], Suspect | None], ...] = (
     lambda run, error: error.suspect,
+    _write_guard,
     _strategy,
     _too_few_gpus,
     _made_up_values,

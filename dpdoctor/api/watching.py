@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dpdoctor.api.result import Result
 from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.runner import Outcome
+from dpdoctor.launch.sandbox.changes import Writes
 from dpdoctor.launch.target import Target
 from dpdoctor.probe.ending import new_trace
 from dpdoctor.workflows.assemble import assemble
@@ -37,7 +38,7 @@ def watch() -> Iterator[Result]:
             # What the card held before the block was mostly this process's own.
             usage.used_before_bytes = 0
         run = assemble(
-            target, plan, Outcome("exited", trace.pid, int(bool(trace.error)), [trace], [], sampler.usage, None)
+            target, plan, Outcome("exited", trace.pid, int(bool(trace.error)), [trace], Writes(), sampler.usage, None)
         )
         diagnose(run)
         result._finished = run

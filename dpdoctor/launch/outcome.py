@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from dpdoctor.errors import ExitCode
+from dpdoctor.launch.sandbox.changes import Writes
 from dpdoctor.launch.watch import Ending
 from dpdoctor.record.cards import CardUsage
 from dpdoctor.record.proof import Answers
 from dpdoctor.record.trace import ScriptError, Suspect, Trace
-from dpdoctor.record.writes import DivertedWrite
 
 _NO_INPUT = (
     "This command runs the script several times, so its standard input is empty. If it needs some, redirect a file "
@@ -24,7 +24,7 @@ class Outcome:
     root_pid: int
     exit_status: int
     traces: list[Trace]
-    diverted_writes: list[DivertedWrite]
+    writes: Writes
     usage: dict[str, CardUsage]
     # Where a generated script was, now that it is gone.
     generated_path: str | None

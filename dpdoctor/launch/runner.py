@@ -10,18 +10,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dpdoctor.errors import ExitCode
+from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.launch import process, scratch, terminal
 from dpdoctor.launch.family import Family
 from dpdoctor.launch.interrupts import interrupts
 from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.outcome import Outcome as Outcome
 from dpdoctor.launch.process import Output as Output
+from dpdoctor.launch.sandbox import changes, tiers
+from dpdoctor.launch.sandbox.enter import CANNOT_START
 from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.watch import Watch
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings
-from dpdoctor.record.writes import read_diverted
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,14 @@ class Job:
 
 def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcome:
     if interrupts.count:
-        return Outcome("interrupted", 0, ExitCode.INTERRUPTED, [], [], {}, None)
+        return Outcome("interrupted", 0, ExitCode.INTERRUPTED, [], changes.Writes(), {}, None)
     with interrupts.held(), scratch.run_folder(job.settings) as exchange, terminal.modes_restored():
         generated_path = _write_generated(job.target, exchange)
-        with Sampler(nvml) if nvml else contextlib.nullcontext() as sampler:
-            root = process.start(_command(job, generated_path), _variables(job, exchange), job.output)
+        with (
+            tiers.confined(_commands(job, generated_path), job.settings, exchange) as commands,
+            Sampler(nvml) if nvml else contextlib.nullcontext() as sampler,
+        ):
+            root = process.start(_as_one(commands), _variables(job, exchange), job.output)
             family = Family(root.pid, exchange.folder)
             try:
                 last_words = process.LastWords(root.stderr)
@@ -54,13 +58,15 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcom
             root_pid=root.pid,
             exit_status=root.wait(),
             traces=exchange.traces(),
-            diverted_writes=read_diverted(exchange.scratch()),
+            writes=changes.collect(job.settings.guard, [*map(exchange.scratch, range(job.settings.copies))]),
             usage=sampler.usage if sampler else {},
             generated_path=generated_path,
             last_words=last_words.line(),
             answers=exchange.answers(),
         )
         if (fault := exchange.fault()) and ending != "interrupted":
+            if fault.startswith(CANNOT_START):
+                raise BadInput(fault)
             outcome.blame_the_probe(fault)
         elif watch.vanished_rank is not None and ending == "exited":
             outcome.blame_the_vanished_rank(watch.vanished_rank)
@@ -78,11 +84,15 @@ def _write_generated(target: Target, exchange: Exchange) -> str | None:
     return str(path)
 
 
-def _command(job: Job, generated_path: str | None) -> list[str]:
+def _commands(job: Job, generated_path: str | None) -> list[list[str]]:
+    """Return the command of each copy of the script."""
     command = [*job.target.command, *filter(None, [generated_path])]
-    if job.settings.copies == 1:
-        return command
-    commands = job.rank_commands or [command] * job.settings.copies
+    return [command] if job.settings.copies == 1 else job.rank_commands or [command] * job.settings.copies
+
+
+def _as_one(commands: list[list[str]]) -> list[str]:
+    if len(commands) == 1:
+        return commands[0]
     # Isolated, so that the probe does not start in it.
     return [sys.executable, "-I", str(Path(__file__).with_name("ranks.py")), RANK_VARIABLE, json.dumps(commands)]
 

@@ -24,7 +24,8 @@ def start() -> None:
     settings = exchange.settings()
     frames.count_as_users(settings.user_paths)
     if settings.write_guard:
-        guard.install(exchange.scratch(_rank()), exempt=[exchange.probe_files])
+        exempt = [exchange.probe_files, exchange.temp_folder(_rank()), *settings.compiler_caches.values()]
+        guard.install(settings.guard or "python", exchange.scratch(_rank()), exempt, exchange.read_only_file)
     # Before `Ending` watches, so that at exit the trace is saved first.
     collector.spare()
     trace = new_trace()

@@ -16,6 +16,7 @@ from dpdoctor.record.files import to_json, write_whole
 from dpdoctor.record.proof import Answers, Experiment
 from dpdoctor.record.run import Backend
 from dpdoctor.record.trace import Trace
+from dpdoctor.record.writes import GuardTier
 
 T = TypeVar("T")
 
@@ -52,6 +53,11 @@ class Settings:
     steps: int | None
     wait_for_optimizers: bool = False
     write_guard: bool = True
+    # The tier of the write guard that the launcher has found to work, and why no stronger one does.
+    guard: GuardTier | None = None
+    guard_reason: str = ""
+    # The folders that the guard leaves real, each under the variable that names it.
+    compiler_caches: dict[str, str] = field(default_factory=dict)
     # Every loader ends after this many batches.
     shorten: int | None = None
     # One limit for every GPU, or one for each.
@@ -92,17 +98,24 @@ class Exchange:
         self.folder = folder
         self.probe_files = os.path.join(folder, "probe")
         self.rendezvous = os.path.join(self.probe_files, "rendezvous")
+        # Where the kernel enforces the write guard, no process of the run can write to this file.
+        self.read_only_file = os.path.join(folder, "read-only")
         self._fault = os.path.join(self.probe_files, "fault")
 
     def scratch(self, rank: int = 0) -> str:
         """Copies of a script do not know of each other, so each gets its own view of the files."""
         return os.path.join(self.folder, f"writes-{rank}")
 
+    def temp_folder(self, rank: int = 0) -> str:
+        """Return the script's TMPDIR where its writes are diverted. The name is short, as a socket's path must be."""
+        return os.path.join(self.folder, f"t{rank}")
+
     def create(self, settings: Settings) -> None:
         os.mkdir(self.probe_files)
         for rank in range(settings.copies):
             os.mkdir(self.scratch(rank))
         self._write("settings.json", settings)
+        write_whole(self.read_only_file, "")
         # Its space is taken now, so that it can tell of a full disk.
         write_whole(self._fault, " " * _LONGEST_FAULT)
 

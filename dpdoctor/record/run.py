@@ -7,7 +7,7 @@ from typing import Literal
 
 from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.trace import ScriptError, Trace
-from dpdoctor.record.writes import DivertedWrite
+from dpdoctor.record.writes import DivertedWrite, GuardTier
 
 FORMAT = 1
 
@@ -57,6 +57,8 @@ class Setup:
     options: RunOptions | None = None
     # What `compare` changed the script to.
     strategy: Literal["single", "ddp"] | None = None
+    # The weakest tier of the write guard that any process ran under. None if it was off, or is not known.
+    guard: GuardTier | None = None
 
 
 @dataclass
@@ -175,6 +177,10 @@ class Run:
     outlook: Outlook | None = None
     notes: list[str] = field(default_factory=list)
     diverted_writes: list[DivertedWrite] = field(default_factory=list)
+    # Commands that the write guard did not run, or that failed while it refused their writes.
+    refused_commands: list[str] = field(default_factory=list)
+    # New files that were kept after the run.
+    downloads: list[str] = field(default_factory=list)
     excerpts: list[Excerpt] = field(default_factory=list)
     processes: list[Trace] = field(default_factory=list)
     # Filled in for programs that read the file. dpdoctor asks `problem_of`, which also serves older files.

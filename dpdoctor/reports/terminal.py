@@ -13,13 +13,11 @@ from dpdoctor.record.run import Finding, Run
 from dpdoctor.reports import tables, wording
 from dpdoctor.reports.caveats import caveats
 from dpdoctor.reports.folding import folded
+from dpdoctor.reports.guard import guard_lines
 from dpdoctor.reports.text import indented, inert
-from dpdoctor.units import counted
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _MOST_SOURCE_LINES = 6
-_MOST_WRITES_SHOWN = 5
-_WRITE_VERBS = {"write": "write", "remove": "remove", "rename": "rename", "mkdir": "create"}
 
 Section = list[RenderableType]
 
@@ -134,13 +132,4 @@ def finding_section(run: Run, finding: Finding, width: int, why_by_hand: str = "
 
 
 def _writes(run: Run) -> Section:
-    writes = sorted(run.diverted_writes, key=lambda write: (not write.existed, write.action == "mkdir"))
-    if not writes:
-        return []
-    lines: Section = [Text(f"The write guard held back {counted(len(writes), 'change')}; your files are as they were.")]
-    for write in writes[:_MOST_WRITES_SHOWN]:
-        verb = "overwrite" if write.existed and write.action == "write" else _WRITE_VERBS.get(write.action, "change")
-        lines.append(indented(inert(f"{verb} {write.path}")))
-    if len(writes) > _MOST_WRITES_SHOWN:
-        lines.append(indented(Text(f"and {len(writes) - _MOST_WRITES_SHOWN} more, listed in the JSON", "dim")))
-    return lines
+    return [indented(inert(line)) if is_item else inert(line) for line, is_item in guard_lines(run)]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
+from typing import get_args
 
 from dpdoctor.analysis.devices import imbalance
 from dpdoctor.analysis.phases import summarise_phases
 from dpdoctor.errors import BadInput
 from dpdoctor.record.limits import MOST_GPUS_IN_A_RUN
 from dpdoctor.record.run import Run
+from dpdoctor.record.writes import GuardTier
 from dpdoctor.rules.engine import diagnose
 
 # The job's ending is the first of these that any node had.
@@ -37,6 +39,10 @@ def merge_nodes(runs: Sequence[Run]) -> Run:
         merged.notes += [note for note in run.notes if note not in merged.notes]
         merged.excerpts += [excerpt for excerpt in run.excerpts if excerpt not in merged.excerpts]
         merged.diverted_writes += run.diverted_writes
+        merged.refused_commands += run.refused_commands
+        merged.downloads += run.downloads
+    weakest = max((run.setup.guard for run in runs), key=[*get_args(GuardTier), None].index)
+    merged.setup = dataclasses.replace(merged.setup, guard=weakest)
     merged.imbalance = imbalance([d.peak_allocated_bytes for d in merged.devices], [d.in_job for d in merged.devices])
     merged.phases = summarise_phases(merged)
     diagnose(merged)

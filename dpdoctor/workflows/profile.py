@@ -10,11 +10,13 @@ from typing import Any
 
 from dpdoctor.analysis.endings import ended_well
 from dpdoctor.analysis.endings import exit_code as exit_code
+from dpdoctor.analysis.refusals import is_refused
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.launch import runner
 from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.nvml import Nvml
+from dpdoctor.launch.sandbox import tiers
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import installed_torch
 from dpdoctor.record.proof import Answers
@@ -47,6 +49,10 @@ class Bench:
         nvml = Nvml()
         plan = make_plan(options, target, None if nvml.problem else nvml.cards(), build)
         progress(_announcement(plan))
+        if plan.settings.write_guard:
+            tiers.set_up(plan.settings)
+            if plan.settings.guard != "overlay":
+                progress(tiers.announcement(plan.settings))
         return cls(options, plan, nvml, progress)
 
     def job(self, target: Target, output: runner.Output, **settings: Any) -> runner.Job:
@@ -69,6 +75,15 @@ class Bench:
         return self.experiment(job)[0]
 
     def experiment(self, job: runner.Job) -> tuple[Run, list[Answers]]:
+        run, answers = self._run(job)
+        if job.settings.guard == "overlay" and is_refused(run) and not tiers.why_not("landlock", job.settings):
+            for settings in (job.settings, self.plan.settings):
+                settings.guard, settings.guard_reason = "landlock", "the copy-on-write view could not take a write"
+            self.progress(f"running again; {tiers.announcement(job.settings)}")
+            return self._run(job)
+        return run, answers
+
+    def _run(self, job: runner.Job) -> tuple[Run, list[Answers]]:
         measures = job.settings.backend == "cuda"
         quiet = job.output == "discard"
         with ThreadPoolExecutor(1) as meanwhile:

@@ -28,11 +28,13 @@ def secrets_in(argv: Sequence[str]) -> Iterator[str]:
 
 
 def mask_secrets(run: Run) -> None:
-    secrets = sorted(filter(None, set(secrets_in(run.script.argv))), key=len, reverse=True)
+    words = [*run.script.argv, *(word for command in run.refused_commands for word in command.split())]
+    secrets = sorted(filter(None, set(secrets_in(words))), key=len, reverse=True)
     if not secrets:
         return
     pattern = re.compile("|".join(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])" for secret in secrets))
     run.script.argv = [pattern.sub(MASK, word) for word in run.script.argv]
+    run.refused_commands = [pattern.sub(MASK, command) for command in run.refused_commands]
     # An error often repeats the argument that it objects to.
     for error in filter(None, [run.script.error, *(trace.error for trace in run.processes)]):
         error.message = pattern.sub(MASK, error.message)

@@ -280,18 +280,20 @@ def test_two_runs_in_one_folder_do_not_meet(project):
 @pytest.mark.parametrize(
     ("broken", "source"),
     [
-        ("probe.guard.policy.is_open", "try:\n    open('best.pt', 'w')\nexcept Exception:\n    pass"),
+        ("probe.guard.diversion.policy.is_open", "try:\n    open('best.pt', 'w')\nexcept Exception:\n    pass"),
         ("record.exchange.to_json", "sys.exit('the end')"),
     ],
 )
-def test_a_bug_in_the_guard_or_in_saving_is_ours(project, broken, source):
+def test_a_bug_in_the_guard_or_in_saving_is_ours(project, broken, source, monkeypatch):
+    monkeypatch.setenv("DPDOCTOR_GUARD", "python")
     module, _, name = broken.rpartition(".")
     project.script(f"import sys\nsys.modules['dpdoctor.{module}'].{name} = None\n{source}")
     code, printed = project.run("profile", "train.py")
     assert code == 4 and "a bug in dpdoctor" in printed and "Traceback" not in printed
 
 
-def test_the_scripts_own_mistakes_and_exit_pass_through_the_guard_and_a_broken_probe(project):
+def test_the_scripts_own_mistakes_and_exit_pass_through_the_guard_and_a_broken_probe(project, monkeypatch):
+    monkeypatch.setenv("DPDOCTOR_GUARD", "python")
     project.script("""
         import os, sys
         class Path:

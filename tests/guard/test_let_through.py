@@ -9,7 +9,7 @@ def url(sandbox):
     return (sandbox.base / "served").as_uri()
 
 
-def test_tempfile_is_real_but_the_rest_of_the_temp_folder_is_not(sandbox):
+def test_temporary_files_serve_other_programs_and_are_not_listed(sandbox):
     (sandbox.temp / "old.pt").write_text("old")
     sandbox.run("""
         import os, subprocess, tempfile
@@ -17,18 +17,16 @@ def test_tempfile_is_real_but_the_rest_of_the_temp_folder_is_not(sandbox):
             open(folder + "/python", "w").close()
             subprocess.run(["cp", folder + "/python", folder + "/native"], check=True)
             assert sorted(os.listdir(folder)) == ["native", "python"]
-        for name in ("old.pt", "fixed.pt"):
-            open(os.path.join(tempfile.gettempdir(), name), "w").write("trial")
+        subprocess.run("echo x > $(mktemp) && grep -q old $TMPDIR/old.pt && rm $TMPDIR/tmp.*", shell=True, check=True)
+        open(os.path.join(tempfile.gettempdir(), "old.pt"), "w").write("trial")
         with tempfile.NamedTemporaryFile("w", delete=False) as file:
             file.write("trial")
         os.replace(file.name, "runs/best.pt")
         assert open("latest.pt").read() == "trial"
         tempfile.TemporaryFile(dir="runs").write(b"x")
     """)
-    (folder,) = sandbox.temporary()
-    assert set(sandbox.temp.iterdir()) == {folder, sandbox.temp / "old.pt"}
     assert (sandbox.temp / "old.pt").read_text() == "old"
-    assert set(sandbox.diverted()) == {"../temp/old.pt", "../temp/fixed.pt", "runs/best.pt"}
+    assert set(sandbox.diverted()) == {"../temp/old.pt", "runs/best.pt"}
 
 
 def test_links_from_a_temp_folder_do_not_expose_real_files(sandbox):
@@ -54,43 +52,43 @@ def test_a_download_makes_new_files_and_replaces_none(sandbox, url):
             assert open(path).read() == "weights"
         open("data/raw/features", "w").close()
         assert sorted(os.listdir("data/raw")) == ["features", "new"]
-        open("data/raw/new", "w").write("edited")
+        urlretrieve("{url}", "data/raw/edited")
+        open("data/raw/edited", "w").write("edited")
+        urlretrieve("{url}")
         """,
         changes_project=True,
     )
     assert {path.name: path.read_text() for path in (sandbox.project / "data/raw").iterdir()} == {"new": "weights"}
     assert (sandbox.project / "runs/best.pt").read_text() == "best"
-    assert sandbox.temporary() == []
+    assert sandbox.writes["downloads"] == [str(sandbox.project / "data/raw/new")]
 
 
-def test_an_unfinished_download_counts_as_temporary(sandbox, url):
+def test_an_unfinished_download_is_not_kept(sandbox, url):
     sandbox.run(
         f"""
         import os, signal
         from urllib.request import urlretrieve
         urlretrieve("{url}", "half", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         """,
-        changes_project=True,
         code=-signal.SIGKILL,
     )
-    assert sandbox.temporary() == [sandbox.project / "half"]
+    assert sandbox.writes["downloads"] == []
 
 
-def test_compiler_caches_are_real_and_other_caches_are_not(sandbox):
+def test_compiler_caches_that_exist_are_real_and_no_other_cache_is(sandbox):
+    (sandbox.home / ".cache/torch_extensions").mkdir(parents=True)
+    (sandbox.home / ".nv").mkdir()
+    (sandbox.home / ".nv/ComputeCache").symlink_to(sandbox.project)
     sandbox.run(
         """
         import os
-        for folder in ("~/.cache/torch_extensions/op", "~/.cache/features", "~/.triton/cache"):
-            os.makedirs(os.path.expanduser(folder))
-            open(os.path.expanduser(folder + "/file"), "w").close()
-        open("runs/best.pt", "w").close()
-        exec("open('../chosen', 'w').close()", {"__name__": "triton.runtime.cache"})
+        for folder in ("~/.cache/torch_extensions/op", "~/.cache/features", "~/.nv/ComputeCache", "$TRITON_CACHE_DIR"):
+            os.makedirs(folder := os.path.expandvars(os.path.expanduser(folder)), exist_ok=True)
+            open(folder + "/file", "w").close()
         """,
         TRITON_CACHE_DIR=str(sandbox.base),
     )
-    made = {str(path.parent.relative_to(sandbox.home)) for path in sandbox.home.rglob("file")}
-    assert made == {".cache/torch_extensions/op", ".triton/cache"}
-    assert (sandbox.base / "chosen").exists()
+    assert list(sandbox.base.rglob("file")) == [sandbox.home / ".cache/torch_extensions/op/file"]
 
 
 def test_trackers_stay_offline(sandbox):
@@ -99,7 +97,7 @@ def test_trackers_stay_offline(sandbox):
         """
         import os, wandb
         assert os.environ["WANDB_MODE"] == wandb.init(mode="online") == "disabled"
-        assert os.environ["MLFLOW_TRACKING_URI"].startswith("file://" + os.environ["SCRATCH"])
+        assert os.environ["MLFLOW_TRACKING_URI"].startswith("file://" + os.environ["DPDOCTOR_RUN"])
         """,
         WANDB_MODE="online",
     )

@@ -1,6 +1,7 @@
 import pytest
 
 
+@pytest.mark.parametrize("sandbox", ["overlay", "landlock"], indirect=True)
 def test_torch_safetensors_and_numpy(sandbox):
     """One script, because importing torch takes most of the time."""
     pytest.importorskip("safetensors")
@@ -56,11 +57,9 @@ def test_torch_safetensors_and_numpy(sandbox):
             torch.hub.download_url_to_file(Path("../served").resolve().as_uri(), path, progress=False)
             assert open(path).read() == "weights"
         """,
-        needs_packages=True,
     )
     assert sandbox.diverted()["runs/best.pt"] == ("write", True)
     assert [path.name for path in (sandbox.base / "hub").iterdir()] == ["weights"]
-    assert sandbox.temporary() == []
 
 
 NATIVE_WRITERS = {
@@ -77,13 +76,22 @@ NATIVE_WRITERS = {
     "pyarrow.parquet": """
         pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), path)
         assert pyarrow.parquet.read_table(path).num_rows == 1 and pyarrow.memory_map(path).read(4) == b"PAR1"
+        import pandas
+        pandas.DataFrame({"a": [1, 2]}).to_parquet(path)
+        assert len(pandas.read_parquet(path)) == 2
+    """,
+    "tokenizers": """
+        tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(path)
+        assert tokenizers.Tokenizer.from_file(path).get_vocab() == {"a": 0}
     """,
 }
 
 
+@pytest.mark.simulator
+@pytest.mark.parametrize("sandbox", ["overlay", "landlock", "python"], indirect=True)
 @pytest.mark.parametrize("module", NATIVE_WRITERS)
 def test_native_writers(sandbox, module):
     pytest.importorskip(module)
     (sandbox.project / "old.png").write_text("old")
     start = f"import os, numpy as np, {module}\nos.mkdir('new')\nfor path in ('old.png', 'new/file.png'):"
-    sandbox.run(start + NATIVE_WRITERS[module], needs_packages=True)
+    sandbox.run(start + NATIVE_WRITERS[module])

@@ -15,12 +15,7 @@ def test_a_killed_run_leaves_nothing(sandbox):
         """,
         code=-signal.SIGKILL,
     )
-    assert sandbox.diverted() == {
-        "log.txt": ("rename", True),
-        "log.old": ("write", False),
-        "runs/best.pt": ("write", True),
-    }
-    assert sandbox.temporary() == list(sandbox.temp.iterdir()) != []
+    assert set(sandbox.diverted()) == {"log.txt", "log.old", "runs/best.pt"}
 
 
 def test_a_second_process_shares_the_view(sandbox):

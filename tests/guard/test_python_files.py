@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-# Imported before the guard, these hold the original functions.
-EARLY = "import bz2, glob, pathlib, shutil, tarfile, tempfile"
+# Python imports the module of a warning filter before the guard starts, so these hold the original functions.
+EARLY = ",".join(f"ignore::{module}.Nothing" for module in "bz2 glob pathlib shutil tarfile tempfile".split())
 
 
 def test_writes_are_read_back_and_listed(sandbox):
@@ -23,15 +23,16 @@ def test_writes_are_read_back_and_listed(sandbox):
         assert Path("old/best.pt").read_text() == "trial"
         assert sorted(os.listdir()) == ["cache", "log.txt", "old"]
     """)
-    assert sandbox.diverted() == {
-        "runs/best.pt": ("write", True),
+    common = {
         "log.txt": ("write", True),
         "cache": ("mkdir", False),
         "cache/features": ("write", False),
         "latest.pt": ("remove", True),
-        "runs": ("rename", True),
-        "old": ("write", False),
     }
+    # An overlay holds the outcome, and the diversion logs each step.
+    outcome = {"runs": ("remove", True), "old": ("mkdir", False), "old/best.pt": ("write", False)}
+    steps = {"runs/best.pt": ("write", True), "runs": ("rename", True), "old": ("write", False)}
+    assert sandbox.diverted() == common | (outcome if sandbox.tier == "overlay" else steps)
 
 
 @pytest.mark.parametrize("before", ["", EARLY])
@@ -60,7 +61,7 @@ def test_the_standard_library_goes_through_the_guard(sandbox, before):
         Path("log.txt").unlink()
         assert not Path("runs").exists() and not Path("log.txt").exists()
         """,
-        BEFORE_GUARD=before,
+        PYTHONWARNINGS=before,
     )
 
 
@@ -72,7 +73,7 @@ def test_modes_and_times_change_only_for_the_script(sandbox):
         os.chmod("runs", 0o700)
         assert (os.stat("log.txt").st_mode & 0o777, os.path.getmtime("log.txt")) == (0o600, 2)
     """)
-    assert sandbox.diverted() == {"log.txt": ("change", True), "runs": ("change", True)}
+    assert sandbox.diverted()["log.txt"][1] and set(sandbox.diverted()) <= {"log.txt", "runs"}
 
 
 def test_working_in_a_new_folder_and_a_renamed_one(sandbox):
@@ -107,14 +108,18 @@ def test_importing_a_module_that_the_script_wrote(sandbox):
     """)
 
 
-def test_bytecode_is_cached_but_never_replaced(sandbox):
-    (sandbox.base / "helper.py").write_text("value = 1")
-    sandbox.run("import helper", PYTHONDONTWRITEBYTECODE="")
-    (cached,) = (sandbox.base / "__pycache__").iterdir()
+def test_only_new_bytecode_of_installed_packages_is_kept(sandbox):
+    packages = sandbox.base / "site-packages"
+    packages.mkdir()
+    (packages / "library.py").write_text("value = 1")
+    (sandbox.project / "helper.py").write_text("value = 1")
+    source = f"import sys; sys.path += ['.', '{packages}']; import helper, library; print(library.value)"
+    sandbox.run(source, PYTHONDONTWRITEBYTECODE="")
+    (cached,) = (packages / "__pycache__").iterdir()
     first = cached.read_bytes()
-    (sandbox.base / "helper.py").write_text("value = 22")
-    sandbox.run("import helper; assert helper.value == 22", PYTHONDONTWRITEBYTECODE="")
-    assert cached.read_bytes() == first
+    (packages / "library.py").write_text("value = 22")
+    assert sandbox.run(source, PYTHONDONTWRITEBYTECODE="") == "22\n"
+    assert cached.read_bytes() == first and sandbox.diverted() == {}
 
 
 def test_patched_functions_pass_for_built_ins(sandbox):
@@ -123,15 +128,16 @@ def test_patched_functions_pass_for_built_ins(sandbox):
         class Holder:
             opener, stat = open, os.stat
         assert Holder().opener("log.txt").read() and Holder().stat("log.txt").st_size == 4
-        for function in (open, os.stat, os.remove, os.getcwd, io.FileIO):
+        for function in (open, os.stat, os.remove, os.rename, os.getcwd, io.FileIO):
             assert pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function
         assert open is io.open
     """)
 
 
-def test_devices_pipes_and_exempt_folders_pass(sandbox):
+def test_devices_and_pipes_pass(sandbox):
     os.mkfifo(sandbox.base / "pipe")
-    printed = sandbox.run("""
+    printed = sandbox.run(
+        """
         import os, threading
         open(os.devnull, "w").write("x")
         with open("/dev/stdout", "w") as out:
@@ -139,10 +145,10 @@ def test_devices_pipes_and_exempt_folders_pass(sandbox):
         writer = threading.Thread(target=lambda: open("../pipe", "w").write("piped"))
         writer.start()
         assert open("../pipe").read() == "piped"
-        open(os.environ["EXEMPT"] + "/record", "w").write("real")
-    """)
+    """,
+        "../pipe",
+    )
     assert printed == "hello"
-    assert (sandbox.exempt / "record").read_text() == "real"
     assert sandbox.diverted() == {}
 
 

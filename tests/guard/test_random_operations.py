@@ -1,7 +1,6 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 SCRIPT = Path(__file__).parent / "scripts/random_operations.py"
@@ -23,7 +22,7 @@ def test_operations_behave_as_on_a_real_copy_and_change_nothing(sandbox):
         plant(sandbox.project / str(seed))
         plant(sandbox.base / "copy" / str(seed))
     expected = subprocess.run(
-        [os.environ.get("GUARD_TEST_PYTHON", sys.executable), SCRIPT],
+        [sandbox.python, SCRIPT],
         cwd=sandbox.base / "copy",
         env={**os.environ, "TMPDIR": str(sandbox.temp)},
         capture_output=True,

@@ -1,8 +1,8 @@
-from dpdoctor.record.writes import LOG_NAME, DivertedWrite, log_entry, read_diverted, read_temporary
+from dpdoctor.record.writes import LOG_NAME, DivertedWrite, Log, log_entry, read_log
 
 
 def test_a_missing_folder_has_no_writes(tmp_path):
-    assert read_diverted(str(tmp_path / "gone")) == read_temporary(str(tmp_path / "gone")) == []
+    assert read_log(str(tmp_path / "gone")) == Log()
 
 
 def test_one_entry_a_path_and_torn_entries_are_skipped(tmp_path):
@@ -15,4 +15,4 @@ def test_one_entry_a_path_and_torn_entries_are_skipped(tmp_path):
         torn,
     ]
     (tmp_path / LOG_NAME).write_bytes(b"".join(entries))
-    assert read_diverted(str(tmp_path)) == [DivertedWrite("/a", "write", True)]
+    assert read_log(str(tmp_path)).diverted == [DivertedWrite("/a", "write", True)]

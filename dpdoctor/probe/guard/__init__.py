@@ -1,28 +1,42 @@
-"""The write guard: a copy-on-write view of the file system, shared by the processes of one run.
-
-`table` holds the shared state, `view` and `listing` read through it, `changes` writes through it, and
-`policy` says what may touch the real disk. The other modules put these in the script's way.
-"""
+"""The part of the write guard that runs inside the script. `launch/sandbox` has the part that the kernel enforces."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
 
-from dpdoctor.probe.guard import downloads, importing, native, policy, stdlib, temporary, trackers
-from dpdoctor.probe.guard.table import table
+from dpdoctor.probe.guard import downloads, log, temporary, trackers
+from dpdoctor.record import writes
 
 
-def install(scratch: str, exempt: Sequence[str]) -> None:
-    """Divert this process's writes to `scratch`, but for those inside the `exempt` folders."""
-    if table.scratch:
+def install(tier: writes.GuardTier, scratch: str, exempt: Sequence[str], read_only_file: str) -> None:
+    """Guard this process's writes, but for those inside the `exempt` folders.
+
+    Where the kernel enforces the guard, `read_only_file` cannot be opened for writing.
+    """
+    if log.scratch:
         return
-    scratch = os.path.realpath(scratch)
-    table.attach(scratch)
-    policy.configure([scratch, *exempt])
-    stdlib.install()
-    importing.install()
-    temporary.install()
+    log.scratch = scratch = os.path.realpath(scratch)
+    if tier != "python" and _can_write(read_only_file):
+        # A job scheduler or a container engine has started this process, and passed our variables on.
+        log.add(writes.UNCONFINED)
+        tier = "python"
+    if tier == "overlay":
+        from dpdoctor.probe.guard import renames
+
+        renames.install()
+        temporary.install(lambda path: path)
+    else:
+        from dpdoctor.probe.guard import diversion
+
+        diversion.install(scratch, exempt, is_enforced=tier == "landlock")
     downloads.install()
-    native.install()
     trackers.install(scratch)
+
+
+def _can_write(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_WRONLY))
+    except OSError:
+        return False
+    return True

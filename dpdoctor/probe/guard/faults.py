@@ -16,7 +16,7 @@ handlers: list[Callable[[str], object]] = []
 
 _GUARD = __name__.rpartition(".")[0]
 # These hand the script's other arguments, unchecked, to the real functions.
-_PASSES_ARGUMENTS = (f"{_GUARD}.stdlib.", f"{_GUARD}.view.descriptor_path")
+_PASSES_ARGUMENTS = (f"{_GUARD}.diversion.stdlib.", f"{_GUARD}.diversion.view.descriptor_path")
 _BAD_ARGUMENT = (TypeError, ValueError, OverflowError, NotImplementedError)
 
 
@@ -24,7 +24,7 @@ def check(error: BaseException | None, paths: Iterable[object] = ()) -> None:
     """`error` is on its way from the guard to the script, which gave these `paths`."""
     if isinstance(error, Exception) and _is_bug(error, paths):
         for handler in handlers:
-            handler(f"The write guard failed, which is a bug in dpdoctor: {error!r}. Your files are as they were.")
+            handler(f"The write guard failed, which is a bug in dpdoctor: {error!r}.")
 
 
 @contextlib.contextmanager

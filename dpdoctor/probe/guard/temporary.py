@@ -1,45 +1,28 @@
-"""Lets tempfile make real files: in the system's temp folder, or else in the mirror."""
+"""Keeps what tempfile makes out of the report."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from dpdoctor.probe.guard import faults, policy, view
-from dpdoctor.probe.guard.table import TEMPORARY, table
-from dpdoctor.probe.guard.wrapping import Function, naming, wrap_on_import
+from dpdoctor.probe.guard import log
+from dpdoctor.probe.guard.wrapping import Function, wrap_on_import
 from dpdoctor.record import writes
 
 
-def install() -> None:
-    for name in ("_get_default_tempdir", "_mkstemp_inner", "mkdtemp"):
-        wrap_on_import("tempfile", name, _making)
-    wrap_on_import("tempfile", "mktemp", _reserving)
+def install(real_path: Callable[[Any], Any]) -> None:
+    """`real_path` gives the path at which native code and subprocesses find a file of the script's."""
+    for name in ("_mkstemp_inner", "mkdtemp"):
+        wrap_on_import("tempfile", name, partial(_making, real_path))
 
 
-def _making(function: Function) -> Function:
+def _making(real_path: Callable[[Any], Any], function: Function) -> Function:
     def make(*args: Any, **kwargs: Any) -> Any:
-        token = policy.in_tempfile.set(True)
-        try:
-            made = function(*args, **kwargs)
-        finally:
-            policy.in_tempfile.reset(token)
-        # The script gets the path on the real disk, which native code and subprocesses can use too.
-        with faults.checked():
-            return (made[0], view.for_reading(made[1])) if isinstance(made, tuple) else view.for_reading(made)
+        made = function(*args, **kwargs)
+        path = made[1] if isinstance(made, tuple) else made
+        log.add(writes.UNLISTED, os.path.realpath(os.fsdecode(path)))
+        return (made[0], real_path(path)) if isinstance(made, tuple) else real_path(path)
 
     return make
-
-
-def _reserving(function: Function) -> Function:
-    def reserve(*args: Any, **kwargs: Any) -> Any:
-        name = function(*args, **kwargs)
-        if os.path.isdir(os.path.dirname(name)):
-            with naming(name):
-                place = view.locate(name)
-                if policy.is_in_temp_folder(place):
-                    table.log(writes.TEMPORARY, place.path)
-                    table.commit((place.path, TEMPORARY))
-        return name
-
-    return reserve

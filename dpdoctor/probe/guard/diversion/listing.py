@@ -7,9 +7,9 @@ import stat
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from dpdoctor.probe.guard import real, view
-from dpdoctor.probe.guard.table import table
-from dpdoctor.probe.guard.view import Place
+from dpdoctor.probe.guard.diversion import real, view
+from dpdoctor.probe.guard.diversion.table import table
+from dpdoctor.probe.guard.diversion.view import Place
 from dpdoctor.probe.guard.wrapping import naming
 
 

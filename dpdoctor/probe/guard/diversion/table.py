@@ -17,13 +17,12 @@ from contextlib import contextmanager
 from threading import RLock
 from typing import Any
 
-from dpdoctor.probe.guard import faults, real
+from dpdoctor.probe.guard import faults
+from dpdoctor.probe.guard.diversion import real
 from dpdoctor.record import writes
 
 IN_MIRROR = "mirror"
 DROP = "drop"
-TEMPORARY = "temporary"
-DOWNLOADED = "downloaded"
 
 # A path, and either one of the words above or the real path that stands in for it.
 Update = tuple[str, str]
@@ -39,8 +38,6 @@ class Table:
         self.mirror = ""
         self.entries: dict[str, dict[str, str]] = {}  # folder -> name -> IN_MIRROR or a real path
         self.moved: dict[str, str] = {}  # real path -> where the script sees it
-        self.temporary: set[str] = set()
-        self.downloaded: set[str] = set()
         self.folders: dict[str, Any] = {}  # the view's cache, replaced at every update
         self.version = 0
         self._lock = RLock()
@@ -48,7 +45,7 @@ class Table:
 
     def attach(self, scratch: str) -> None:
         self.scratch = scratch
-        self.mirror = f"{scratch}/mirror"
+        self.mirror = f"{scratch}/{writes.MIRROR_NAME}"
         self._journal = f"{scratch}/journal"
         real.make_parents(self._journal)
         os.close(real.open(self._journal, os.O_RDWR | os.O_CREAT, 0o600))
@@ -94,15 +91,6 @@ class Table:
             self._length[0] += len(record)
             self._catch_up()
 
-    @faults.checked()
-    def log(self, action: str, path: str, existed: bool = False) -> None:
-        """Add to what the launcher reads after the run."""
-        log = real.open(f"{self.scratch}/{writes.LOG_NAME}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            os.write(log, writes.log_entry(action, path, existed))
-        finally:
-            os.close(log)
-
     def below(self, folder: str) -> list[Update]:
         """Every entry inside a folder, at any depth."""
         return [
@@ -123,12 +111,6 @@ class Table:
             self.version = end
 
     def _apply(self, path: str, value: str) -> None:
-        if value == TEMPORARY:
-            self.temporary.add(path)
-            return
-        if value == DOWNLOADED:
-            self.downloaded.add(path)
-            return
         folder, name = os.path.split(path)
         names = self.entries.setdefault(folder, {})
         if self.moved.get(names.get(name, "")) == path:

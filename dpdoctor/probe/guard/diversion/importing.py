@@ -9,11 +9,10 @@ from importlib.machinery import SourceFileLoader
 from types import SimpleNamespace
 from typing import Any
 
-from dpdoctor.probe.guard import listing, real, view
-from dpdoctor.probe.guard.table import table
+from dpdoctor.probe.guard.diversion import listing, real, view
+from dpdoctor.probe.guard.diversion.table import table
 from dpdoctor.probe.guard.wrapping import naming
-
-_set_data = SourceFileLoader.set_data
+from dpdoctor.record.writes import is_installed
 
 
 def install() -> None:
@@ -36,7 +35,10 @@ def _stat(path: str) -> Any:
 
 
 def _cache_bytecode(loader: SourceFileLoader, path: str, data: bytes, **kwargs: Any) -> None:
-    """Write bytecode only for a real source file, and never over bytecode that exists."""
-    with suppress(OSError), naming(path):
-        if view.locate(loader.path).untouched and not real.kind(path) and os.path.isfile(loader.path):
-            _set_data(loader, path, data, **kwargs)
+    """Divert the bytecode of installed packages, which the launcher keeps, and write no other."""
+    if is_installed(path) and not os.path.exists(path):
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(part := f"{path}.{os.getpid()}", "wb") as file:
+                file.write(data)
+            os.replace(part, path)

@@ -10,8 +10,8 @@ import sys
 from abc import ABCMeta
 from typing import Any
 
-from dpdoctor.probe.guard import changes, listing, real, view
-from dpdoctor.probe.guard.table import table
+from dpdoctor.probe.guard.diversion import changes, listing, real, view
+from dpdoctor.probe.guard.diversion.table import table
 from dpdoctor.probe.guard.wrapping import Builtin, Function, naming
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -67,7 +67,7 @@ def _rebind(stand_ins: dict[int, Any]) -> None:
     holders: list[Any] = [
         module
         for name, module in list(sys.modules.items())
-        if name != "posix" and not name.startswith(__name__.rpartition(".")[0])
+        if name != "posix" and not name.startswith("dpdoctor.probe.guard")
     ]
     holders.append(getattr(sys.modules.get("pathlib"), "_NormalAccessor", None))  # Python 3.10
     holders.append(getattr(sys.modules.get("glob"), "_StringGlobber", None))  # Python 3.13

@@ -9,8 +9,9 @@ import stat
 import sys
 from typing import Any, NamedTuple
 
-from dpdoctor.probe.guard import faults, real
-from dpdoctor.probe.guard.table import IN_MIRROR, table
+from dpdoctor.probe.guard import faults
+from dpdoctor.probe.guard.diversion import real
+from dpdoctor.probe.guard.diversion.table import IN_MIRROR, table
 
 # Marks a real path that we gave to native code, in case that code hands it back to Python.
 ALREADY_REAL = "/././"

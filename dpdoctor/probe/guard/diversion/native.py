@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dpdoctor.probe.guard import changes, real, view
-from dpdoctor.probe.guard.table import table
+from dpdoctor.probe.guard.diversion import changes, real, view
+from dpdoctor.probe.guard.diversion.table import table
 from dpdoctor.probe.guard.wrapping import Function, naming, wrap_on_import
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -84,6 +84,9 @@ _FUNCTIONS: list[tuple[str, str, int, str, Redirect]] = [
     ("h5py", "File.__init__", 1, "name", _by_mode(2)),
     ("cv2", "imwrite", 0, "filename", _write),
     ("cv2", "imread", 0, "filename", _read),
+    ("tokenizers", "Tokenizer.save", 1, "path", _write),
+    ("tokenizers", "Tokenizer.from_file", 0, "path", _read),
+    ("pyarrow", "OSFile", 0, "path", _by_mode(1)),
     ("pyarrow", "memory_map", 0, "path", _by_mode(1)),
     ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where", _write),
     ("pyarrow.parquet", "ParquetFile.__init__", 1, "source", _read),

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dpdoctor.probe.guard import listing, policy, real, view
-from dpdoctor.probe.guard.table import DOWNLOADED, DROP, IN_MIRROR, TEMPORARY, Update, table
-from dpdoctor.probe.guard.view import Place
-from dpdoctor.record import writes
+from dpdoctor.probe.guard import log
+from dpdoctor.probe.guard.diversion import listing, policy, real, view
+from dpdoctor.probe.guard.diversion.table import DROP, IN_MIRROR, Update, table
+from dpdoctor.probe.guard.diversion.view import Place
+from dpdoctor.record.writes import SHARED_MEMORY
 
 
 def open_for_writing(path: Any, flags: int, mode: int, dir_fd: int | None) -> int:
@@ -90,8 +91,7 @@ def remove(path: Any, dir_fd: int | None, folder: bool) -> None:
         if folder and listing.names(place):
             raise real.error(errno.ENOTEMPTY)
         _check_parent(place)
-        # A server removes its old socket to bind a new one, and binding is real.
-        if not place.in_mirror and (_is_ours(place) or kind == stat.S_IFSOCK):
+        if policy.is_open(place):
             (real.rmdir if folder else real.unlink)(place.actual)
             if place.untouched and not folder:
                 return
@@ -118,14 +118,12 @@ def rename(source: Any, source_fd: int | None, path: Any, dir_fd: int | None) ->
             _report(old, "rename")
         updates = [(entry, DROP) for entry, _ in table.below(new.path)] if folder else []
 
-        target = _real_target(new) if movable or policy.is_open(new) else None
-        if target is not None:
-            updates += _claim(new, folder=False)
+        if policy.is_open(new):
             if movable:
-                real.move(old.actual, target)
+                real.move(old.actual, new.path)
             else:
-                real.purge(target)
-                _copy_as_seen(old, target)
+                real.purge(new.path)
+                _copy_as_seen(old, new.path)
         else:
             _report(new, "write")
             real.make_parents(new.mirrored)
@@ -163,71 +161,20 @@ def _creating(place: Place, action: str) -> Iterator[str]:
     if real.kind(place.actual):
         raise real.error(errno.EEXIST)
     _check_parent(place)
-    target = _real_target(place)
-    if target is not None:
-        yield target
-        if updates := _claim(place, folder=action == "mkdir"):
-            table.commit(*updates)
+    # A folder in /dev/shm is no shared memory, and would outlive the run.
+    if policy.is_open(place) and not (action == "mkdir" and os.path.dirname(place.path) == SHARED_MEMORY):
+        yield place.path
         return
     real.make_parents(place.mirrored)
     yield place.mirrored
-    if policy.in_tempfile.get():
-        table.log(writes.UNLISTED, place.path)
     _report(place, action)
     if not place.in_mirror:
         table.commit((place.path, IN_MIRROR))
 
 
-def _real_target(place: Place) -> str | None:
-    """The real path at which something new may be put, or None if it goes to the mirror."""
-    if policy.is_open(place):
-        return place.path
-    if policy.in_tempfile.get():
-        return place.path if policy.is_in_temp_folder(place) else None
-    if policy.is_own_download(place):
-        return place.path
-    if policy.download.get() is None and not policy.is_compiler_cache(place.path):
-        return None
-    if real.kind(place.path) or real.kind(place.actual):
-        return None
-    # The script may have made the folders on the way, and then they exist only in the mirror.
-    existing = os.path.dirname(place.path)
-    while not real.kind(existing):
-        existing = os.path.dirname(existing)
-    if real.kind(existing) != stat.S_IFDIR or not real.access(existing, os.W_OK):
-        return None
-    real.make_parents(place.path)
-    return place.path
-
-
-def _claim(place: Place, folder: bool) -> list[Update]:
-    """Note that the run has put something at the place's real path."""
-    if policy.is_open(place):
-        return []
-    updates = [] if place.actual == place.path else [(place.path, place.path)]
-    if policy.in_tempfile.get():
-        table.log(writes.TEMPORARY, place.path)
-        return [(place.path, TEMPORARY)]
-    if policy.download.get() is not None:
-        updates.append((place.path, DOWNLOADED))
-        # Other programs may put files in a folder meanwhile, so a folder is never cleared away.
-        if not folder:
-            _mark_unfinished(place)
-    return updates
-
-
-def _mark_unfinished(place: Place) -> None:
-    unfinished = policy.download.get()
-    if unfinished is not None and place.path not in unfinished:
-        unfinished.add(place.path)
-        table.log(writes.TEMPORARY, place.path)
-
-
 def _editable(place: Place, action: str, contents: bool) -> str:
     """The path of a file that the run may change, copied to the mirror if it is a real one."""
     if _is_ours(place):
-        if action == "write" and policy.is_own_download(place):
-            _mark_unfinished(place)
         return place.actual
     if action == "write":
         real.check_writable(place.actual)
@@ -257,7 +204,7 @@ def _copy_as_seen(place: Place, target: str) -> None:
 
 
 def _is_ours(place: Place) -> bool:
-    return place.in_mirror or policy.is_open(place) or policy.is_own_download(place)
+    return place.in_mirror or policy.is_open(place)
 
 
 def _existing_kind(place: Place, spelling: Any) -> int:
@@ -282,5 +229,4 @@ def _ends_in_slash(path: Any) -> bool:
 
 
 def _report(place: Place, action: str) -> None:
-    existed = bool(real.kind(place.path)) and not (place.path in table.downloaded or place.path in table.temporary)
-    table.log(action, place.path, existed)
+    log.add(action, place.path, bool(real.kind(place.path)))
