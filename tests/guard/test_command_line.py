@@ -99,7 +99,9 @@ def test_a_trainer_that_evaluates_and_saves_runs_to_its_end(sandbox, backend):
         (sandbox.project / "runs" / folder).mkdir()
         (sandbox.project / "runs" / folder / "tokenizer.json").write_text("earlier")
     os.utime(sandbox.project / "runs/checkpoint-1", (0, 0))
-    sandbox.before = [SPLITGPU, "2"] if backend == "cuda" else []
+    if backend == "cuda":
+        # nvcc cannot build in a folder with a comma in its name.
+        sandbox.before = ["env", "-u", "TMPDIR", SPLITGPU, "2", "env", f"TMPDIR={sandbox.temp}"]
     options = SIMULATED if backend == "simulated" else ("--backend", "cuda")
     code, said = sandbox.dpdoctor("profile", *options, "--steps", "all", "trainer.py")
     assert code == 0 and "ended: 6 [3, 5] False" in said and AS_THEY_WERE in said, said
