@@ -30,6 +30,7 @@ benchmark: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -c "from dpdoctor.reports.rule_docs import manual_page; print(manual_page(), end='')" > docs/rules.md
+	$(BIN)/python -c "from dpdoctor.record.decoding import json_schema; print(json_schema(), end='')" > docs/run.schema.json
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

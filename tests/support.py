@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 from dpdoctor.launch.target import parse_target
-from dpdoctor.record.codec import decode
+from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Run
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import profile

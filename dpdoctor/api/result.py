@@ -12,7 +12,7 @@ from rich.console import Console
 from dpdoctor.analysis.endings import ended_well, obstacle_of
 from dpdoctor.analysis.problems import problem_of
 from dpdoctor.errors import BadInput, DpdoctorError
-from dpdoctor.record.files import write_whole
+from dpdoctor.record.encoding import write_whole
 from dpdoctor.record.run import Run
 from dpdoctor.reports import formats, html, terminal, wording
 

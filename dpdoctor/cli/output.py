@@ -16,7 +16,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from dpdoctor.errors import BadInput, DpdoctorError
-from dpdoctor.record.files import write_whole
+from dpdoctor.record.encoding import write_whole
 from dpdoctor.record.results import Comparison, Fit, Repair
 from dpdoctor.record.run import Run
 from dpdoctor.reports import comparison, fit, formats, repair, terminal

@@ -22,7 +22,10 @@ from dpdoctor.launch.sandbox.enter import CANNOT_START
 from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.watch import Watch
+from dpdoctor.record.decoding import decode
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings
+from dpdoctor.record.proof import Answers
+from dpdoctor.record.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,12 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcom
             ending=ending,
             root_pid=root.pid,
             exit_status=root.wait(),
-            traces=exchange.traces(),
+            traces=decode(list[Trace], exchange.read_all("trace")),
             writes=changes.collect(job.settings.guard, [*map(exchange.scratch, range(job.settings.copies))]),
             usage=sampler.usage if sampler else {},
             generated_path=generated_path,
             last_words=last_words.line(),
-            answers=exchange.answers(),
+            answers=decode(list[Answers], exchange.read_all("answers")),
         )
         if (fault := exchange.fault()) and ending != "interrupted":
             if fault.startswith(CANNOT_START):

@@ -14,6 +14,7 @@ from typing import Literal
 from dpdoctor.launch.family import Family
 from dpdoctor.launch.interrupts import interrupts
 from dpdoctor.launch.nvml import Sampler
+from dpdoctor.record.decoding import decode
 from dpdoctor.record.exchange import Exchange, Status
 
 Ending = Literal["exited", "stopped", "interrupted", "timed-out"]
@@ -47,7 +48,7 @@ class Watch:
             if interrupts.count:
                 self._interrupt()
                 return "interrupted"
-            statuses = self.exchange.statuses()
+            statuses = self._statuses()
             has_lost_a_rank = self._has_lost_a_rank(statuses)
             if has_exited or self.exchange.fault() or (has_lost_a_rank and self._waits_in_vain(statuses)):
                 return "exited"
@@ -75,7 +76,7 @@ class Watch:
         gone = {rank.pid for rank in ranks if rank.state == "running" and not self.family.is_alive(rank.pid)}
         if gone:
             # Read again: it may have said its last word, and exited, since.
-            ranks = [status for status in self.exchange.statuses() if status.is_rank]
+            ranks = [status for status in self._statuses() if status.is_rank]
         lost = [rank for rank in ranks if rank.has_failed or (rank.pid in gone and rank.state == "running")]
         if lost and self._first_loss is None:
             self._first_loss = time.monotonic()
@@ -86,6 +87,9 @@ class Watch:
     def _waits_in_vain(self, statuses: list[Status]) -> bool:
         is_late = self._first_loss is not None and time.monotonic() - self._first_loss > _NOTICE_SECONDS
         return is_late and any(status.state == "stopped" or self._is_training(status) for status in statuses)
+
+    def _statuses(self) -> list[Status]:
+        return decode(list[Status], self.exchange.read_all("status"))
 
     def _is_running(self, status: Status) -> bool:
         return status.state == "running" and self.family.is_alive(status.pid)
@@ -100,14 +104,14 @@ class Watch:
         if not interrupts.from_terminal:
             # So may a signal to our process group have.
             self._exits_within(0.3)
-            self.family.interrupt(status.pid for status in self.exchange.statuses() if self._is_running(status))
+            self.family.interrupt(status.pid for status in self._statuses() if self._is_running(status))
         deadline = time.monotonic() + _UNWINDING_SECONDS
         while time.monotonic() < deadline and interrupts.count == seen and not self._has_unwound():
             time.sleep(_POLL_SECONDS)
 
     def _has_unwound(self) -> bool:
         """A shell or a launcher may exit before the processes that it started have saved."""
-        return self.process.poll() is not None and not any(map(self._is_running, self.exchange.statuses()))
+        return self.process.poll() is not None and not any(map(self._is_running, self._statuses()))
 
     def _exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -90,7 +90,7 @@ class Ledger:
         trace.spans = [span for window in self._windows for span in window.spans]
         trace.calls = [call for window in self._windows for call in window.calls]
         blocks = [block for window in self._windows for block in window.released]
-        trace.blocks = sorted([*blocks, *self._alive.values()], key=lambda block: block.born)
+        trace.blocks[:] = sorted([*blocks, *self._alive.values()], key=lambda block: block.born)
         for gpu in trace.gpus:
             if gpu.index in self._peak_place:
                 gpu.peak_tick = self._peak_place[gpu.index][0]

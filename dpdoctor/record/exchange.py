@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickle
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Any, Literal
 
 from dpdoctor.errors import DpdoctorError
-from dpdoctor.record import codec
-from dpdoctor.record.files import to_json, write_whole
+from dpdoctor.record.encoding import to_json, write_whole
 from dpdoctor.record.proof import Answers, Experiment
 from dpdoctor.record.run import Backend
 from dpdoctor.record.trace import Trace
 from dpdoctor.record.writes import GuardTier
-
-T = TypeVar("T")
 
 # Names the folder, and marks every process that belongs to the run.
 FOLDER_VARIABLE = "DPDOCTOR_RUN"
@@ -100,6 +98,7 @@ class Exchange:
         self.rendezvous = os.path.join(self.probe_files, "rendezvous")
         # Where the kernel enforces the write guard, no process of the run can write to this file.
         self.read_only_file = os.path.join(folder, "read-only")
+        self._settings = os.path.join(self.probe_files, "settings.pickle")
         self._fault = os.path.join(self.probe_files, "fault")
 
     def scratch(self, rank: int = 0) -> str:
@@ -114,13 +113,17 @@ class Exchange:
         os.mkdir(self.probe_files)
         for rank in range(settings.copies):
             os.mkdir(self.scratch(rank))
-        self._write("settings.json", settings)
+        # Pickled, so that the script's process needs no decoder. Its Python may be older than ours.
+        with open(self._settings, "wb") as file:
+            pickle.dump(settings, file, protocol=5)
         write_whole(self.read_only_file, "")
         # Its space is taken now, so that it can tell of a full disk.
         write_whole(self._fault, " " * _LONGEST_FAULT)
 
     def settings(self) -> Settings:
-        return self._read(Settings, "settings.json")
+        with self._still_there(), open(self._settings, "rb") as file:
+            settings: Settings = pickle.load(file)
+        return settings
 
     def write_status(self, status: Status) -> None:
         self._write(f"{status.pid}.status", status)
@@ -147,25 +150,18 @@ class Exchange:
         with self._still_there(), open(self._fault, encoding="utf-8", errors="replace") as file:
             return file.read().strip()
 
-    def answers(self) -> list[Answers]:
-        return [self._read(Answers, name) for name in self._names(".answers")]
-
-    def statuses(self) -> list[Status]:
-        return [self._read(Status, name) for name in self._names(".status")]
-
-    def traces(self) -> list[Trace]:
-        return [self._read(Trace, name) for name in self._names(".trace")]
-
-    def _names(self, ending: str) -> list[str]:
+    def read_all(self, kind: Literal["status", "trace", "answers"]) -> list[Any]:
+        """Return the JSON value of each process's file of this kind, for the launcher to decode."""
         with self._still_there():
-            return sorted(name for name in os.listdir(self.probe_files) if name.endswith(ending))
+            names = sorted(name for name in os.listdir(self.probe_files) if name.endswith(f".{kind}"))
+            return [self._read(name) for name in names]
 
     def _write(self, name: str, record: object) -> None:
         write_whole(os.path.join(self.probe_files, name), to_json(record))
 
-    def _read(self, kind: type[T], name: str) -> T:
-        with self._still_there(), open(os.path.join(self.probe_files, name), encoding="utf-8") as file:
-            return codec.decode(kind, json.load(file))
+    def _read(self, name: str) -> Any:
+        with open(os.path.join(self.probe_files, name), encoding="utf-8") as file:
+            return json.load(file)
 
     @contextlib.contextmanager
     def _still_there(self) -> Iterator[None]:

@@ -1,44 +1,23 @@
-"""Reads and writes run files."""
+"""Opens a run file as the result that it holds, or says what is wrong with it."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
-from typing import Any
 
 from dpdoctor.errors import BadInput
-from dpdoctor.record import codec
-from dpdoctor.record.results import Comparison, Fit, Repair, Saved
-from dpdoctor.record.run import Run
+from dpdoctor.record.consistency import check_consistency
+from dpdoctor.record.decoding import decode
+from dpdoctor.record.limits import MOST_EVENTS
+from dpdoctor.record.results import STRATEGIES, Comparison, Fit, Repair, Saved, runs_in
+from dpdoctor.record.run import FORMAT, Run
+from dpdoctor.record.unpacking import MAKE_ONE, read_json
 
-
-def to_json(record: Any) -> str:
-    return json.dumps(codec.encode(record), separators=(",", ":"), allow_nan=False) + "\n"
-
-
-def write_whole(path: str | os.PathLike[str], text: str) -> None:
-    """Replace `path` in one move, so that a reader or a crash never meets half a file."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "w", encoding="utf-8") as pipe_or_device:
-            pipe_or_device.write(text)
-        return
-    target = os.path.realpath(path)
-    draft = f"{target}.{os.getpid()}.part"
-    try:
-        with open(draft, "w", encoding="utf-8") as file:
-            file.write(text)
-        if os.path.exists(target):
-            os.chmod(draft, os.stat(target).st_mode)
-        os.replace(draft, target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.remove(draft)
-        raise
+# Each kind of result, by a key that only it has.
+_KINDS: dict[str, type[Saved]] = {"runs": Comparison, "patch": Repair, "run": Fit, "backend": Run}
 
 
 def is_run_file_name(word: str) -> bool:
-    """For commands that take either a saved run or a script."""
+    """Tell a saved run from a script, for commands that take either."""
     return word.lower().endswith((".json", ".json.gz"))
 
 
@@ -50,7 +29,22 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 
 def load(path: str | os.PathLike[str]) -> Saved:
-    # Imported late: the script's process uses this module too, and only writes.
-    from dpdoctor.record.reading import read_saved
-
-    return read_saved(os.fspath(path))
+    data = read_json(os.fspath(path))
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is int and version > FORMAT:
+        raise BadInput(f"{path} has format {version}, and this dpdoctor reads up to {FORMAT}.", "Upgrade dpdoctor.")
+    if type(version) is not int or version < 1 or not _KINDS.keys() & data.keys():
+        raise BadInput(f"{path} is JSON, but not a run file.", MAKE_ONE)
+    try:
+        saved = decode(next(kind for key, kind in _KINDS.items() if key in data), data)
+        check_consistency(saved)
+    except ValueError as error:
+        raise BadInput(f"{path} is damaged: {error}.", MAKE_ONE) from None
+    events = sum(len(trace.spans) + len(trace.blocks) for run in runs_in(saved).values() for trace in run.processes)
+    if events > MOST_EVENTS:
+        raise BadInput(f"{path} has {events:,} blocks and spans, and the limit is {MOST_EVENTS:,}.")
+    if isinstance(saved, Comparison):
+        # A pretty-printer may have sorted the keys.
+        saved.runs = {name: saved.runs[name] for name in STRATEGIES if name in saved.runs}
+        saved.arms = {name: saved.arms[name] for name in STRATEGIES if name in saved.arms}
+    return saved

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from dpdoctor.errors import ExitCode, gravest
+from dpdoctor.record.constraints import within
 from dpdoctor.record.run import Run
 from dpdoctor.units import format_size
 
@@ -29,7 +30,7 @@ class Arm:
 @dataclass
 class Comparison:
     format: int
-    runs: dict[str, Run]
+    runs: Annotated[dict[str, Run], within(min_length=1)]
     arms: dict[str, Arm] = field(default_factory=dict)
     # DDP's highest peak with each further option, from a replay of its timeline.
     ddp_options: dict[str, int] = field(default_factory=dict)
@@ -106,6 +107,15 @@ class Repair:
 
 # All that a run file can hold.
 Saved = Run | Comparison | Fit | Repair
+
+
+def runs_in(saved: Saved) -> dict[str, Run]:
+    """Return the runs of a result, by their JSON paths."""
+    if isinstance(saved, Comparison):
+        return {f"$.runs.{name}": run for name, run in saved.runs.items()}
+    if isinstance(saved, Repair):
+        return {"$.before": saved.before, "$.after": saved.after}
+    return {"$.run": saved.run} if isinstance(saved, Fit) else {"$": saved}
 
 
 @dataclass(frozen=True)

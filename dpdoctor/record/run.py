@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from dpdoctor.record.basics import Shape, Site
+from dpdoctor.record.constraints import duration, within
+from dpdoctor.record.limits import MOST_GPUS_IN_A_RUN
 from dpdoctor.record.trace import ScriptError, Trace
 from dpdoctor.record.writes import DivertedWrite, GuardTier
 
@@ -77,7 +79,7 @@ class Holding:
     """Blocks of one kind, from one line, that are alive at a GPU's peak."""
 
     category: str
-    bytes: int
+    bytes: Annotated[int, within(ge=0)]
     file: str | None = None
     line: int | None = None
     blocks: int = 0
@@ -92,7 +94,7 @@ class Device:
     name: str
     total_bytes: int
     peak_allocated_bytes: int
-    peak_reserved_bytes: int
+    peak_reserved_bytes: Annotated[int, within(ge=0)]
     uuid: str | None = None
     # Whether the job was given this GPU, used or not.
     in_job: bool = False
@@ -114,7 +116,7 @@ class Device:
 class DevicePhase:
     # A place in `Run.devices`.
     device: int
-    seconds: float | None
+    seconds: Annotated[float, duration()] | None
     bytes: int | None
 
 
@@ -123,7 +125,7 @@ class Phase:
     """One phase's share of a steady step."""
 
     name: str
-    seconds: float
+    seconds: Annotated[float, duration()]
     bytes: int | None
     devices: list[DevicePhase] = field(default_factory=list)
 
@@ -168,10 +170,10 @@ class Run:
     setup: Setup
     steps: int = 0
     imbalance: float | None = None
-    devices: list[Device] = field(default_factory=list)
+    devices: Annotated[list[Device], within(max_length=MOST_GPUS_IN_A_RUN)] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
     # The estimated speed-up over one GPU: its low and its high end.
-    speed_up: list[float] | None = None
+    speed_up: Annotated[list[float], within(min_length=2, max_length=2)] | None = None
     findings: list[Finding] = field(default_factory=list)
     silenced: list[Finding] = field(default_factory=list)
     outlook: Outlook | None = None

@@ -6,10 +6,12 @@ Devices are numbered as that process saw them. A tick orders the events of one p
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from dpdoctor.record.basics import Shape, Site
-from dpdoctor.record.codec import COLUMNS
+from dpdoctor.record.columns import columns_type, from_columns, to_columns
+from dpdoctor.record.constraints import duration, within
+from dpdoctor.record.encoding import CustomEncoded
 from dpdoctor.record.observations import Observations
 
 
@@ -18,7 +20,7 @@ class Block:
     """One allocation, from birth to release."""
 
     device: int
-    size: int
+    size: Annotated[int, within(ge=0)]
     requested: int
     born: int
     died: int | None
@@ -36,6 +38,21 @@ class Block:
     saved_by_loss: bool = False
 
 
+class Blocks(list[Block], CustomEncoded):
+    """A process's blocks, which are stored by column."""
+
+    @classmethod
+    def stored_type(cls) -> type:
+        return columns_type(Block)
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> Blocks:
+        return cls(from_columns(Block, stored))
+
+    def to_stored(self) -> Any:
+        return to_columns(Block, self, plain=("device", "size", "requested", "born", "died", "step", "call"))
+
+
 @dataclass
 class Span:
     """A stretch of one phase. Spans follow each other without gaps or overlap."""
@@ -49,8 +66,8 @@ class Span:
     call: int | None = None
     # Nothing costly was recorded, so the times are the script's own.
     timed: bool = False
-    seconds: float = 0.0
-    device_seconds: dict[int, float] = field(default_factory=dict)
+    seconds: Annotated[float, duration()] = 0.0
+    device_seconds: dict[int, Annotated[float, duration()]] = field(default_factory=dict)
     # Bytes that crossed a link, under the GPU at the far end from the wrapper's home.
     moved_bytes: dict[int, int] = field(default_factory=dict)
 
@@ -308,7 +325,7 @@ class Trace:
     # A long run keeps its first steps, its last, and those in which a GPU peaked.
     calls: list[Call] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    blocks: Annotated[list[Block], COLUMNS] = field(default_factory=list)
+    blocks: Blocks = field(default_factory=Blocks)
 
     @property
     def all_calls(self) -> list[Call | DirectCall]:

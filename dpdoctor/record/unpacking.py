@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import gzip
 import io
 import json
+import math
 import os
 import re
 import zlib
@@ -34,14 +36,28 @@ def read_json(path: str) -> Any:
         raise _not_json(path) from None
 
 
+class NumberOutOfRange:
+    """Takes the place of a number that no report could compute with, so that validation names its key."""
+
+
+def _integer(text: str) -> object:
+    return number if abs(number := int(text)) < 2**62 else NumberOutOfRange()
+
+
+def _float(text: str) -> object:
+    return number if math.isfinite(number := float(text)) else NumberOutOfRange()
+
+
 def _parse(text: str, path: str) -> Any:
+    # Not msgspec's parser, which refuses the lone surrogates that stand for undecodable bytes in file names.
+    parser = json.JSONDecoder(parse_int=functools.lru_cache(2**16)(_integer), parse_float=_float, parse_constant=_float)
     try:
-        return json.loads(text)
+        return parser.decode(text)
     except json.JSONDecodeError:
         start = _START.search(text)
         if start is None:
             raise
-    data, end = json.JSONDecoder().raw_decode(text, start.start())
+    data, end = parser.raw_decode(text, start.start())
     if _START.search(text, end):
         raise BadInput(f"{path} holds more than one result.", "Save each in a file of its own: write >, not >>.")
     return data

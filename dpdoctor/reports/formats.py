@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dpdoctor.analysis.problems import problem_of
-from dpdoctor.record.files import to_json
-from dpdoctor.record.results import Comparison, Fit, Repair
+from dpdoctor.record.encoding import to_json
+from dpdoctor.record.results import Comparison, Fit, Repair, runs_in
 from dpdoctor.record.run import Run
-from dpdoctor.record.validation import runs_in
 
 
 def text_of(result: Run | Comparison | Fit | Repair, name: str) -> str:

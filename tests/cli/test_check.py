@@ -6,7 +6,7 @@ import pytest
 
 from dpdoctor.analysis.decisions.gate import Limits, judge
 from dpdoctor.errors import BadInput
-from dpdoctor.record.codec import decode
+from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Finding, Run
 from dpdoctor.workflows.project import find_project
 from dpdoctor.workflows.secrets import secrets_in

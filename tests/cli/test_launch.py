@@ -21,7 +21,7 @@ print(json.dumps({
     "name": __name__, "file": __file__, "package": __package__, "spec": __spec__ and __spec__.name,
     "globals": sorted(globals()), "argv": sys.argv, "path": sys.path, "cwd": os.getcwd(), "stdin": sys.stdin.read(),
     "executable": sys.executable, "own sitecustomize": getattr(sys, "customised", False),
-    "heavy": [name for name in ("torch", "typer", "rich", "pandas", "numpy") if name in sys.modules],
+    "heavy": [name for name in ("torch", "typer", "rich", "pandas", "numpy", "msgspec") if name in sys.modules],
     "streams": [sys.stdout.fileno(), sys.stderr.fileno(), sys.stdout is sys.__stdout__],
 }))
 """

@@ -11,8 +11,9 @@ import pytest
 from dpdoctor.analysis.devices import merge_devices
 from dpdoctor.cli.output import show
 from dpdoctor.errors import BadInput
-from dpdoctor.record.codec import decode
-from dpdoctor.record.files import load_run, write_whole
+from dpdoctor.record.decoding import decode
+from dpdoctor.record.encoding import write_whole
+from dpdoctor.record.files import load_run
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import ScriptError
 from dpdoctor.reports import terminal
@@ -96,7 +97,7 @@ def test_the_users_text_stays_text(saved):
         (b"\x80\x02}q", "not JSON"),
         (b"[1]", "not a run file"),
         (b'{"format": 2, "backend": "cuda"}', "Upgrade dpdoctor"),
-        (b'{"format": 1, "backend": "cuda"}', "script is missing"),
+        (b'{"format": 1, "backend": "cuda"}', "missing required field `script`"),
     ],
 )
 def test_a_file_that_is_not_a_run_gets_a_clear_message(tmp_path, content, said):

@@ -4,20 +4,28 @@ import codecs
 import gzip
 import json
 import random
+import re
 import subprocess
+import sys
 
+import jsonschema
 import pytest
 
 from dpdoctor.errors import BadInput
-from dpdoctor.record import reading, unpacking
-from dpdoctor.record.codec import encode
+from dpdoctor.record import files, unpacking
+from dpdoctor.record.basics import Shape, Site
+from dpdoctor.record.decoding import decode, json_schema
+from dpdoctor.record.encoding import to_json
 from dpdoctor.record.files import load, load_run
 from dpdoctor.record.limits import LARGEST_RUN_FILE, MOST_GPUS_IN_A_RUN
+from dpdoctor.record.passes import WholeArgument
+from dpdoctor.record.trace import Block, Trace
 from dpdoctor.workflows.merge import merge_nodes
 from tests.inputs import damage
 from tests.inputs.damage import KINDS, changed, sample, sample_path
-from tests.support import DATA, dpdoctor
+from tests.support import DATA, ROOT, dpdoctor, environment
 
+SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "docs" / "run.schema.json").read_text()))
 LOG = 'dpdoctor: step 1 done\n{"loss": 0.5, "format": "png"}\nEpoque é 1: 50%|#  |\r'
 SAVED_AS = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
@@ -49,8 +57,30 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted((DATA / "runs").glob("format*")), ids=lambda path: path.name)
-def test_every_sample_opens_whole(path):
-    assert holds(encode(load(path)), json.loads(gzip.decompress(path.read_bytes())))
+def test_every_sample_opens_whole_and_is_valid_by_the_schema(path):
+    saved = json.loads(gzip.decompress(path.read_bytes()))
+    assert holds(json.loads(to_json(load(path))), saved)
+    SCHEMA.validate(saved)
+
+
+def test_the_published_schema_is_current():
+    assert json.loads(json_schema()) == SCHEMA.schema, "Run `make docs`."
+    SCHEMA.check_schema(SCHEMA.schema)
+
+
+def test_the_schema_takes_what_is_written_today_and_refuses_damage():
+    written = json.loads(to_json(load(sample_path("run"))))
+    SCHEMA.validate(written)
+    assert not SCHEMA.is_valid(changed(written, ("processes", 0, "blocks", "size", 0), -1))
+
+
+def test_an_undecodable_file_name_survives_saving(file):
+    run = load_run(sample_path("run"))
+    trace, name = run.processes[0], "caf\udce9.py"
+    run.script.argv, trace.blocks[0].site = [name], Site(name, 1)
+    trace.observations.passes[0].whole = [WholeArgument(name, name, arrays={name: Shape((1,), "int64")})]
+    file.write_text(to_json(run))
+    assert load(file) == run
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -110,13 +140,13 @@ def test_a_huge_or_endless_file_is_not_read_whole(file, monkeypatch):
 
 def test_the_limits_on_gpus_and_events(file, monkeypatch):
     file.write_text(json.dumps(changed(sample("fit"), ("run", "devices"), [{}] * (MOST_GPUS_IN_A_RUN + 1))))
-    with pytest.raises(BadInput, match="4,097 GPUs, and the limit is 4,096"):
+    with pytest.raises(BadInput, match=r"length <= 4096 - at `\$.run.devices`"):
         load(file)
     runs = load(sample_path("compare")).runs.values()
     events = sum(len(trace.blocks) + len(trace.spans) for run in runs for trace in run.processes)
-    monkeypatch.setattr(reading, "MOST_EVENTS", events)
+    monkeypatch.setattr(files, "MOST_EVENTS", events)
     load(sample_path("compare"))
-    monkeypatch.setattr(reading, "MOST_EVENTS", events - 1)
+    monkeypatch.setattr(files, "MOST_EVENTS", events - 1)
     with pytest.raises(BadInput, match=f"{events:,} blocks and spans"):
         load(sample_path("compare"))
 
@@ -124,16 +154,25 @@ def test_the_limits_on_gpus_and_events(file, monkeypatch):
 @pytest.mark.parametrize(
     ("path", "value", "said"),
     [
-        (("before", "devices", 0, "peak_allocated_bytes"), 1, "before.devices.0.at_peak does not add up"),
-        (("after", "devices", 1, "seen_as"), {"0": 0}, "after.devices does not match"),
-        (("after", "processes", 0, "blocks", "device", 0), 2, "after.processes.0.blocks names a GPU"),
-        (("after", "processes", 0, "spans", 3, "seconds"), 1e308, "spans has a time that is out of range"),
-        (("after", "steps"), "3", "after.steps should be a whole number"),
+        (
+            ("before", "devices", 0, "peak_allocated_bytes"),
+            1,
+            "allocated_bytes - at `$.before.devices[0].at_peak`",
+        ),
+        (("after", "devices", 1, "seen_as"), {"0": 0}, "do not match the processes - at `$.after.devices`"),
+        (("after", "processes", 0, "blocks", "device", 0), 2, "is not there - at `$.after.processes[0].blocks`"),
+        (("after", "processes", 0, "spans", 3, "seconds"), 1e308, "at `$.after.processes[0].spans[3].seconds`"),
+        (("after", "steps"), "3", "Expected `int`, got `str` - at `$.after.steps`"),
+        (("after", "steps"), 2**70, "got `NumberOutOfRange` - at `$.after.steps`"),
+        (("after", "imbalance"), float("nan"), "got `NumberOutOfRange` - at `$.after.imbalance`"),
+        (("after", "processes", 0, "blocks", "size", 5), -1, ">= 0 - at `$.after.processes[0].blocks.size[5]`"),
+        (("after", "processes", 0, "blocks", "born"), [], "differ in length - at `$.after.processes[0].blocks`"),
+        (("after", "processes", 0, "blocks", "role", "values"), [], "no value - at `$.after.processes[0].blocks`"),
     ],
 )
 def test_damage_is_named_by_its_place(file, path, value, said):
     file.write_text(json.dumps(changed(sample("fix"), path, value)))
-    with pytest.raises(BadInput, match=said):
+    with pytest.raises(BadInput, match=re.escape(said)):
         load(file)
 
 
@@ -164,3 +203,17 @@ def test_a_merged_run_keeps_its_hosts_when_it_is_merged_again():
             part.host = "abc"[rank]
     merged = merge_nodes([nodes[2], merge_nodes(nodes[:2])])
     assert [f"{device.host}{device.index}" for device in merged.devices] == ["a0", "a1", "b0", "b1", "c0", "c1"]
+
+
+def test_the_scripts_process_writes_a_trace_without_the_decoding_library():
+    code = """if True:
+        import sys
+        sys.modules["msgspec"] = None
+        from dpdoctor.record.exchange import Trace, to_json
+        from dpdoctor.record.trace import Block
+        trace = Trace("host", 1, "3.10")
+        trace.blocks.append(Block(0, 512, 4, 1, None, "forward", 1))
+        print(to_json(trace))
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, env=environment())
+    assert decode(Trace, json.loads(done.stdout)).blocks == [Block(0, 512, 4, 1, None, "forward", 1)]

@@ -1,6 +1,6 @@
 """Sizes as people type them, and pyproject.toml as people save it."""
 
-import json
+import tempfile
 from contextlib import suppress
 
 import pytest
@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.target import Target
-from dpdoctor.record import codec
-from dpdoctor.record.exchange import Settings
-from dpdoctor.record.files import to_json
+from dpdoctor.record.exchange import Exchange
 from dpdoctor.units import GIB, MIB, format_size, parse_size
 from dpdoctor.workflows.plan import Options, make_plan
 from dpdoctor.workflows.project import find_project, read_settings
@@ -79,6 +77,12 @@ def test_a_size_copied_from_a_report_reads_back(mebibytes):
     assert parse_size(format_size(mebibytes * MIB)) == mebibytes * MIB
 
 
+def reaches_the_script(planned):
+    with tempfile.TemporaryDirectory() as folder:
+        Exchange(folder).create(planned)
+        return Exchange(folder).settings()
+
+
 @seeded
 @given(st.dictionaries(st.sampled_from([*RUN_KEYS, *GATE_KEYS, "max_peak"]), values, min_size=1, max_size=8))
 def test_any_setting_is_refused_or_reaches_the_script_whole(table):
@@ -86,7 +90,7 @@ def test_any_setting_is_refused_or_reaches_the_script_whole(table):
         with suppress(BadInput):
             read = read_settings({key: value}, "")
             planned = make_plan(Options(**read if key in RUN_KEYS else {}), Target([], []), None, None).settings
-            assert codec.decode(Settings, json.loads(to_json(planned))) == planned
+            assert reaches_the_script(planned) == planned
 
 
 def test_a_size_for_each_gpu_does_not_get_past_the_limit_on_gpus():

@@ -6,7 +6,7 @@ import gzip
 import json
 from dataclasses import replace
 
-from dpdoctor.record import codec
+from dpdoctor.record.decoding import decode
 from dpdoctor.record.results import Arm, Comparison, Fit, Trial
 from dpdoctor.record.run import Excerpt, Run
 from dpdoctor.record.trace import ScriptError
@@ -22,7 +22,7 @@ SPELLED_OUT = HOSTILE.partition("\n")[0] + "\\n::error::boom\\r\\x1b[31m\\udc80"
 
 @functools.cache
 def _saved():
-    return codec.decode(Run, json.loads(gzip.decompress((DATA / "runs" / "format1_cuda.json.gz").read_bytes())))
+    return decode(Run, json.loads(gzip.decompress((DATA / "runs" / "format1_cuda.json.gz").read_bytes())))
 
 
 def measured():
@@ -58,7 +58,7 @@ def without_steps_3_and_4():
     dropped = [span for span in trace.spans if span.step in (3, 4)]
     start, end = dropped[0].start, dropped[-1].end
     trace.spans = [span for span in trace.spans if span.step not in (3, 4)]
-    trace.blocks = [block for block in trace.blocks if not (start <= block.born and (block.died or end + 1) <= end)]
+    trace.blocks[:] = [block for block in trace.blocks if not (start <= block.born and (block.died or end + 1) <= end)]
     return run
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from dpdoctor.analysis.devices import merge_devices
 from dpdoctor.record.basics import Site
-from dpdoctor.record.codec import decode
+from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Block
 from dpdoctor.rules.engine import diagnose

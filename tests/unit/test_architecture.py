@@ -13,6 +13,7 @@ from tests.support import ROOT
 LEAVES = {"errors", "units", "hardware", "record"}
 ALLOWED = {
     **{leaf: set() for leaf in sorted(LEAVES)},
+    "record": {"msgspec"},
     "hooks": set(),
     "backends": {"hooks", "torch"},
     "probe": {"hooks", "backends", "torch"},
