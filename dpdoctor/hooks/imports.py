@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -10,10 +9,8 @@ from types import ModuleType
 from typing import Any
 
 Callback = Callable[[ModuleType], object]
-Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 _waiting: dict[str, list[Callback]] = {}
-_contexts: dict[str, Context] = {}
 _failure_handlers: list[Callable[[str, Exception], object]] = []
 
 
@@ -28,28 +25,18 @@ def when_imported(name: str, callback: Callback) -> None:
         callback(sys.modules[name])
         return
     _waiting.setdefault(name, []).append(callback)
-    _Finder.install()
-
-
-def around_import(name: str, context: Context) -> None:
-    """Run the module `name`, and then its callbacks, inside `context()`."""
-    _contexts[name] = context
-    _Finder.install()
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
 
 
 class _Finder:
     """Lets the other finders find a watched module, and puts a `_Loader` in what they return."""
 
     @classmethod
-    def install(cls) -> None:
-        if cls not in sys.meta_path:
-            sys.meta_path.insert(0, cls)
-
-    @classmethod
     def find_spec(
         cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _waiting and name not in _contexts:
+        if name not in _waiting:
             return None
         for finder in sys.meta_path:
             if finder is cls or not hasattr(finder, "find_spec"):
@@ -76,10 +63,9 @@ class _Loader:
         module.__loader__ = self._loader
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
-        with _contexts.pop(name, contextlib.nullcontext)():
-            self._loader.exec_module(module)
-            # A module may have put another object in its own place.
-            _call_back(name, sys.modules.get(name, module))
+        self._loader.exec_module(module)
+        # A module may have put another object in its own place.
+        _call_back(name, sys.modules.get(name, module))
 
 
 def _call_back(name: str, module: ModuleType) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import os
 import threading
 import time
@@ -41,18 +40,6 @@ class Activity:
     phase: str
     site: Site | None = None
     call: int | None = None
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Bookkeeping makes many objects and no cycles, and each full collection would walk all of torch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Session:
@@ -252,7 +239,7 @@ class Session:
         self._open_span()
 
     def _drain(self, last: bool) -> None:
-        with self._lock, _no_collections():
+        with self._lock:
             end = self.backend.stamp()
             for prepare in self.before_drain:
                 prepare()

@@ -10,7 +10,7 @@ from types import ModuleType
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.imports import on_failure, when_imported
-from dpdoctor.probe import collector, guard, seeding
+from dpdoctor.probe import guard, seeding
 from dpdoctor.probe.ending import Ending, new_trace
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
 
@@ -26,8 +26,6 @@ def start() -> None:
     if settings.write_guard:
         exempt = [exchange.probe_files, exchange.temp_folder(_rank()), *settings.compiler_caches.values()]
         guard.install(settings.guard or "python", exchange.scratch(_rank()), exempt, exchange.read_only_file)
-    # Before `Ending` watches, so that at exit the trace is saved first.
-    collector.spare()
     trace = new_trace()
     ending = Ending(exchange, trace)
     ending.launcher_pid = settings.launcher_pid
