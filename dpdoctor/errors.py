@@ -1,5 +1,9 @@
 """Exit codes, and the errors that carry them to the command line."""
 
+import contextlib
+import os
+import sys
+import traceback
 from collections.abc import Iterable
 from enum import IntEnum
 
@@ -40,3 +44,15 @@ class DpdoctorError(Exception):
 
 class BadInput(DpdoctorError):
     exit_code = ExitCode.BAD_INPUT
+
+
+def is_debugging() -> bool:
+    return bool(os.environ.get("DPDOCTOR_DEBUG"))
+
+
+def print_if_debugging(error: BaseException) -> None:
+    """Print the traceback of an error that is otherwise only named in a message."""
+    if is_debugging():
+        # The script may have closed the stream, or the write guard may be too broken to read source lines.
+        with contextlib.suppress(Exception):
+            traceback.print_exception(error, file=sys.__stderr__)

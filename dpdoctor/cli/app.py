@@ -13,7 +13,7 @@ from dpdoctor.cli import check, compare, fit, fix, profile, report, rules
 from dpdoctor.cli.invocation import with_run_options
 from dpdoctor.cli.output import complain, undelivered, write
 from dpdoctor.cli.target import CommandGroup, TargetCommand
-from dpdoctor.errors import BadInput, DpdoctorError, ExitCode, gravest
+from dpdoctor.errors import BadInput, DpdoctorError, ExitCode, gravest, is_debugging
 from dpdoctor.workflows.interruption import was_interrupted
 
 app = typer.Typer(
@@ -62,7 +62,7 @@ def _run_command() -> ExitCode:
         complain(error.cause, error.way_out)
         return error.exit_code
     except Exception as error:
-        if os.environ.get("DPDOCTOR_DEBUG") or was_interrupted():
+        if is_debugging() or was_interrupted():
             raise
         _flush()
         if not (isinstance(error, OSError) and undelivered):

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable
 from types import FrameType, TracebackType
 
+from dpdoctor.errors import is_debugging
 from dpdoctor.record.basics import Site
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -91,6 +92,9 @@ def stack_signature() -> int:
 
 
 def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """Return the traceback that Python would print without dpdoctor, unless dpdoctor itself is being debugged."""
+    if is_debugging():
+        return traceback
     kept = []
     while traceback is not None:
         if not is_ours(traceback.tb_frame.f_code.co_filename):

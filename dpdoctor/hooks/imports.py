@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from dpdoctor.errors import print_if_debugging
+
 Callback = Callable[[ModuleType], object]
 
 _waiting: dict[str, list[Callback]] = {}
@@ -75,4 +77,5 @@ def _call_back(name: str, module: ModuleType) -> None:
         except Exception as error:
             if not _failure_handlers:
                 raise
+            print_if_debugging(error)
             _failure_handlers[-1](name, error)

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Literal, NoReturn
 
-from dpdoctor.errors import ExitCode
+from dpdoctor.errors import ExitCode, print_if_debugging
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
 from dpdoctor.probe.error_origin import add_condition, add_condition_in, own_fault
@@ -30,6 +30,7 @@ from dpdoctor.record.trace import ScriptError, Suspect, Trace
 from dpdoctor.units import MIB, format_size
 
 _LONGEST_MESSAGE = 20_000
+_MAX_NOTES = 20
 _NO_SPACE = re.compile("No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing file")
 _SHARED_MEMORY = re.compile("shared memory|/dev/shm|</torch_")
 _RELAYED = re.compile(r"Caught \w+ in (replica|DataLoader worker|pin memory thread)")
@@ -96,11 +97,14 @@ class Ending:
         try:
             yield
         except Exception as error:
-            self._note(f"dpdoctor's probe failed in recording the script's end ({error!r}); details may be missing.")
+            self.note_failure("recording the script's end", error)
 
-    def _note(self, text: str) -> None:
-        if text not in self.trace.notes:
+    def note_failure(self, where: str, error: Exception) -> None:
+        """Say in the report that a hook failed. The same failure is told once."""
+        text = f"dpdoctor's probe failed in {where} ({error!r}); details may be missing."
+        if text not in self.trace.notes and len(self.trace.notes) < _MAX_NOTES:
             self.trace.notes.append(text)
+            print_if_debugging(error)
 
     def _after_fork(self) -> None:
         # Once torch is there, the session knows better whether the child can use a GPU.
@@ -146,6 +150,7 @@ class Ending:
                 folder = os.path.dirname(self._exchange.folder)
                 self._end_the_run(f"dpdoctor cannot save its record in {folder}: {error.strerror}. {MAKE_ROOM}")
         except Exception as error:
+            print_if_debugging(error)
             if last:
                 self._end_the_run(f"Saving the record failed, which is a bug in dpdoctor: {error!r}.")
 

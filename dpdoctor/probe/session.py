@@ -96,14 +96,10 @@ class Session:
             try:
                 return observe(*args, **kwargs)
             except Exception as error:
-                self.note(f"dpdoctor's probe failed in {observe.__name__} ({error!r}); details may be missing.")
+                self.ending.note_failure(observe.__name__, error)
                 return None
 
         return guarded
-
-    def note(self, text: str) -> None:
-        if text not in self.trace.notes and len(self.trace.notes) < 20:
-            self.trace.notes.append(text)
 
     # Phases
 

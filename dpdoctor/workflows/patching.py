@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dpdoctor.analysis.endings import ran
-from dpdoctor.errors import BadInput, DpdoctorError
+from dpdoctor.errors import BadInput, DpdoctorError, is_debugging
 from dpdoctor.fixes import diff
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.effect import shortfall
@@ -105,7 +104,7 @@ class Fixer:
         except DpdoctorError:
             raise
         except Exception as error:
-            if os.environ.get("DPDOCTOR_DEBUG"):
+            if is_debugging():
                 raise
             failures.append(
                 dataclasses.replace(blank, reason=f"Writing one failed, which is a bug in dpdoctor: {error!r}")

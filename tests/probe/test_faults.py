@@ -1,9 +1,13 @@
 """A bug in the probe never surfaces as the script's error."""
 
 import json
+from unittest import mock
 
 import pytest
 
+from dpdoctor.hooks.frames import without_our_frames
+from dpdoctor.probe.ending import Ending, new_trace
+from dpdoctor.probe.session import Session
 from tests.support import ROOT, dpdoctor
 
 
@@ -34,3 +38,20 @@ def test_the_faults_reach_every_kind_of_hook(sabotaged):
 
 def test_the_report_says_that_the_probe_failed(sabotaged):
     assert "dpdoctor's probe failed in" in " ".join(sabotaged[0].stdout.split())
+
+
+@pytest.mark.parametrize("debug", ["", "1"])
+def test_a_hooks_traceback_is_shown_once_and_only_when_debugging(debug, monkeypatch, capfd):
+    monkeypatch.setenv("DPDOCTOR_DEBUG", debug)
+    session = Session(mock.Mock(), mock.Mock(), Ending(None, new_trace()))
+    hook = session.shielded(lambda: 1 / 0)
+    assert [hook(), hook()] == [None, None] and len(session.trace.notes) == 1
+    assert capfd.readouterr().err.count("lambda: 1 / 0") == int(debug or 0)
+
+
+@pytest.mark.parametrize("debug", ["", "1"])
+def test_the_scripts_traceback_keeps_dpdoctors_frames_only_when_debugging(debug, monkeypatch):
+    monkeypatch.setenv("DPDOCTOR_DEBUG", debug)
+    with pytest.raises(AttributeError) as raised:
+        Ending(None, None).finish("finished")
+    assert (without_our_frames(raised.tb).tb_next is not None) == bool(debug)

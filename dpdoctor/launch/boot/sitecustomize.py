@@ -39,6 +39,7 @@ def _boot() -> None:
         except Exception as error:
             try:
                 _complain(f"dpdoctor cannot start inside {sys.executable}: {error!r}.")
+                importlib.import_module("dpdoctor.errors").print_if_debugging(error)
             finally:
                 # Python would carry on, and the script would run with no write guard.
                 os._exit(4)

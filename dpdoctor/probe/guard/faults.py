@@ -11,6 +11,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 
+from dpdoctor.errors import print_if_debugging
+
 # Each is given the reason, and is expected not to return.
 handlers: list[Callable[[str], object]] = []
 
@@ -23,6 +25,7 @@ _BAD_ARGUMENT = (TypeError, ValueError, OverflowError, NotImplementedError)
 def check(error: BaseException | None, paths: Iterable[object] = ()) -> None:
     """`error` is on its way from the guard to the script, which gave these `paths`."""
     if isinstance(error, Exception) and _is_bug(error, paths):
+        print_if_debugging(error)
         for handler in handlers:
             handler(f"The write guard failed, which is a bug in dpdoctor: {error!r}.")
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.errors import print_if_debugging
 from dpdoctor.hooks.patch import Function
 
 DEVICE_KEY = "PrivateUse1"
@@ -47,6 +48,7 @@ def as_kernel(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         with torch._C.DisableTorchFunction():
             return function(*args, **kwargs)
     except (ArithmeticError, AssertionError, AttributeError, KeyError, NameError, StopIteration) as error:
+        print_if_debugging(error)
         machine.refuse("this call", f"its model failed with {error!r}")
 
 
