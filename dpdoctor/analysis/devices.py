@@ -19,8 +19,10 @@ def merge_devices(traces: Sequence[Trace]) -> list[Device]:
     views: dict[_Identity, list[tuple[int, Gpu]]] = defaultdict(list)
     for process, trace in enumerate(traces):
         twins: Counter[str | None] = Counter()
-        for place, card in enumerate(trace.gpus):
-            gpu = trace.gpus[(place - trace.gpu_shift) % len(trace.gpus)]
+        shifted = [gpu for index in trace.shifted_gpus for gpu in trace.gpus if gpu.index == index] or trace.gpus
+        used_as = {gpu.index: shifted[(place - trace.gpu_shift) % len(shifted)] for place, gpu in enumerate(shifted)}
+        for card in trace.gpus:
+            gpu = used_as.get(card.index, card)
             views[trace.host, card.uuid or "", twins[card.uuid]].append((process, gpu))
             twins[card.uuid] += 1
     devices = []

@@ -34,12 +34,18 @@ class Strategy:
     """How `compare` wants a DataParallel script run. "as-written" only counts its samples."""
 
     kind: Literal["as-written", "single", "ddp"]
-    ranks: int = 1
+    # The wrapper's devices, one for each DDP rank; and how many the script sees.
+    devices: tuple[int, ...] = (0,)
+    visible_gpus: int = 1
     shard_loaders: bool = False
     # Give each rank its own card through CUDA_VISIBLE_DEVICES; simulated and split GPUs are renumbered instead.
     distinct_cards: bool = False
     # For models with unused parameters, or with buffers and several forward passes to a backward one.
     tolerant: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return len(self.devices)
 
 
 @dataclass
@@ -64,6 +70,8 @@ class Settings:
     limits: list[int] = field(default_factory=list)
     # Files under these count as the user's even inside site-packages.
     user_paths: list[str] = field(default_factory=list)
+    # The name of the real GPU, where it is not in the table and `gpu_model` stands in for it.
+    unlisted_gpu: str | None = None
     strategy: Strategy | None = None
     experiment: Experiment | None = None
     launcher_pid: int = field(default_factory=os.getpid)
@@ -178,9 +186,13 @@ class Exchange:
             ) from None
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def check_torch(version: str, backend: Backend) -> None:
     """The launcher asks before the run where it can; the probe asks again of the torch that the script loads."""
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    release = release_of(version)
     if backend == "cuda" and release < (2, 4):
         raise DpdoctorError(f"torch {version} is too old to measure.", "Install torch 2.4 or later.")
     if backend == "simulated" and release < (2, 10):

@@ -303,8 +303,10 @@ class Trace:
     samples_by_step: dict[int, int] = field(default_factory=dict)
     # And the rows that all calls of wrapped models took together.
     wrapped_rows_by_step: dict[int, int] = field(default_factory=dict)
-    # This process's device 0 stands for the GPU that many places on, where it could not really be given it.
+    # Where a rank could not really be given its GPU: each of `shifted_gpus` stands for the one that many places on
+    # among them. With none listed, that is all of its devices.
     gpu_shift: int = 0
+    shifted_gpus: list[int] = field(default_factory=list)
     # A long run keeps its first steps, its last, and those in which a GPU peaked.
     calls: list[Call] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)

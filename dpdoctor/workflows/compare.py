@@ -104,7 +104,8 @@ class _Arms:
         distinct = dp.backend == "cuda" and not dp.shares_one_card
         # A generated script takes its batches from a loader, however its size was given.
         by_argument = batch is not None and self.request.model is None
-        strategy = Strategy("ddp", ranks, shard_loaders=not by_argument, distinct_cards=distinct)
+        devices, seen = next((w.devices, t.gpus) for t in dp.processes for w in t.wrappers if len(w.devices) == ranks)
+        strategy = Strategy("ddp", tuple(devices), len(seen), shard_loaders=not by_argument, distinct_cards=distinct)
         commands = None
         if by_argument and batch is not None:
             shares = [max(1, len(range(rank, batch, ranks))) for rank in range(ranks)]

@@ -98,7 +98,8 @@ def test_with_no_script_it_takes_train_py(tmp_path):
 
 
 def test_each_rank_sees_its_own_card_first():
-    assert [rotated("4,5,7", rank) for rank in range(3)] == ["4,5,7", "5,7,4", "7,4,5"]
+    assert [rotated("4,5,7", [0, 1, 2], rank) for rank in range(3)] == ["4,5,7", "5,7,4", "7,4,5"]
+    assert [rotated(cards, [1, 3], 1) for cards in ("4,5,6,7", "0")] == ["4,7,6,5", "0"]
 
 
 def test_two_saved_runs_show_what_changed(tmp_path):

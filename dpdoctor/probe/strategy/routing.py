@@ -62,13 +62,19 @@ class _Router:
             if any(id(parameter) in self._synchronised or nn.parameter.is_lazy(parameter) for parameter in parameters):
                 return None
             if not dist.is_initialized():
-                store = dist.FileStore(self._rendezvous, self._strategy.ranks)  # type: ignore[attr-defined]
-                dist.init_process_group("nccl", store=store, rank=self._rank, world_size=self._strategy.ranks)
+                self._join(next(parameter.device for parameter in parameters if parameter.is_cuda))
             tolerant = self._strategy.tolerant
             options = {"find_unused_parameters": True, "broadcast_buffers": False} if tolerant else {}
             self._ports[id(module)] = DistributedDataParallel(module, **options)  # type: ignore[arg-type]
             self._synchronised.update(map(id, parameters))
         return self._ports[id(module)]
+
+    def _join(self, device: torch.device) -> None:
+        """Without `device_id`, torch 2.16 ties rank N's group to `cuda:N`, and here every rank uses one number."""
+        ranks = self._strategy.ranks
+        store = dist.FileStore(self._rendezvous, ranks)  # type: ignore[attr-defined]
+        with torch.cuda.device(device):
+            dist.init_process_group("nccl", store=store, rank=self._rank, world_size=ranks, device_id=device)
 
 
 def _forward_on_one_gpu(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Makes a rank's own GPU the script's `cuda:0`, before the script's first line."""
+"""Makes a rank's own GPU the wrapper's first device, before the script's first line."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from dpdoctor.hooks.patch import wrap
@@ -14,21 +15,26 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 def arrange(strategy: Strategy, rank: int, trace: Trace) -> None:
     if strategy.distinct_cards and rank:
-        _rotate_cards(rank, strategy.ranks)
-    else:
-        trace.gpu_shift = rank
+        _rotate_cards(strategy, rank)
+    elif rank:
+        trace.gpu_shift, trace.shifted_gpus = rank, list(strategy.devices)
 
 
-def rotated(cards: str, rank: int) -> str:
+def rotated(cards: str, devices: Sequence[int], rank: int) -> str:
+    """Rotate the entries of CUDA_VISIBLE_DEVICES that the wrapper uses, and leave the others where they are."""
     entries = cards.split(",")
-    return ",".join(entries[rank:] + entries[:rank])
+    if max(devices) >= len(entries):
+        # The script has yet to set the value that it trains with.
+        return cards
+    moved = {device: entries[devices[(place + rank) % len(devices)]] for place, device in enumerate(devices)}
+    return ",".join(moved.get(device, entry) for device, entry in enumerate(entries))
 
 
-def _rotate_cards(rank: int, ranks: int) -> None:
+def _rotate_cards(strategy: Strategy, rank: int) -> None:
     """Only for CUDA's eyes: `os.environ` keeps what the script put there, so it can be changed again."""
 
     @wrap(os, "putenv")
     def put(original: Any, name: Any, value: Any) -> None:
-        original(name, rotated(os.fsdecode(value), rank) if os.fsdecode(name) == _VISIBLE else value)
+        original(name, rotated(os.fsdecode(value), strategy.devices, rank) if os.fsdecode(name) == _VISIBLE else value)
 
-    os.putenv(_VISIBLE, os.environ.get(_VISIBLE) or ",".join(map(str, range(ranks))))
+    os.putenv(_VISIBLE, os.environ.get(_VISIBLE) or ",".join(map(str, range(strategy.visible_gpus))))
