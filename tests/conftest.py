@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.cases.score import AS_RECORDED
+
 # Torch leaves several hundred thousand objects, and walking them is a quarter of a short script's time. Young objects
 # are collected as usual and `gc.collect()` still works; only the automatic full collections and those at exit go.
 _FEWER_COLLECTIONS = """
@@ -16,8 +18,8 @@ atexit.register(gc.freeze)
 
 # These go first, in this order, so that no core idles at the end while another works through a long file.
 _SLOWEST_FILES = """
-    cli/test_fix.py test_docs.py cli/test_compare.py cli/test_launch.py simulator/test_frameworks.py
-    simulator/test_cases.py rules/test_rank_data_rules.py cli/test_fit.py simulator/test_ddp.py
+    simulator/test_cases.py cli/test_fix.py test_docs.py cli/test_compare.py cli/test_launch.py
+    simulator/test_frameworks.py rules/test_rank_data_rules.py cli/test_fit.py simulator/test_ddp.py
     rules/test_loss_on_output_device.py samples/test_causes_and_cures.py samples/test_memory_samples.py
     cli/test_faults.py fixes/test_loss_patches.py
 """.split()
@@ -42,6 +44,8 @@ def quick_interpreters(tmp_path_factory):
         patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])))
         # There is a worker for each core already, and idle threads spin.
         patch.setenv("OMP_NUM_THREADS", "1")
+        for name, value in AS_RECORDED.items():
+            patch.setenv(name, value)
         yield
 
 

@@ -1,5 +1,6 @@
 """A double of the CUDA calls that the cuda back end makes. It plays a history recorded on a real GPU."""
 
+import contextlib
 import gzip
 import json
 import types
@@ -36,6 +37,9 @@ class FakeCuda:
         replacements = {
             torch.cuda: {
                 "_lazy_call": self.queued.append,
+                "get_allocator_backend": lambda: "native",
+                "current_device": lambda: 0,
+                "device": contextlib.nullcontext,
                 "device_count": lambda: 3,
                 "get_device_properties": lambda device: card,
                 "set_per_process_memory_fraction": lambda share, device: self.fractions.update({device: share}),

@@ -14,16 +14,18 @@ from pathlib import Path
 
 SPLITGPU = Path(__file__).resolve().parents[2] / "tools" / "splitgpu" / "splitgpu"
 MIB = 2**20
+# The real peaks are torch 2.11's. These switches of torch's own make later releases keep cuBLAS's workspaces as it did.
+AS_RECORDED = {"TORCH_CUBLASLT_UNIFIED_WORKSPACE": "0", "TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
 
 
 def label(case: dict) -> str:
     return case.get("name") or " ".join([case["script"], *case["args"], f"x{case['gpus']}"])
 
 
-def profile(case: dict, folder: Path, backend: str) -> dict:
+def profile(case: dict, folder: Path, backend: str, link: str | None = None) -> dict:
     gpus = str(case["gpus"])
     command = shlex.split(os.environ.get("DPDOCTOR", "dpdoctor"))
-    command += ["profile", "--backend", backend, "--steps", "all"]
+    command += ["profile", "--backend", backend, "--steps", "all", *(["--link", link] if link else [])]
     if backend == "cuda":
         command = [str(SPLITGPU), gpus, *command]
     else:
@@ -31,7 +33,7 @@ def profile(case: dict, folder: Path, backend: str) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "run.json")
         command += ["--json", str(result), case["script"], *case["args"]]
-        done = subprocess.run(command, cwd=folder / case.get("cwd", ""), env={**os.environ, **case.get("env", {})},
+        done = subprocess.run(command, cwd=folder / case.get("cwd", ""), env={**os.environ, **AS_RECORDED, **case.get("env", {})},
                               capture_output=True, text=True, timeout=600)
         if not result.exists():
             raise RuntimeError(f"exit {done.returncode}, no JSON: {done.stderr.strip()[-200:]}")
@@ -103,7 +105,7 @@ def main() -> int:
 
     def score(case: dict) -> bool:
         try:
-            run = profile(case, args.folder, args.backend)
+            run = profile(case, args.folder, args.backend, expected.get(label(case), {}).get("link"))
             faults = ending_faults(case, run)
             if args.only != "rules" and "error" not in case and not faults:
                 errors.append(max(map(abs, peak_errors(case, run, "peak_allocated_bytes"))))

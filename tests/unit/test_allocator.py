@@ -4,18 +4,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpdoctor.backends.simulated.allocator import Allocator, Full, Options
+from dpdoctor.backends.allocator_settings import AllocatorSettings
+from dpdoctor.backends.simulated.allocator import Allocator, Full
 from tests.support import MIB
 
 SIZES = st.one_of(st.integers(1, MIB + 600), st.integers(MIB, 12 * MIB), st.integers(10 * MIB, 90 * MIB))
 ACTIONS = st.lists(st.tuples(st.sampled_from(["take", "take", "free", "empty"]), SIZES, st.integers(0, 1)), max_size=60)
-OPTIONS = st.sampled_from([Options(), Options(expandable_segments=True), Options(max_split_bytes=32 * MIB)])
+OPTIONS = st.sampled_from(["", "expandable_segments:True", "max_split_size_mb:32", "roundup_power2_divisions:4"])
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(ACTIONS, OPTIONS, st.sampled_from([None, 200 * MIB]))
 def test_blocks_never_overlap_and_all_memory_comes_back(actions, options, limit):
-    memory, held = Allocator(limit, options), []
+    memory, held = Allocator(limit, AllocatorSettings().updated(options)), []
     for action, size, stream in actions:
         if action == "take":
             try:
@@ -44,6 +45,13 @@ def test_blocks_never_overlap_and_all_memory_comes_back(actions, options, limit)
 def test_segment_sizes(requested, allocated, reserved):
     memory = Allocator()
     assert (memory.allocate(requested).size, memory.reserved.current) == (allocated, reserved)
+
+
+def test_a_setting_that_is_not_modelled_or_not_understood_is_kept_by_name():
+    text = "max_split_size_mb:lots, roundup_power2_divisions:[64:2,>:4], next_years:[a:1,b:2], expandable_segments:True"
+    settings = AllocatorSettings().updated(text)
+    assert settings.unmodelled == ("max_split_size_mb:lots", "next_years:[a:1,b:2]") and settings.expandable_segments
+    assert [settings.rounded(size * MIB) // MIB for size in (65, 129)] == [96, 160]
 
 
 def test_the_cache_is_released_before_giving_up():

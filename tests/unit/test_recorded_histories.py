@@ -5,9 +5,10 @@ import json
 
 import pytest
 
+from dpdoctor.backends.allocator_settings import AllocatorSettings
 from dpdoctor.backends.base import Allocation, Release
 from dpdoctor.backends.cuda.history import History
-from dpdoctor.backends.simulated.allocator import Allocator, Options
+from dpdoctor.backends.simulated.allocator import Allocator
 from tests.support import DATA, MIB
 
 
@@ -22,15 +23,15 @@ def recording(request):
 
 def test_block_sizes_worked_out_from_addresses_give_the_allocators_own_peak(recording):
     for device in recording["devices"]:
-        history = History(0, Options.parse(recording["allocator"]).max_split_bytes)
+        history = History(0, AllocatorSettings().updated(recording["allocator"]))
         history.read(device["entries"], benchmarking=False)
         assert history.peak == device["peak_allocated_bytes"]
 
 
 def test_the_model_gives_each_request_the_block_that_cuda_gave(recording):
-    options = Options.parse(recording["allocator"])
+    options = AllocatorSettings().updated(recording["allocator"])
     for device in recording["devices"]:
-        model, blocks = Allocator(options=options), {}
+        model, blocks = Allocator(settings=options), {}
         segments = iter([entry for entry in device["entries"] if entry["action"] == "segment_alloc"])
         if not options.expandable_segments:
             model.place_segment = lambda size, segments=segments: next(segments)["addr"]

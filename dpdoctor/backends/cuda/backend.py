@@ -6,19 +6,21 @@ import contextlib
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from dpdoctor.backends.allocator_settings import caching_is_off
 from dpdoctor.backends.base import MemoryEvent, Reading, Recognition, Stamp
 from dpdoctor.backends.cuda.clocks import Clocks
-from dpdoctor.backends.cuda.history import History
+from dpdoctor.backends.cuda.history import History, settings_in
+from dpdoctor.backends.cuda.uuids import device_uuid
 from dpdoctor.backends.repeats import Readdressing
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hooks import frames
 from dpdoctor.hooks.patch import wrap
-from dpdoctor.record.exchange import Settings
+from dpdoctor.record.exchange import Settings, release_of
 from dpdoctor.record.trace import Gpu, OutOfMemory, Trace
 
 # For each device, between two drains.
@@ -59,25 +61,29 @@ class CudaBackend:
 
     def _start(self) -> None:
         self.started = True
-        self._record()
-        torch._C._cuda_attach_out_of_memory_observer(self._ran_out)  # type: ignore[attr-defined]
-        for device in range(torch.cuda.device_count()):
-            if (limit := self._limit(device)) is not None:
-                total = torch.cuda.get_device_properties(device).total_memory
-                torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
+        # Only torch's native allocator keeps a history, or tells an observer when memory runs out.
+        self._has_history = torch.cuda.get_allocator_backend() == "native"
+        if self._has_history:
+            self._record()
+            torch._C._cuda_attach_out_of_memory_observer(self._ran_out)  # type: ignore[attr-defined]
+        if self._limits:
+            self._set_limits()
+
+    def _set_limits(self) -> None:
+        # Before torch 2.10, setting a device's fraction makes it the current one.
+        with torch.cuda.device(torch.cuda.current_device()):
+            for device in range(torch.cuda.device_count()):
+                if (limit := self._limit(device)) is not None:
+                    total = torch.cuda.get_device_properties(device).total_memory
+                    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
 
     def _limit(self, device: int) -> int | None:
         return self._limits[min(device, len(self._limits) - 1)] if self._limits else None
 
     def _record(self) -> None:
-        if not self._has_history:
-            return
-        context: Any = "alloc" if self._with_stacks else None
-        try:
+        if self._has_history:
+            context: Any = "alloc" if self._with_stacks else None
             torch.cuda.memory._record_memory_history("all", context, "python", _MOST_HISTORY_ENTRIES)
-        except RuntimeError:
-            # Only torch's native allocator keeps a history.
-            self._has_history = False
 
     def _ran_out(self, device: int, requested: int, *sizes: int) -> None:
         self._out_of_memory = OutOfMemory(device, requested, frames.user_site())
@@ -123,9 +129,9 @@ class CudaBackend:
         snapshot = _snapshot()
         self._clear_history()
         events: list[MemoryEvent] = []
-        max_split = snapshot.get("allocator_settings", {}).get("max_split_size", -1)
         for device, entries in enumerate(snapshot["device_traces"]):
-            history = self._histories.setdefault(device, History(device, max_split if max_split > 0 else None))
+            history = self._histories.setdefault(device, History(device))
+            history.settings = settings_in(snapshot)
             segments = [part for part in snapshot["segments"] if part["device"] == device]
             if self._has_skipped:
                 self._readdressing |= {(device, old): new for old, new in history.catch_up(entries, segments).items()}
@@ -207,14 +213,20 @@ class CudaBackend:
             return
         trace.gpus = [self._describe(device) for device in range(torch.cuda.device_count())]
         trace.out_of_memory = self._out_of_memory
-        note = "This allocator keeps no history, so the peaks are not broken down."
-        if not self._has_history and note not in trace.notes:
-            trace.notes.append(note)
+        trace.notes += [note for note in self._notes() if note not in trace.notes]
+
+    def _notes(self) -> Iterator[str]:
+        if not self._has_history:
+            allocator = torch.cuda.get_allocator_backend()
+            yield f"The allocator {allocator} keeps no history, so the peaks are not broken down."
+        if caching_is_off():
+            yield "With PYTORCH_NO_CUDA_MEMORY_CACHING set, torch counts no memory. Unset it to measure the peaks."
+        if self._limits and release_of(torch.__version__) < (2, 10):
+            yield "Before torch 2.10, --gpu-memory makes each process open a CUDA context on every GPU that it sees."
 
     def _describe(self, device: int) -> Gpu:
         card, counters = torch.cuda.get_device_properties(device), self._read_counters(device)
-        uuid = f"GPU-{card.uuid}" if hasattr(card, "uuid") else None
-        gpu = Gpu(device, uuid, card.name, card.total_memory, (card.major, card.minor))
+        gpu = Gpu(device, device_uuid(device), card.name, card.total_memory, (card.major, card.minor))
         gpu.peak_allocated_bytes = counters["allocated_bytes"]
         gpu.peak_reserved_bytes, gpu.reserved_bytes = counters["reserved_bytes"], counters["reserved_now"]
         gpu.limit_bytes = self._limit(device)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dpdoctor.backends.allocator_settings import AllocatorSettings
 from dpdoctor.backends.base import Allocation, MemoryEvent, Release
 from dpdoctor.hooks.frames import first_user_site
 from dpdoctor.record.basics import Site
@@ -18,13 +19,13 @@ from dpdoctor.units import MIB
 
 Entry = Mapping[str, Any]
 
-_ROUNDING = 512
 _RELEASES_A_SEGMENT = ("segment_free", "segment_unmap")
 
 
 class History:
-    def __init__(self, device: int, max_split_bytes: int | None = None) -> None:
-        self._device, self._max_split_bytes = device, max_split_bytes
+    def __init__(self, device: int, settings: AllocatorSettings | None = None) -> None:
+        self._device = device
+        self.settings = settings or AllocatorSettings()
         self._sizes: dict[int, int] = {}
         self._requested: dict[int, int] = {}
         self._segment_ends: dict[int, int] = {}
@@ -102,11 +103,11 @@ class History:
         return moves
 
     def _occupy(self, address: int, requested: int) -> int:
-        size = -(-requested // _ROUNDING) * _ROUNDING
+        size, oversize = self.settings.rounded(requested), self.settings.max_split_bytes
         place = bisect.bisect_right(self._walls, address)
         if size > MIB and not self._expandable and place < len(self._walls):
             room = self._walls[place] - address
-            never_split = self._max_split_bytes is not None and size >= self._max_split_bytes
+            never_split = oversize is not None and size >= oversize
             size = room if room >= size and (room - size <= MIB or never_split) else size
         self._walls.insert(place, address)
         return size
@@ -126,6 +127,16 @@ class History:
         self._held -= self._sizes.pop(address)
         del self._requested[address]
         return Release(self._moment, self._device, address)
+
+
+def settings_in(snapshot: Entry) -> AllocatorSettings:
+    """Return those of the allocator's settings that decide a block's size."""
+    given, defaults = snapshot.get("allocator_settings", {}), AllocatorSettings()
+    max_split, divisions = given.get("max_split_size", -1), given.get("roundup_power2_divisions", {})
+    return AllocatorSettings(
+        max_split_bytes=max_split if max_split > 0 else None,
+        roundup_divisions=tuple(divisions[size] for size in sorted(divisions, key=int)) or defaults.roundup_divisions,
+    )
 
 
 def _blocks_in(segments: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:

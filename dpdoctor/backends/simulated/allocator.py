@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import bisect
-import os
-import re
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dpdoctor.backends.allocator_settings import ROUNDING, AllocatorSettings
 from dpdoctor.units import MIB
 
-_ROUNDING = 512
 _LARGEST_SMALL = MIB
 _SMALL_SEGMENT = 2 * MIB
-_SHARED_SEGMENT = 20 * MIB
 _SMALLEST_WITH_OWN_SEGMENT = 10 * MIB
 _EXPANDABLE_RANGE = 1 << 42
 
@@ -26,22 +24,6 @@ class Full(Exception):
 
     def __init__(self, size: int) -> None:
         self.size = size
-
-
-@dataclass(frozen=True)
-class Options:
-    expandable_segments: bool = False
-    max_split_bytes: int | None = None
-
-    @classmethod
-    def parse(cls, text: str) -> Options:
-        pairs = dict(re.findall(r"(\w+)\s*:\s*(\w+)", text))
-        split = pairs.get("max_split_size_mb", "")
-        return cls(pairs.get("expandable_segments") == "True", int(split) * MIB if split.isdigit() else None)
-
-    @classmethod
-    def from_environment(cls) -> Options:
-        return cls.parse(os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", ""))
 
 
 @dataclass(eq=False, slots=True)
@@ -75,9 +57,9 @@ def _round_up(size: int, unit: int) -> int:
 
 
 class Allocator:
-    def __init__(self, limit: int | None = None, options: Options | None = None) -> None:
+    def __init__(self, limit: int | None = None, settings: AllocatorSettings | None = None) -> None:
         self.limit = limit
-        self.options = options or Options()
+        self.settings = settings or AllocatorSettings()
         self.allocated, self.reserved, self.blocks = Gauge(), Gauge(), Gauge()
         self.retries = self.failures = 0
         # Where the driver would put a segment. It only breaks ties between free blocks of one size.
@@ -87,7 +69,7 @@ class Allocator:
         self._last_expandable: dict[_PoolKey, Block] = {}
 
     def allocate(self, requested: int, stream: int = 0) -> Block:
-        size = _round_up(requested, _ROUNDING)
+        size = self.settings.rounded(requested)
         pool = stream, size <= _LARGEST_SMALL
         block = self._take_cached(pool, size) or self._reserve_or_retry(pool, size)
         if self._should_split(block, size):
@@ -112,29 +94,52 @@ class Allocator:
 
     def empty_cache(self) -> None:
         for block in [block for cached in self._free.values() for _, _, block in cached]:
-            if self.options.expandable_segments:
-                self._unmap_whole_pages(block)
-            elif block.before is None and block.after is None:
-                self._uncache(block)
-                self.reserved.change(-block.size)
+            self._release(block)
+
+    def _release(self, block: Block) -> None:
+        if self.settings.expandable_segments:
+            self._unmap_whole_pages(block)
+        elif block.before is None and block.after is None:
+            self._uncache(block)
+            self.reserved.change(-block.size)
+
+    def _release_oversize(self, pool: _PoolKey, size: int) -> bool:
+        """Release the smallest unsplittable block that would make room, or else the largest ones until they have."""
+        oversize = self.settings.max_split_bytes
+        if oversize is None or self.settings.expandable_segments:
+            return False
+        wanted = max(size, oversize)
+        blocks = [block for _, _, block in self._free[pool] if block.size >= oversize]
+        for block in [block for block in blocks if block.size >= wanted][:1] or reversed(blocks):
+            self._release(block)
+            wanted -= block.size
+            if wanted <= 0:
+                return True
+        return False
 
     def _take_cached(self, pool: _PoolKey, size: int) -> Block | None:
         cached = self._free[pool]
         place = bisect.bisect_left(cached, (size,))
         if place == len(cached):
             return None
-        found, oversize = cached[place][0], self.options.max_split_bytes
-        if oversize is not None and found >= (oversize if size < oversize else size + _SHARED_SEGMENT):
+        if cached[place][2] is self._last_expandable.get(pool) and place + 1 < len(cached):
+            # The block at the end can grow, so it counts as the largest.
+            place += 1
+        found, oversize = cached[place][0], self.settings.max_split_bytes
+        slack = self.settings.max_non_split_rounding_bytes or self.settings.large_segment_bytes
+        if oversize is not None and found >= (oversize if size < oversize else size + slack):
             return None
         return cached.pop(place)[2]
 
     def _reserve_or_retry(self, pool: _PoolKey, size: int) -> Block:
-        reserve = self._map_pages if self.options.expandable_segments else self._new_segment
-        try:
+        reserve = self._map_pages if self.settings.expandable_segments else self._new_segment
+        with contextlib.suppress(Full):
             return reserve(pool, size)
-        except Full:
-            self.retries += 1
-            self.empty_cache()
+        if self._release_oversize(pool, size):
+            with contextlib.suppress(Full):
+                return reserve(pool, size)
+        self.retries += 1
+        self.empty_cache()
         try:
             return reserve(pool, size)
         except Full:
@@ -147,9 +152,7 @@ class Allocator:
         self.reserved.change(size)
 
     def _new_segment(self, pool: _PoolKey, size: int) -> Block:
-        if size < _SMALLEST_WITH_OWN_SEGMENT:
-            size = _SMALL_SEGMENT if size <= _LARGEST_SMALL else _SHARED_SEGMENT
-        size = _round_up(size, _SMALL_SEGMENT)
+        size = self._page_size(pool) if size < _SMALLEST_WITH_OWN_SEGMENT else _round_up(size, _SMALL_SEGMENT)
         self._claim(size)
         return Block(self.place_segment(size), size, pool)
 
@@ -160,14 +163,14 @@ class Allocator:
     def _map_pages(self, pool: _PoolKey, size: int) -> Block:
         last = self._last_expandable.get(pool)
         spare = last.size if last is not None and not last.in_use else 0
-        extra = _round_up(max(size - spare, 1), _page_size(pool))
+        extra = _round_up(max(size - spare, 1), self._page_size(pool))
         self._claim(extra)
         if last is not None and spare:
             self._uncache(last)
             last.size += extra
             return last
         if last is None:
-            page = _page_size(pool)
+            page = self._page_size(pool)
             block = Block(_round_up(self._below_the_last_segment(_EXPANDABLE_RANGE), page), extra, pool)
         else:
             block = last.after = Block(last.address + last.size, extra, pool, before=last)
@@ -175,7 +178,7 @@ class Allocator:
         return block
 
     def _unmap_whole_pages(self, block: Block) -> None:
-        page = _page_size(block.pool)
+        page = self._page_size(block.pool)
         start, end = _round_up(block.address, page), (block.address + block.size) // page * page
         if start >= end:
             return
@@ -196,9 +199,9 @@ class Allocator:
         self.reserved.change(-block.size)
 
     def _should_split(self, block: Block, size: int) -> bool:
-        rest, oversize = block.size - size, self.options.max_split_bytes
-        if block.pool[1] or self.options.expandable_segments:
-            return rest >= _ROUNDING
+        rest, oversize = block.size - size, self.settings.max_split_bytes
+        if block.pool[1] or self.settings.expandable_segments:
+            return rest >= ROUNDING
         return rest > _LARGEST_SMALL and (oversize is None or size < oversize)
 
     def _split(self, block: Block, size: int) -> Block:
@@ -226,6 +229,5 @@ class Allocator:
         cached = self._free[block.pool]
         del cached[bisect.bisect_left(cached, (block.size, block.address))]
 
-
-def _page_size(pool: _PoolKey) -> int:
-    return _SMALL_SEGMENT if pool[1] else _SHARED_SEGMENT
+    def _page_size(self, pool: _PoolKey) -> int:
+        return _SMALL_SEGMENT if pool[1] else self.settings.large_segment_bytes

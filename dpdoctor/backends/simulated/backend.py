@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
+from dpdoctor.backends.allocator_settings import caching_is_off
 from dpdoctor.backends.base import MemoryEvent, Reading, Stamp
 from dpdoctor.backends.simulated.blame import as_obstacle
 from dpdoctor.backends.simulated.machine import machine
@@ -40,6 +41,17 @@ def install(settings: Settings) -> SimulatedBackend:
     return SimulatedBackend()
 
 
+def _allocator_notes() -> Iterator[str]:
+    """Name the allocator settings that the prediction leaves out."""
+    for settings in (memory.settings for memory in machine.allocators[:1]):
+        if settings.backend != "native":
+            yield f"backend:{settings.backend} is not simulated. The peaks are those of torch's native allocator."
+        if settings.unmodelled:
+            yield f"These allocator settings are not simulated: {', '.join(dict.fromkeys(settings.unmodelled))}."
+        if caching_is_off():
+            yield "PYTORCH_NO_CUDA_MEMORY_CACHING is not simulated. The peaks are those of the caching allocator."
+
+
 class SimulatedBackend:
     @property
     def started(self) -> bool:
@@ -66,6 +78,7 @@ class SimulatedBackend:
     def describe(self, trace: Trace) -> None:
         trace.gpus = [self._describe(index) for index in range(len(machine.allocators))]
         trace.guesses = list(machine.guesses.values())
+        trace.notes += [note for note in _allocator_notes() if note not in trace.notes]
         trace.out_of_memory = machine.out_of_memory
         trace.obstacle = as_obstacle(trace.error) or machine.obstacle or trace.obstacle
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import threading
 from collections import Counter, deque
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
 
+from dpdoctor.backends.allocator_settings import AllocatorSettings
 from dpdoctor.backends.base import Allocation, MemoryEvent, Release
 from dpdoctor.backends.simulated import allocator
 from dpdoctor.backends.simulated.clock import Clock
@@ -64,7 +66,8 @@ class Machine:
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
-        self.model = MODELS[settings.gpu_model]
+        model = MODELS[settings.gpu_model]
+        self.model = dataclasses.replace(model, name=settings.unlisted_gpu or model.name)
         self.costs = CostModel(self.model, LINKS[settings.link])
         self.clock = Clock()
         self.thread = _ThreadState()
@@ -106,8 +109,10 @@ class Machine:
         cards = self.cards(start_driver=True)
         if not cards:
             raise RuntimeError("No CUDA GPUs are available")
-        options = allocator.Options.from_environment()
-        self.allocators = [allocator.Allocator(self._limit(index), options) for index in range(len(cards))]
+        settings = AllocatorSettings.from_environment()
+        self.allocators = [
+            allocator.Allocator(self.limit(index, settings.memory_fraction), settings) for index in range(len(cards))
+        ]
         self.started = True
 
     def capacity(self, device: int) -> int:
@@ -120,8 +125,11 @@ class Machine:
     def total_memory(self, device: int) -> int:
         return self.capacity(device) + self.model.context_bytes
 
-    def _limit(self, device: int) -> int | None:
-        return None if self.settings.unlimited else self.capacity(device)
+    def limit(self, device: int, fraction: float) -> int | None:
+        """What the allocator may take when the script allows it this fraction of the GPU."""
+        if self.settings.unlimited:
+            return None
+        return min(self.capacity(device), int(fraction * self.total_memory(device)))
 
     def checked(self, device: int | None) -> int:
         """The device meant by an index that may be missing or negative."""

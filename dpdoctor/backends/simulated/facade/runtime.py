@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from dpdoctor.backends.simulated.allocator import Gauge, Options
+from dpdoctor.backends.allocator_settings import AllocatorSettings
+from dpdoctor.backends.simulated.allocator import Gauge
 from dpdoctor.backends.simulated.kernels import cublas, recurrent
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.values.randomness import Generator
@@ -87,7 +88,7 @@ def _statistics(index: int) -> dict[str, Any]:
         "reserved_bytes": reserved,
         "num_alloc_retries": memory.retries,
         "num_ooms": memory.failures,
-        "max_split_size": memory.options.max_split_bytes or -1,
+        "max_split_size": memory.settings.max_split_bytes or -1,
     }
 
 
@@ -103,14 +104,13 @@ def _empty_cache() -> None:
 
 
 def _limit_to_fraction(fraction: float, index: int) -> None:
-    if not machine.settings.unlimited:
-        machine.allocators[index].limit = min(machine.capacity(index), int(fraction * machine.total_memory(index)))
+    machine.allocators[index].limit = machine.limit(index, fraction)
 
 
 def _configure_allocators(text: str) -> None:
     machine.checked(None)
     for memory in machine.allocators:
-        memory.options = Options.parse(text)
+        memory.settings = memory.settings.updated(text)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -136,7 +136,11 @@ _NATIVE: dict[str, Callable[..., Any]] = {
     "_cuda_getMemoryFraction": lambda index: (machine.allocators[index].limit or 0) / machine.total_memory(index),
     "_cuda_cudaCachingAllocator_set_allocator_settings _accelerator_setAllocatorSettings": _configure_allocators,
     "_cuda_clearCublasWorkspaces": cublas.clear_workspaces,
-    "_cuda_getAllocatorBackend": lambda: "native",
+    "_cuda_getCublasWorkspaceSize": lambda: cublas.workspaces().size,
+    "_cuda_getCublasLtWorkspaceSize": lambda: cublas.workspaces().lt_size,
+    "_cuda_setCublasWorkspaceSize": lambda size: cublas.set_size("cublas", size),
+    "_cuda_setCublasLtWorkspaceSize": lambda size: cublas.set_size("lt", size),
+    "_cuda_getAllocatorBackend": lambda: AllocatorSettings.from_environment().backend,
     "_cuda_memorySnapshot": lambda *_: {"segments": [], "device_traces": [[] for _ in machine.allocators]},
     "_cuda_canDeviceAccessPeer": lambda first, second: first != second,
     "_cuda_hasPrimaryContext": lambda index: machine.started,
@@ -169,6 +173,7 @@ def install() -> None:
     _replace_native_functions()
     _replace_driver_libraries()
     _claim_a_cuda_build()
+    _hide_other_accelerators()
     # Checks of the build's kernels against the card, queued when torch was imported.
     torch.cuda._queued_calls.clear()
     # C++ has no generator for this back end.
@@ -213,6 +218,16 @@ def _claim_a_cuda_build() -> None:
     wrap(torch, "_use_cudnn_rnn_flatten_weight")(lambda _: True)
     wrap(torch, "_cudnn_rnn_flatten_weight")(lambda _, *args: recurrent.flatten_weights(*args))
     when_imported("torch.backends.cudnn.rnn", lambda module: wrap(module, "get_cudnn_mode")(lambda _, mode: mode))
+
+
+def _hide_other_accelerators() -> None:
+    """Transformers, Accelerate and Lightning would choose a Mac's own GPU, or Intel's, over the simulated ones."""
+    for backend in (torch.backends.mps, torch.mps, torch.xpu):
+        wrap(backend, "is_available")(lambda _: False)
+    for backend in (torch.mps, torch.xpu):
+        wrap(backend, "device_count")(lambda _: 0)
+    # Many scripts take `is_built()` to mean that MPS is there.
+    replace(torch._C, "_has_mps", False)
 
 
 def _follow_backward_passes() -> None:

@@ -1,20 +1,19 @@
-"""Matrix products: their arithmetic, and the workspaces that cuBLAS keeps for good."""
+"""Matrix products: their arithmetic, and cuBLAS's workspaces."""
 
 from __future__ import annotations
 
 import math
-import os
-import re
 import threading
 from collections import defaultdict
 from typing import Any
 
 import torch
 
+from dpdoctor.backends.simulated.cublas_workspaces import Library, Workspaces
 from dpdoctor.backends.simulated.kernels.signature import Signature
 from dpdoctor.backends.simulated.machine import Storage, in_backward, machine
 from dpdoctor.backends.tensors import size_of
-from dpdoctor.units import KIB, MIB
+from dpdoctor.record.exchange import release_of
 
 # For each op, the slots of its two factors.
 _FACTORS = {
@@ -22,10 +21,10 @@ _FACTORS = {
     "addmm": (1, 2), "addmm_": (1, 2), "_addmm_activation": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2),
     "addmv": (1, 2),
 }  # fmt: skip
-# As measured on torch 2.11. Later releases may let cuBLASLt share the other workspace.
-_LT_WORKSPACE_BYTES = MIB
+_RELEASE = release_of(torch.__version__)
 
-_workspaces: dict[tuple[str, int, int, int], Storage] = {}
+_sizes_set: dict[Library, int] = {}
+_kept: dict[tuple[Library, int, int, int], Storage] = {}
 _spare_handles: dict[int, list[int]] = defaultdict(list)
 _handles_made: dict[int, int] = defaultdict(int)
 _thread = threading.local()
@@ -52,25 +51,35 @@ class _Handles(dict[int, int]):
 _backward_handles = _Handles()
 
 
-def _workspace_bytes() -> int:
-    pairs = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
-    return sum(int(size) * KIB * int(count) for size, count in pairs) if pairs else machine.model.cublas_workspace_bytes
+def workspaces() -> Workspaces:
+    return Workspaces.of(_RELEASE, machine.model.capability, _sizes_set)
+
+
+def set_size(library: Library, size: int) -> None:
+    if size < 0:
+        raise RuntimeError(f"cublas workspace size must be non-negative, got {size}")
+    _sizes_set[library] = size
 
 
 def take_handle(device: int, lt: bool = False) -> None:
+    policy = workspaces()
+    if not policy.are_kept:
+        machine.use_briefly(device, *policy.taken(lt).values())
+        return
     if not hasattr(_thread, "handles"):
         _thread.handles = _Handles()
     handle = (_backward_handles if in_backward() else _thread.handles)[device]
-    sizes = {"cublas": _workspace_bytes} | ({"lt": lambda: _LT_WORKSPACE_BYTES} if lt else {})
-    for library, size in sizes.items():
+    for library, size in policy.taken(lt).items():
         key = library, device, handle, machine.thread.streams.get(device, 0)
-        if key not in _workspaces:
-            _workspaces[key] = machine.allocate(device, size(), role="workspace")
+        old = _kept.get(key)
+        if old is None or old.size < size:
+            _kept[key] = machine.allocate(device, size, role="workspace")
+            machine.dying.extend(filter(None, [old]))
 
 
 def clear_workspaces() -> None:
-    machine.dying.extend(_workspaces.values())
-    _workspaces.clear()
+    machine.dying.extend(_kept.values())
+    _kept.clear()
 
 
 def multiply(signature: Signature, values: list[Any], device: int) -> int:
