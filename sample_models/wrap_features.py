@@ -1,10 +1,10 @@
 """Wrap only the convolutions of an AlexNet-shaped network.
 
 DataParallel sends every wrapped weight to every GPU, and every gradient back, in every step. The classifier has
-nearly all of the weights and little of the arithmetic, so it is cheaper to run it whole on the first GPU.
+nearly all of the weights and little of the arithmetic, so over PCIe it is cheaper to run it on the first GPU.
 
-    dpdoctor profile --gpus 2 sample_models/wrap_features.py --wrap all        # the cause: large-linear
-    dpdoctor profile --gpus 2 sample_models/wrap_features.py --wrap features   # the cure
+    dpdoctor profile --gpus 2 --link pcie4 sample_models/wrap_features.py --wrap all        # the cause: large-linear
+    dpdoctor profile --gpus 2 --link pcie4 sample_models/wrap_features.py --wrap features   # the cure
 """
 
 import argparse

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from dpdoctor.record.cards import CardUsage
+from dpdoctor.record.cards import CardUsage, bare_uuid
 from dpdoctor.record.run import Run
 
 
 def add_card_usage(run: Run, usage: Mapping[str, CardUsage]) -> None:
     sharers = Counter(device.uuid for device in run.devices)
+    by_uuid = {bare_uuid(uuid): card for uuid, card in usage.items()}
     for device in run.devices:
-        card = usage.get(device.uuid or "")
+        card = by_uuid.get(bare_uuid(device.uuid or ""))
         if card is None or sharers[device.uuid] > 1:
             continue
         device.nvml_peak_bytes = card.peak.used_bytes
@@ -26,4 +27,4 @@ def add_card_usage(run: Run, usage: Mapping[str, CardUsage]) -> None:
     if run.shares_one_card:
         run.notes.append("These GPUs are one card shown as several, so NVML has no figure for each.")
     elif any(device.nvml_peak_bytes is None for device in run.devices) and usage:
-        run.notes.append("NVML has no card with the UUID of some GPUs (as under MIG), so they have no NVML figure.")
+        run.notes.append("NVML has no card with the UUID of some GPUs, so they have no NVML figure.")

@@ -11,9 +11,9 @@ from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.runner import Outcome
 from dpdoctor.launch.sandbox.changes import Writes
 from dpdoctor.launch.target import Target
-from dpdoctor.probe.ending import new_trace
+from dpdoctor.launch.visibility import visible_cards
 from dpdoctor.workflows.assemble import assemble
-from dpdoctor.workflows.plan import Options, make_plan
+from dpdoctor.workflows.plan import Options, check_platform, make_plan
 
 
 @contextlib.contextmanager
@@ -22,12 +22,15 @@ def watch() -> Iterator[Result]:
 
     Nothing is stopped and no write is held back. The allocator's peak counters are reset.
     """
+    check_platform()
     from dpdoctor.probe import in_process
+    from dpdoctor.probe.ending import new_trace
     from dpdoctor.rules.engine import diagnose
 
     in_process.check_can_watch()
     nvml, result, target = Nvml(), Result(None), Target(["dpdoctor.watch()"], [""])
-    plan = make_plan(Options("cuda", steps="all", allow_writes=True), target, nvml.cards(), None)
+    cards = visible_cards(nvml.cards(), in_process.device_uuids)
+    plan = make_plan(Options("cuda", steps="all", allow_writes=True), target, cards, None)
     trace = new_trace()
     sampler = Sampler(nvml, {os.getpid()})
     try:

@@ -33,7 +33,7 @@ GpuMemory = Annotated[
     typer.Option(metavar="SIZE[,SIZE...]", help="What the allocator may take on all GPUs, or on each: 11GiB."),
 ]
 Link = Annotated[
-    str | None, typer.Option(metavar="NAME", help="pcie3, pcie4, pcie5 or nvlink. Default: the model's PCIe.")
+    str | None, typer.Option(metavar="NAME", help="pcie3, pcie4, pcie5 or nvlink. Default: detected, or the model's.")
 ]
 Steps = Annotated[
     str | None,

@@ -26,6 +26,7 @@ LINKS = {
         Link("pcie3", 12e9, 12e-6),
         Link("pcie4", 24e9, 10e-6),
         Link("pcie5", 48e9, 10e-6),
+        # For a model whose own NVLink speed is not in the table.
         Link("nvlink", 240e9, 5e-6),
     ]
 }
@@ -51,6 +52,7 @@ FORWARD_CELL_SECONDS = 20e-6
 BACKWARD_CELL_SECONDS = 36e-6
 
 _KERNEL_FLOOR_SECONDS = 2.5e-6
+_LINK_EFFICIENCY = 0.8
 _PAGEABLE_BYTES_PER_SECOND = 4.3e9
 # The share of the rated speed that real layers reach.
 _ARITHMETIC_EFFICIENCY: dict[Precision, float] = {"float32": 0.65, "tf32": 0.25, "half": 0.4}
@@ -81,10 +83,12 @@ class CostModel:
         return _KERNEL_FLOOR_SECONDS + max(arithmetic, memory)
 
     def peer_seconds(self, size: float) -> float:
-        return self.link.latency_seconds + size / self.link.bytes_per_second
+        rated_gbs = self.gpu.nvlink_gbs if self.link.name == "nvlink" else None
+        speed = rated_gbs * 1e9 * _LINK_EFFICIENCY if rated_gbs else self.link.bytes_per_second
+        return self.link.latency_seconds + size / speed
 
     def host_copy_seconds(self, size: float, pinned: bool) -> float:
         """The host is reached over PCIe even where the GPUs have NVLink."""
-        pcie = LINKS[self.gpu.link] if self.link.name == "nvlink" else self.link
+        pcie = LINKS[self.gpu.pcie] if self.link.name == "nvlink" else self.link
         speed = pcie.bytes_per_second if pinned else min(pcie.bytes_per_second, _PAGEABLE_BYTES_PER_SECOND)
         return pcie.latency_seconds + size / speed

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
@@ -30,45 +30,62 @@ def _text(value: str | bytes | None) -> str:
     return value.decode() if isinstance(value, bytes) else value or ""
 
 
+class _Device(NamedTuple):
+    uuid: str
+    handle: Any
+    # The whole GPU's handle. It differs for a MIG instance.
+    gpu: Any
+
+
 class Nvml:
     def __init__(self) -> None:
         self.problem: str | None = None
-        self._handles: list[Any] = []
+        self._devices: list[_Device] = []
         try:
             pynvml.nvmlInit()
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             self.problem = str(error)
             return
-        handles = (_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
-        self._handles = [handle for handle in handles if handle is not None]
-        self._uuids = [_text(_ask(pynvml.nvmlDeviceGetUUID, handle)) for handle in self._handles]
+        for gpu in filter(None, (_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))):
+            for handle in _mig_instances(gpu) or [gpu]:
+                self._devices.append(_Device(_text(_ask(pynvml.nvmlDeviceGetUUID, handle)), handle, gpu))
 
     def cards(self) -> list[Card]:
-        """In NVML's order, which need not be CUDA's."""
-        cards = []
-        for index, handle in enumerate(self._handles):
-            memory = _memory(handle)
-            cards.append(
-                Card(
-                    uuid=self._uuids[index],
-                    name=_text(_ask(pynvml.nvmlDeviceGetName, handle)),
-                    capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-                    total_bytes=memory and memory.total,
-                    free_bytes=memory and memory.free,
-                    used_bytes=memory and memory.used,
-                    jobs=len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
-                )
-            )
-        return cards
+        """In NVML's order, which need not be CUDA's. A GPU's MIG instances take its place."""
+        return [self._card(device) for device in self._devices]
+
+    def _card(self, device: _Device) -> Card:
+        memory = _memory(device.handle)
+        links = {other.uuid: _has_nvlink(device, other) for other in self._devices if other.uuid != device.uuid}
+        return Card(
+            uuid=device.uuid,
+            name=_text(_ask(pynvml.nvmlDeviceGetName, device.handle)),
+            capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, device.gpu),
+            total_bytes=memory and memory.total - getattr(memory, "reserved", 0),
+            free_bytes=memory and memory.free,
+            used_bytes=memory and memory.used,
+            jobs=len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device.handle) or ()),
+            nvlinks={uuid: is_linked for uuid, is_linked in links.items() if is_linked is not None},
+        )
 
     def sample(self, our_pids: Collection[int]) -> dict[str, CardSample]:
         samples = {}
-        for index, handle in enumerate(self._handles):
-            uuid = self._uuids[index]
+        for uuid, handle, _ in self._devices:
             if uuid not in samples and (memory := _memory(handle)) is not None:
                 samples[uuid] = CardSample(time.time(), memory.used, _used_by_others(handle, our_pids))
         return samples
+
+
+def _mig_instances(gpu: Any) -> list[Any]:
+    places = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0)
+    return list(filter(None, (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, place) for place in places)))
+
+
+def _has_nvlink(first: _Device, second: _Device) -> bool | None:
+    """Directly or through an NVSwitch."""
+    status = _ask(pynvml.nvmlDeviceGetP2PStatus, first.handle, second.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    return None if status is None else bool(status == pynvml.NVML_P2P_STATUS_OK)
 
 
 def _memory(handle: Any) -> Any:

@@ -12,6 +12,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 
 from dpdoctor.backends.cuda.backend import CudaBackend
+from dpdoctor.backends.cuda.uuids import device_uuids as device_uuids
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hooks import frames, patch
 from dpdoctor.probe import watchers

@@ -3,20 +3,43 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from dpdoctor.units import GIB
+
+# More than a desktop's windows take. It marks a card as busy where NVML lists no processes.
+_BUSY_BYTES = 3 * GIB // 2
 
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU, or a MIG instance of one."""
+
     uuid: str
     name: str
     capability: tuple[int, int] | None
+    # As CUDA sees it: without the driver's own reserve.
     total_bytes: int | None
     free_bytes: int | None
     used_bytes: int | None
     # Compute processes on it.
     jobs: int
+    # Whether NVLink joins it to each other card, by UUID, where NVML can tell.
+    nvlinks: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.jobs > 0 or (self.used_bytes or 0) > _BUSY_BYTES
+
+    @property
+    def is_mig(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+
+def bare_uuid(uuid: str) -> str:
+    """Return it without its prefix: CUDA does not say whether a UUID is a GPU's or a MIG instance's."""
+    return uuid.removeprefix("GPU-").removeprefix("MIG-")
 
 
 class CardSample(NamedTuple):

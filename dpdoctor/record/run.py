@@ -53,6 +53,8 @@ class Setup:
     real_values: bool = False
     shorten: int | None = None
     ignored_rules: list[str] = field(default_factory=list)
+    # The name of the real GPU, where it is not in the table and `gpu_model` stands in for it.
+    unlisted_gpu: str | None = None
     # None in a file from before they were recorded.
     options: RunOptions | None = None
     # What `compare` changed the script to.

@@ -16,11 +16,14 @@ def caveats(*runs: Run) -> list[str]:
 
 def _caveats(run: Run) -> list[str]:
     said = []
+    model, unlisted = MODELS.get(run.setup.gpu_model), run.setup.unlisted_gpu
+    if unlisted:
+        use = "estimated times" if run.backend == "cuda" else "workspace sizes, kernel choices and times, unchecked"
+        said.append(f"{unlisted} is not in dpdoctor's table of GPUs, so {run.setup.gpu_model} stands in for {use}.")
     if run.backend == "simulated":
-        model = MODELS.get(run.setup.gpu_model)
         if run.setup.reason:
             said.append(f"Simulated because {run.setup.reason}.")
-        if model is not None and not model.checked_on_hardware:
+        if model is not None and not unlisted and not model.checked_on_hardware:
             said.append(f"Workspace sizes and kernel choices were checked on Hopper GPUs only, not on {model.name}.")
         said += _guesses(run)
         if not run.setup.write_guard and not run.setup.real_values:

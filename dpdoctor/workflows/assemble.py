@@ -39,6 +39,7 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
         settings.write_guard,
         settings.real_values,
         settings.shorten,
+        unlisted_gpu=settings.unlisted_gpu,
     )
     run = Run(FORMAT, settings.backend, _script(target, outcome, traces), setup)
     run.processes = [trace for trace in traces if trace.gpus or (trace.obstacle and run.script.ending == "obstructed")]

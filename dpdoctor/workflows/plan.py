@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.hardware.costs import find_link
-from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS, GpuModel, find_model, nearest_model
+from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS, GpuModel, covers, find_model, match_model, nearest_model
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild
 from dpdoctor.record.cards import Card
 from dpdoctor.record.exchange import Settings, check_torch
 from dpdoctor.record.limits import MOST_GPUS
-from dpdoctor.units import GIB, MIB, counted, format_size
+from dpdoctor.record.run import Backend
+from dpdoctor.units import MIB, counted, format_size
 
 DEFAULT_STEPS = 5
 DEFAULT_SIMULATED_GPUS = 4
-
-# More than a desktop's windows take. It marks a card as busy where NVML lists no processes.
-_BUSY_BYTES = 3 * GIB // 2
 
 
 @dataclass(frozen=True)
@@ -47,23 +47,39 @@ class Plan:
     gpus: int = 1
 
 
+def check_platform() -> None:
+    if sys.platform == "win32":
+        raise DpdoctorError(
+            "dpdoctor cannot run scripts on Windows.",
+            "Use WSL: run `wsl --install`, and install dpdoctor and torch there. Saved runs open here too.",
+        )
+
+
 def make_plan(options: Options, target: Target, cards: list[Card] | None, build: TorchBuild | None) -> Plan:
-    """`cards` is None if NVML is missing, and `build` if the script's torch cannot be known beforehand."""
+    """`cards` are those that CUDA shows, in its order, or None if NVML is missing.
+
+    `build` is None if the script's torch cannot be known beforehand.
+    """
     gpus = _gpus_asked_for(options)
     asked_model = find_model(options.gpu_model) if options.gpu_model else None
-    link = find_link(options.link) if options.link else None
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = visible_cards(cards or [], variable)
-    real_model = nearest_model(visible[0].name, visible[0].capability, visible[0].total_bytes or 0) if visible else None
-    model = asked_model or real_model or MODELS[DEFAULT_MODEL]
+    visible = cards or []
+    real_model = match_model(visible[0].name) if visible else None
 
     reason = None
     if options.backend == "auto":
         reason = _why_not_measure(options, gpus, visible, build, asked_model, real_model)
+    backend: Backend = "simulated" if options.backend == "simulated" or reason else "cuda"
+    # The real GPUs, unless the run is a prediction for others.
+    real = visible[:gpus] if backend == "cuda" or asked_model is None else []
+    model = asked_model or MODELS[DEFAULT_MODEL]
+    if real and not asked_model:
+        model = nearest_model(real[0].name, real[0].capability, real[0].total_bytes or 0)
     settings = Settings(
-        backend="simulated" if options.backend == "simulated" or reason else "cuda",
+        backend=backend,
         gpu_model=model.key,
-        link=link.name if link else model.link,
+        unlisted_gpu=(real[0].name or "An unnamed GPU") if real and not real_model else None,
+        link=find_link(options.link).name if options.link else _link_between(real, model),
         steps=_steps(options),
         wait_for_optimizers=options.steps is None,
         write_guard=not options.allow_writes,
@@ -74,7 +90,7 @@ def make_plan(options: Options, target: Target, cards: list[Card] | None, build:
     if build is not None:
         check_torch(build.version, settings.backend)
     if settings.backend == "cuda":
-        _check_measurable(options, gpus, None if cards is None else visible, build, asked_model, real_model)
+        _check_measurable(options, gpus, cards, build, asked_model, real_model)
         return Plan(
             settings,
             _show_only(gpus, variable, None if cards is None else len(visible)),
@@ -110,19 +126,16 @@ def _steps(options: Options) -> int | None:
     return max(DEFAULT_STEPS, (options.shorten or 0) + 1)
 
 
-def visible_cards(cards: list[Card], variable: str | None) -> list[Card]:
-    if variable is None:
-        return cards
-    visible = []
-    for entry in (part.strip() for part in variable.split(",")):
-        if entry.isascii() and entry.isdigit():
-            matches = cards[int(entry) : int(entry) + 1]
-        else:
-            matches = [card for card in cards if entry.startswith("GPU-") and card.uuid.startswith(entry)]
-        if not matches:
-            break
-        visible.append(matches[0])
-    return visible
+def _link_between(cards: list[Card], model: GpuModel) -> str:
+    """Return the slowest link between any two, since a step waits for it. The model's stands in for an unknown one."""
+    found = {first.nvlinks.get(second.uuid) for first, second in itertools.combinations(cards, 2)}
+    if False in found:
+        return model.pcie
+    return "nvlink" if found == {True} else model.link
+
+
+def _shown(cards: list[Card]) -> str:
+    return counted(len(cards), "MIG instance" if cards[0].is_mig else "GPU")
 
 
 def _why_not_measure(
@@ -136,15 +149,15 @@ def _why_not_measure(
     if not visible:
         return "this machine shows no NVIDIA GPU"
     if len(visible) < (gpus or 2):
-        return f"this machine shows only {counted(len(visible), 'GPU')}"
+        return f"this machine shows only {_shown(visible)}"
     if build is not None and not build.has_cuda:
         return "this torch is a CPU build"
-    if asked is not None and asked != real:
+    if asked is not None and not covers(asked, real):
         return f"this machine's GPUs are {visible[0].name}, not {asked.key}"
     if options.real_values:
         return "--values real asks for a simulation"
     for index, card in enumerate(visible[:gpus]):
-        if card.jobs or (card.used_bytes or 0) > _BUSY_BYTES:
+        if card.is_busy:
             return f"another job holds {format_size(card.used_bytes or 0)} of GPU {index}"
     return None
 
@@ -163,8 +176,8 @@ def _check_measurable(
             f"torch {build.version} is a CPU build, so it cannot use real GPUs.", f"Install a CUDA build. {instead}"
         )
     if visible is not None and gpus is not None and 0 < len(visible) < gpus:
-        raise BadInput(f"This machine shows {counted(len(visible), 'GPU')}, not {gpus}.", f"Ask for fewer. {instead}")
-    if asked is not None and real is not None and asked != real:
+        raise BadInput(f"This machine shows {_shown(visible)}, not {gpus}.", f"Ask for fewer. {instead}")
+    if asked is not None and real is not None and not covers(asked, real):
         raise BadInput(f"This machine's GPUs are not {asked.key}.", f"Leave out --gpu-model. {instead}")
     if options.real_values:
         raise BadInput("--values real is for simulated GPUs.", "Real ones always have real values.")

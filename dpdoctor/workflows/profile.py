@@ -19,12 +19,13 @@ from dpdoctor.launch.nvml import Nvml
 from dpdoctor.launch.sandbox import tiers
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import installed_torch
+from dpdoctor.launch.visibility import visible_cards
 from dpdoctor.record.proof import Answers
 from dpdoctor.record.run import Run, RunOptions
 from dpdoctor.rules.silencing import ignored_in
 from dpdoctor.units import counted
 from dpdoctor.workflows.assemble import assemble
-from dpdoctor.workflows.plan import Options, Plan, make_plan
+from dpdoctor.workflows.plan import Options, Plan, check_platform, make_plan
 
 Progress = Callable[[str], None]
 
@@ -40,6 +41,7 @@ class Bench:
 
     @classmethod
     def prepare(cls, target: Target, options: Options, progress: Progress) -> Bench:
+        check_platform()
         build = installed_torch() if target.uses_our_python else None
         if target.uses_our_python and build is None:
             raise DpdoctorError(
@@ -47,7 +49,7 @@ class Bench:
             )
         _check_ignored_rules(target, options)
         nvml = Nvml()
-        plan = make_plan(options, target, None if nvml.problem else nvml.cards(), build)
+        plan = make_plan(options, target, None if nvml.problem else visible_cards(nvml.cards()), build)
         progress(_announcement(plan))
         if plan.settings.write_guard:
             tiers.set_up(plan.settings)
@@ -173,4 +175,5 @@ def _announcement(plan: Plan) -> str:
     if settings.backend == "cuda":
         return "measuring on this machine's GPUs"
     because = f", because {plan.reason}" if plan.reason else ""
-    return f"simulating {counted(settings.gpus, 'GPU')} ({MODELS[settings.gpu_model].name}){because}"
+    name = settings.unlisted_gpu or MODELS[settings.gpu_model].name
+    return f"simulating {counted(settings.gpus, 'GPU')} ({name}){because}"

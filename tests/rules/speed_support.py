@@ -8,13 +8,13 @@ from tests.support import profile_file, write_script
 
 
 def write_and_run(folder, source, *args, **options):
-    """Returns the script's path and its run on two GPUs, which must not fail."""
+    """Returns the script's path and its run on two GPUs joined by PCIe, which must not fail."""
     path = write_script(folder, source)
     return path, run_well(path, *args, **options)
 
 
 def run_well(path, *args, **options):
-    run = profile_file(path, *args, **{"gpus": 2, **options})
+    run = profile_file(path, *args, **{"gpus": 2, "link": "pcie5", **options})
     assert run.script.error is None, run.script.error
     return run
 

@@ -7,7 +7,7 @@ SAMPLE = SAMPLES / "wrap_features.py"
 
 @pytest.fixture(scope="module")
 def whole():
-    return profile_file(SAMPLE, "--wrap", "all", "--steps", 3, gpus=2)
+    return profile_file(SAMPLE, "--wrap", "all", "--steps", 3, gpus=2, link="pcie4")
 
 
 def test_wrapping_everything_is_diagnosed(whole):
@@ -16,8 +16,15 @@ def test_wrapping_everything_is_diagnosed(whole):
     assert "model.features = nn.DataParallel(model.features)" in found.fix
 
 
+def test_an_sxm_model_has_nvlink_and_so_no_warning():
+    run = profile_file(SAMPLE, "--wrap", "all", "--steps", 3, gpus=2, gpu_model="h100")
+    found = finding(run, "large-linear")
+    assert (run.script.error, run.setup.link) == (None, "nvlink")
+    assert found is None or found.severity == "note"
+
+
 def test_wrapping_the_features_leaves_no_warning(whole):
-    cured = profile_file(SAMPLE, "--wrap", "features", "--steps", 3, gpus=2)
+    cured = profile_file(SAMPLE, "--wrap", "features", "--steps", 3, gpus=2, link="pcie4")
     assert cured.script.error is None
     assert not [found.rule for found in cured.findings if found.severity != "note" and "pipeline" not in found.rule]
     assert peaks(cured)[1] < peaks(whole)[1]

@@ -25,7 +25,7 @@ def cards(monkeypatch):
         used = sum(held[uuid].values()) * MIB
         return types.SimpleNamespace(total=16000 * MIB, used=used, free=16000 * MIB - used)
 
-    def unsupported(uuid):
+    def unsupported(*arguments):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
     doubles = {
@@ -35,6 +35,8 @@ def cards(monkeypatch):
         "nvmlDeviceGetUUID": lambda uuid: uuid.encode(),
         "nvmlDeviceGetName": lambda uuid: "Tesla T4",
         "nvmlDeviceGetCudaComputeCapability": unsupported,
+        "nvmlDeviceGetMaxMigDeviceCount": unsupported,
+        "nvmlDeviceGetP2PStatus": unsupported,
         "nvmlDeviceGetMemoryInfo": memory,
         "nvmlDeviceGetGraphicsRunningProcesses": unsupported,
         "nvmlDeviceGetComputeRunningProcesses": lambda uuid: [
