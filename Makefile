@@ -5,10 +5,14 @@ TORCH ?= torch
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint score benchmark docs
+.PHONY: demo quick test lint score benchmark docs
 
 demo: $(READY)
 	$(BIN)/dpdoctor profile --backend simulated --gpus 4 sample_models/language_model.py
+
+quick: $(READY)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile -m "not gpu" \
+		tests/unit tests/cudnn tests/reports tests/inputs tests/probe --ignore tests/reports/test_page_in_browser.py
 
 # The GPU tests skip where there is none, and run one at a time where there is.
 test: $(READY)

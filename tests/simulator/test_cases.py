@@ -1,30 +1,51 @@
-"""A few of the cases, against what real CUDA did. `make score` runs them all."""
+"""Every case that ran to its end on real CUDA, against the accuracy that the README claims."""
 
 import json
+import re
 
 import pytest
 
-from tests.support import CASES, peaks, profile_file
+from dpdoctor.record.codec import encode
+from tests.cases import score
+from tests.support import CASES, ROOT, profile_file
 
-pytestmark = pytest.mark.simulator
-
-TRUTH = {(c["script"], *c["args"], c["gpus"]): c for c in json.loads((CASES / "truth.json").read_text())}
-CHOSEN = [
-    ("language_model.py", 4),
-    ("wide_mlp.py", 4),
-    ("big_classifier.py", 2),
-    ("resnet.py", "--amp", 4),
-    ("speech_gru.py", 2),
-    ("experts.py", 4),
+MEASURED = [
+    (folder, case)
+    for folder in (CASES, CASES / "pitfalls")
+    for case in json.loads((folder / "truth.json").read_text())
+    if "error" not in case
 ]
+# Between them they use every kind of kernel, so they run on each build of torch. One build is enough for the rest.
+ON_EVERY_BUILD = [
+    "language_model.py x4", "wide_mlp.py x4", "big_classifier.py x2", "resnet.py --amp x4", "speech_gru.py x2",
+    "experts.py x4",
+]  # fmt: skip
+# The one miss that docs/accuracy.md owns up to.
+RESERVED_TOLERANCE = {"depth_two_models.py x4": 0.2}
 
 
-@pytest.mark.parametrize("case", CHOSEN, ids=lambda case: " ".join(map(str, case)))
-def test_predicted_peaks_match_the_measured_ones(case):
-    script, *args, gpus = case
-    run = profile_file(CASES / script, *args, gpus=gpus)
-    # Made-up values route the experts' tokens, so only that case is not exact.
-    tolerance = 0.03 if script == "experts.py" else 0.005
-    assert peaks(run) == pytest.approx(TRUTH[case]["peak_allocated_bytes"], rel=tolerance)
-    reserved = [device.peak_reserved_bytes for device in run.devices]
-    assert reserved == pytest.approx(TRUTH[case]["peak_reserved_bytes"], rel=0.15)
+def claim():
+    readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
+    percent, count = re.search(r"within ([\d.]+)% of measured ones on all (\d+)", readme).groups()
+    return float(percent) / 100, int(count)
+
+
+def parameter(folder, case):
+    label = score.label(case)
+    return pytest.param(folder, case, id=label, marks=[pytest.mark.simulator] if label in ON_EVERY_BUILD else [])
+
+
+def test_the_readme_counts_these_cases():
+    assert claim()[1] == len(MEASURED)
+    assert set(ON_EVERY_BUILD) <= {score.label(case) for _, case in MEASURED}
+
+
+@pytest.mark.parametrize(("folder", "case"), [parameter(*pair) for pair in MEASURED])
+def test_predicted_peaks_and_findings_match_the_recorded_ones(folder, case):
+    label = score.label(case)
+    expected = json.loads((folder / "expected.json").read_text()).get(label, {})
+    run = encode(profile_file(folder / case["script"], *case["args"], gpus=case["gpus"], link=expected.get("link")))
+    assert run["script"]["error"] is None
+    assert max(map(abs, score.peak_errors(case, run, "peak_allocated_bytes"))) <= claim()[0]
+    assert max(map(abs, score.peak_errors(case, run, "peak_reserved_bytes"))) <= RESERVED_TOLERANCE.get(label, 0.15)
+    assert score.rule_faults(expected, run) == []
