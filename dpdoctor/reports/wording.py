@@ -10,13 +10,13 @@ from dpdoctor.analysis.batch import as_sum
 from dpdoctor.analysis.devices import full_peak, highest
 from dpdoctor.analysis.devices import gpu_label as gpu_label
 from dpdoctor.analysis.endings import summary_of as summary_of
+from dpdoctor.analysis.imbalance import BALANCED, imbalance_of
 from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.basics import Site
 from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import Device, Finding, Run
 from dpdoctor.units import GIB, counted, format_seconds, format_size
 
-_BALANCED = 1.15
 NO_FINDINGS = "No findings."
 
 
@@ -52,10 +52,14 @@ def lead(comparison: Comparison) -> Run:
     return comparison.runs.get("dp") or max(comparison.runs.values(), key=lambda run: len(run.devices))
 
 
+def causes(run: Run) -> list[Finding]:
+    """Return the findings that may explain the script's error."""
+    return [finding for finding in run.findings if finding.severity == "error"] if run.script.error else []
+
+
 def has_figures(run: Run) -> bool:
     """Figures from a step that never ended would only bury the error that ended it."""
-    explained = run.script.error and any(finding.severity == "error" for finding in run.findings)
-    return bool(run.highest_peak) and not (explained and not run.ran_out_of_memory and not run.steps)
+    return bool(run.highest_peak) and not (causes(run) and not run.ran_out_of_memory and not run.steps)
 
 
 def heading(run: Run) -> list[str]:
@@ -97,7 +101,7 @@ def verdict(run: Run) -> str:
     peak = f"{gpu_label(run, top)} peaks at {format_size(top.peak_allocated_bytes)}"
     idle = [device for device in run.devices if not device.peak_allocated_bytes]
     whole = is_whole(run)
-    if (run.imbalance or 0) >= _BALANCED:
+    if (run.imbalance or 0) >= BALANCED:
         peak += f", {run.imbalance:.1f}× the others."
     else:
         peak += f"; the GPUs {'in use ' * bool(idle)}are balanced." if run.imbalance and whole else "."
@@ -106,7 +110,9 @@ def verdict(run: Run) -> str:
         peak = f"{gpu_label(run, top)} would peak at {format_size(top.needed_bytes)} with no limit."
     elif idle and whole:
         numbers = ", ".join(str(device.index) for device in idle)
-        peak += f" GPU {numbers} holds nothing." if len(idle) == 1 else f" GPUs {numbers} hold nothing."
+        peak += f" GPU {numbers} holds nothing" if len(idle) == 1 else f" GPUs {numbers} hold nothing"
+        them = "it" if len(idle) == 1 else "them"
+        peak += "." if any(device.in_job for device in idle) else f": no wrapper was given {them}."
     loud = [finding for finding in run.findings if finding.severity != "note"]
     savings = [finding.saves_bytes for finding in loud if finding.kind == "memory" and finding.saves_bytes]
     if len(savings) > 1 and run.outlook:
@@ -114,6 +120,8 @@ def verdict(run: Run) -> str:
         return f"{peak} {len(savings)} changes free {format_size(freed)}."
     if savings:
         return f"{peak} One change frees {format_size(savings[0])}."
+    if (imbalance := imbalance_of(run)) and not top.needed_bytes:
+        peak += f" The main cause is {format_size(imbalance.leading.bytes)} more of {imbalance.leading.category}."
     return f"{peak} {counted(len(loud), 'finding')} below." if loud else peak
 
 
@@ -126,6 +134,11 @@ def gain(finding: Finding) -> str:
 def closing(run: Run) -> str | None:
     """Return the sentence that follows the findings."""
     if run.outlook is None:
+        # No rule speaks of a small gap, or of a run that gets no verdict, and none did in older files.
+        imbalance = imbalance_of(run)
+        if imbalance and not any(finding.kind == "memory" for finding in run.findings):
+            is_settled = is_whole(run) and not run.silenced
+            return imbalance.sentence + " dpdoctor knows no fix that saves much of that." * is_settled
         return NO_FINDINGS if not run.findings and is_whole(run) else None
     balance = f", and the imbalance {run.outlook.imbalance:.2f}" if run.outlook.imbalance else ""
     peak = format_size(run.outlook.peak_allocated_bytes)

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dpdoctor.analysis.devices import imbalance
+from dpdoctor.analysis.imbalance import Imbalance, imbalance_of
+from dpdoctor.analysis.problems import is_whole
 from dpdoctor.analysis.speed.estimate import Speed, speed_of
 from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Basis, Device, Kind, Run, Severity
 from dpdoctor.units import MIB
+
+_LEAST_FOR_A_NOTE = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,13 @@ class Evidence:
     def speed(self) -> Speed | None:
         """None where no batch was split."""
         return speed_of(self.run, self.usages)
+
+    @cached_property
+    def imbalance(self) -> Imbalance | None:
+        """The cause of an imbalance that is worth a note. None also where no whole step shows in the peaks."""
+        found = imbalance_of(self.run)
+        is_whole_step = is_whole(self.run) or any(device.needed_bytes for device in self.run.devices)
+        return found if found and found.gap >= _LEAST_FOR_A_NOTE and is_whole_step else None
 
     def imbalance_of(self, peaks: Sequence[float]) -> float | None:
         return imbalance(peaks, [device.in_job for device in self.run.devices])
@@ -46,7 +57,7 @@ class Evidence:
         highest = self.run.highest_peak
         if saving >= max(0.1 * highest, 32 * MIB):
             return "warning"
-        return "note" if saving >= max(0.05 * highest, 16 * MIB) else None
+        return "note" if saving >= max(0.05 * highest, _LEAST_FOR_A_NOTE) else None
 
 
 def time_severity(saving: float, step: float) -> Severity | None:
@@ -75,3 +86,5 @@ class Rule:
     check: Callable[[Evidence], Iterable[Diagnosis]]
     # The cure rebuilds the job, so it is replayed after the cures that only adjust it.
     restructures: bool = False
+    # It reads the other rules' findings from the run.
+    runs_last: bool = False

@@ -45,7 +45,7 @@ def diagnose(run: Run) -> None:
     """Fills in the run's findings, its outlook and its speed-up."""
     evidence = evidence_of(run)
     cures: list[tuple[bool, Change]] = []
-    for rule in all_rules():
+    for rule in sorted(all_rules(), key=lambda rule: rule.runs_last):
         with _noting_failure(run, f"The rule {rule.name}"):
             for diagnosis in rule.check(evidence):
                 silenced = _is_silenced(run, rule, diagnosis)

@@ -2,7 +2,8 @@
 
 ## What it finds
 Under DataParallel the optimizer sees only the original parameters, so its state and its temporaries live
-beside them, and the other GPUs hold none.
+beside them, and the other GPUs hold none. Where that is the main cause of an imbalance but sharding would save
+little, the finding is a note that says so.
 
 ## Why it matters
 Adam keeps two more copies of the weights, and briefly makes a third. For a model with many weights and
@@ -44,10 +45,12 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     usage, optimizer = port.usage, port.optimizer
     severity = evidence.memory_severity(port.gain_of_sharding(timeline))
+    imbalance = evidence.imbalance
+    is_the_cause = imbalance is not None and imbalance.leading.category == "optimizer-state"
+    if severity is None and not is_the_cause:
+        return
     # Both rules' cure is the move to DDP, so only one of them speaks.
-    if severity is None or (
-        severity == "note" and evidence.memory_severity(port.gain_of_buckets(timeline)) == "warning"
-    ):
+    if severity != "warning" and evidence.memory_severity(port.gain_of_buckets(timeline)) == "warning":
         return
     state = sum(found.state_bytes for found in usage.trace.optimizers)
     weights = sum(sum(found.parameter_sizes) for found in usage.trace.optimizers if found.state_bytes)
@@ -61,7 +64,11 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     )
     if state > 1.5 * weights:
         message += f", and SGD with momentum {format_size(timeline.saving(_momentum_only(usage, optimizer)))}"
-    if under_trainer(usage.trace):
+    if severity is None:
+        # Whatever the move to DDP would free is not the state's share, so no saving is claimed.
+        message += ". No fix for the state saves much: sharding gains little, and another optimizer trains differently."
+        yield Diagnosis("note", optimizer.site, message, "")
+    elif under_trainer(usage.trace):
         yield Diagnosis(severity, optimizer.site, message + ".", _FOR_TRAINER, stateless)
     else:
         fix = lean_ddp_code(evidence.run, port, sharded=True)

@@ -98,4 +98,5 @@ def test_a_loss_that_compares_samples_with_each_other_must_stay_outside(tmp_path
             F.cross_entropy(codes @ codes.T, torch.arange(8192).cuda()).backward()
         """,
     )
-    assert memory_rules(run) == []
+    assert memory_rules(run) == ["memory-imbalance"]
+    assert "MiB of loss" in finding(run, "memory-imbalance").message

@@ -29,7 +29,8 @@ def test_the_printed_shares_run_where_an_even_split_ran_out(tmp_path):
     cured.write_text(swap((CASES / "resnet.py").read_text(), "model =", found.fix))
     after = profile_file(cured, "--steps", 2, **limits)
     assert after.script.error is None
-    assert memory_rules(after) == []
+    assert memory_rules(after) == ["memory-imbalance"]
+    assert "may be intended" in finding(after, "memory-imbalance").message
     for gpu, promised in re.findall(r"GPU (\d) at ([\d,]+) MiB", found.message):
         assert int(promised.replace(",", "")) == pytest.approx(peaks(after)[int(gpu)] / MIB, rel=0.1)
 

@@ -46,4 +46,5 @@ def test_a_heavy_classifier_that_was_left_out_on_purpose_is_not_reported(tmp_pat
             classifier(features(torch.randn(256, 64))).square().mean().backward()
         """,
     )
-    assert memory_rules(run) == []
+    assert memory_rules(run) == ["memory-imbalance"]
+    assert "MiB of parameter" in finding(run, "memory-imbalance").message

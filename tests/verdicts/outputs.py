@@ -1,0 +1,38 @@
+"""Every text that is made of one run."""
+
+import html
+import io
+import re
+
+from dpdoctor.analysis.decisions.gate import Limits, judge
+from dpdoctor.api.result import Result
+from dpdoctor.cli.output import show
+from dpdoctor.reports import formats, gate
+from tests.support import ROOT
+
+NO_UPDATE = ROOT / "tests" / "verdicts" / "scripts" / "no_update.py"
+CLEAN = re.compile("needs a card of|balanced\\.|No findings")
+
+
+def one_line(text):
+    return " ".join(text.split())
+
+
+def shown(report):
+    screen = io.StringIO()
+    show(report, screen)
+    return one_line(screen.getvalue())
+
+
+def outputs(run):
+    judgement = judge(run, Limits(), None)
+    texts = {
+        "terminal": repr(Result(run)),
+        "markdown": formats.text_of(run, "markdown").replace("\\", "").replace("\u200b", ""),
+        "html": html.unescape(formats.text_of(run, "html")),
+        "csv": formats.text_of(run, "csv"),
+        "json": formats.text_of(run, "json"),
+        "check": shown(gate.render(judgement)),
+        "junit": html.unescape(gate.junit([judgement])),
+    }
+    return {name: one_line(text) for name, text in texts.items()}
