@@ -34,6 +34,8 @@ class Job:
     timeout: float | None = None
     # Where the copies of a script get different arguments.
     rank_commands: list[list[str]] | None = None
+    # The run is ended once all its processes together hold more bytes than this.
+    host_memory_cap: int | None = None
 
 
 def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcome:
@@ -50,7 +52,7 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcom
             try:
                 last_words = process.LastWords(root.stderr)
                 watch = Watch(root, family, exchange, sampler, on_step)
-                ending = watch.until_over(job.timeout)
+                ending = watch.until_over(job.timeout, job.host_memory_cap)
             finally:
                 family.end()
         outcome = Outcome(

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from dpdoctor.launch import host_memory
 from dpdoctor.launch.family import Family
 from dpdoctor.launch.interrupts import interrupts
 from dpdoctor.launch.nvml import Sampler
 from dpdoctor.record.exchange import Exchange, Status
+from dpdoctor.units import format_size
 
 Ending = Literal["exited", "stopped", "interrupted", "timed-out"]
 
@@ -40,7 +42,9 @@ class Watch:
     _first_stop: float | None = None
     _first_loss: float | None = None
 
-    def until_over(self, timeout: float | None) -> Ending:
+    def until_over(self, timeout: float | None, host_memory_cap: int | None = None) -> Ending:
+        if host_memory_cap is not None:
+            host_memory.prefer_to_kill(self.process.pid)
         deadline, steps = time.monotonic() + (timeout or math.inf), 0
         for poll in itertools.count():
             has_exited = self._exits_within(_POLL_SECONDS)
@@ -59,6 +63,9 @@ class Watch:
                 pids = self.family.update()
                 if self.sampler:
                     self.sampler.our_pids = pids
+            if host_memory_cap is not None and host_memory.hold_more_than(pids, host_memory_cap):
+                self.exchange.write_fault(f"It took more than {format_size(host_memory_cap)} of the host's memory.")
+                return "exited"
             if (latest := max((status.steps for status in statuses), default=0)) > steps:
                 self.on_step(steps := latest)
         self._interrupt()

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from dpdoctor.analysis.endings import ended_well
+from dpdoctor.analysis.endings import ended_well, obstacle_of
 from dpdoctor.analysis.endings import exit_code as exit_code
+from dpdoctor.analysis.problems import problem_of
 from dpdoctor.analysis.refusals import is_refused
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS
-from dpdoctor.launch import runner
+from dpdoctor.launch import host_memory, runner
 from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.nvml import Nvml
 from dpdoctor.launch.sandbox import tiers
@@ -28,6 +29,9 @@ from dpdoctor.workflows.assemble import assemble
 from dpdoctor.workflows.plan import Options, Plan, check_platform, make_plan
 
 Progress = Callable[[str], None]
+
+# A script that grows its batch until memory runs out would never end.
+_SECONDS_WITH_NO_LIMIT = 600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,21 +109,42 @@ class Bench:
 
     def diagnose(self, run: Run, job: runner.Job) -> Run:
         unlimited = None
-        if job.settings.backend == "simulated" and job.settings.write_guard and run.ran_out_of_memory:
+        if job.settings.backend == "simulated" and job.settings.write_guard and _needs_a_second_run(run):
             self.progress("out of memory; running again with no limit, to see how much the step needs")
             unlimited = self._without_limits(run, job)
         _diagnose(run, unlimited)
         return run
 
     def _without_limits(self, run: Run, job: runner.Job) -> Run | None:
+        """Return the same run with no limit on the GPUs. If that goes wrong, `run` gets a note and stands as it is."""
         # Two steps past the failure are enough: the optimizer's state has met the activations by then.
         steps = min(job.settings.steps or run.steps + 3, run.steps + 3)
-        settings = dataclasses.replace(job.settings, unlimited=True, steps=steps)
-        unlimited = self.observe(dataclasses.replace(job, settings=settings, output="discard"))
-        if unlimited.script.ending == "interrupted":
-            run.script.ending = "interrupted"
-        is_whole = ended_well(unlimited) and len(unlimited.devices) == len(run.devices)
-        return unlimited if is_whole else None
+        job = dataclasses.replace(
+            job,
+            settings=dataclasses.replace(job.settings, unlimited=True, steps=steps),
+            output="discard",
+            timeout=job.timeout or _SECONDS_WITH_NO_LIMIT,
+            host_memory_cap=host_memory.available() // 2,
+        )
+        try:
+            unlimited = self.observe(job)
+        except Exception as error:
+            reason = str(error) if isinstance(error, DpdoctorError) else f"dpdoctor itself failed: {error!r}."
+        else:
+            if unlimited.script.ending == "interrupted":
+                run.script.ending = "interrupted"
+            problem = problem_of(unlimited)
+            if ended_well(unlimited) and not obstacle_of(unlimited) and len(unlimited.devices) == len(run.devices):
+                return unlimited
+            reason = problem.headline if problem else "It used other GPUs."
+            if unlimited.script.ending in ("interrupted", "timed-out"):
+                reason = "It was interrupted." if run.script.ending == "interrupted" else "It took too long."
+        run.notes.append(f"A second run, with no limit on the GPUs, did not show what the whole step needs. {reason}")
+        return None
+
+
+def _needs_a_second_run(run: Run) -> bool:
+    return run.ran_out_of_memory or (run.met_out_of_memory and ended_well(run))
 
 
 def profile(target: Target, options: Options, progress: Progress, output: runner.Output = "inherit") -> Run:
