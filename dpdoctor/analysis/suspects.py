@@ -42,16 +42,16 @@ def _write_guard(run: Run, error: ScriptError) -> Suspect | None:
 
 
 def _strategy(run: Run, error: ScriptError) -> Suspect | None:
-    if run.setup.strategy is None or run.script.fails_as_written:
+    if run.setup.strategy is None or run.script.as_written == "fails-alike":
         return None
-    advice = (
-        f"compare changed the script to run with {STRATEGIES[run.setup.strategy]}. As written it has no such error. "
-    )
+    is_certain = run.script.as_written == "runs"
+    advice = f"compare changed the script to run with {STRATEGIES[run.setup.strategy]}. "
+    advice += "As written it runs. " * is_certain
     if run.setup.strategy == "ddp":
         advice += "Give --batch N if it relies on its batch size, or a port of your own with --ddp-script FILE."
     else:
         advice += "It may rely on several replicas; --dp --ddp leaves this arm out."
-    return Suspect("strategy", "compare's change", advice, is_certain=True)
+    return Suspect("strategy", "compare's change", advice, is_certain)
 
 
 def _too_few_gpus(run: Run, error: ScriptError) -> Suspect | None:

@@ -22,8 +22,8 @@ class Script:
     argv: list[str]
     error: ScriptError | None = None
     ending: Literal["finished", "stopped", "failed", "interrupted", "timed-out", "obstructed"] = "finished"
-    # For an arm of `compare`: the unchanged script ends with the same error.
-    fails_as_written: bool = False
+    # For an arm of `compare` that ended with an error: what the unchanged script does, where its run tells.
+    as_written: Literal["runs", "fails-alike"] | None = None
 
 
 @dataclass
@@ -185,8 +185,9 @@ class Run:
     downloads: list[str] = field(default_factory=list)
     excerpts: list[Excerpt] = field(default_factory=list)
     processes: list[Trace] = field(default_factory=list)
-    # Filled in for programs that read the file. dpdoctor asks `problem_of`, which also serves older files.
+    # These two are filled in for programs that read the file. dpdoctor works them out, which also serves older files.
     problem: Problem | None = None
+    not_reached: list[str] = field(default_factory=list)
 
     @property
     def memory_basis(self) -> Basis:

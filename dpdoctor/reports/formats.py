@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dpdoctor.analysis.problems import problem_of
+from dpdoctor.analysis.problems import not_reached, problem_of
 from dpdoctor.record.files import to_json
 from dpdoctor.record.results import Comparison, Fit, Repair
 from dpdoctor.record.run import Run
@@ -12,7 +12,7 @@ from dpdoctor.record.validation import runs_in
 def text_of(result: Run | Comparison | Fit | Repair, name: str) -> str:
     if name == "json":
         for run in runs_in(result).values():
-            run.problem = problem_of(run)
+            run.problem, run.not_reached = problem_of(run), not_reached(run)
         return to_json(result)
     from dpdoctor.reports import html, markdown, perfetto, spreadsheet
 

@@ -8,10 +8,12 @@ from xml.etree import ElementTree
 
 from rich.console import RenderableType
 
+from dpdoctor.analysis.problems import not_reached
 from dpdoctor.errors import ExitCode
 from dpdoctor.record.results import Judgement
 from dpdoctor.reports import markdown, terminal, wording
 from dpdoctor.reports.text import indented, inert, visible
+from dpdoctor.units import counted
 
 
 def _name(judgement: Judgement) -> str:
@@ -20,6 +22,13 @@ def _name(judgement: Judgement) -> str:
 
 def _outcome(judgement: Judgement) -> str:
     return "FAILED" if judgement.breaches else "PASSED"
+
+
+def _not_reached(judgement: Judgement) -> list[str]:
+    """Return what the limits were not held against."""
+    run = judgement.run
+    stopped = f"The script was stopped after {counted(run.steps, 'step')}, and the limits were held against those."
+    return [stopped] * (run.script.ending == "stopped" and bool(judgement.passed)) + not_reached(run)
 
 
 def render(judgement: Judgement) -> Iterator[RenderableType]:
@@ -37,6 +46,7 @@ def render(judgement: Judgement) -> Iterator[RenderableType]:
         texts = filter(None, [breach.cause, place])
         lines += [indented(indented(inert(text))) for text in texts]
     lines += [indented(inert(f"{limit}: ok, {text}", "dim")) for limit, text in judgement.passed.items()]
+    lines += [indented(inert("not reached: ", "bold") + inert(text)) for text in _not_reached(judgement)]
     return terminal.spaced([lines])
 
 
@@ -53,6 +63,7 @@ def github_annotations(judgement: Judgement, prefix: str) -> str:
         place = f"file={escaped(file, True)},line={breach.line}," if file and breach.line else ""
         message = escaped(f"{breach.message} {breach.cause}".strip())
         lines.append(f"::error {place}title=dpdoctor {breach.limit}::{message}\n")
+    lines += [f"::notice title=dpdoctor not reached::{escaped(text)}\n" for text in not_reached(judgement.run)]
     return "".join(lines)
 
 
@@ -62,6 +73,7 @@ def step_summary(judgement: Judgement) -> str:
         texts = [breach.message, breach.cause, wording.place(breach.file, breach.line)]
         lines.append(f"- **{breach.limit}**: {markdown.escape(' '.join(texts).strip())}")
     lines += [f"- {limit}: ok, {markdown.escape(text)}" for limit, text in judgement.passed.items()]
+    lines += [f"- not reached: {markdown.escape(text)}" for text in _not_reached(judgement)]
     report = markdown.markdown(judgement.run)
     return "\n".join([*lines, "", "<details><summary>The report</summary>", "", report, "</details>", "", ""])
 
@@ -89,5 +101,7 @@ def junit(judgements: Sequence[Judgement]) -> str:
             ElementTree.SubElement(case, kind, message=text(breach.message)).text = "\n".join(map(text, details))
         for limit in judgement.passed:
             ElementTree.SubElement(suite, "testcase", classname=name, name=limit)
+        if missed := _not_reached(judgement):
+            ElementTree.SubElement(suite, "system-out").text = "\n".join(map(text, missed))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

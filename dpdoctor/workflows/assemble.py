@@ -31,17 +31,7 @@ _MOST_WRITES_LISTED = 1000
 def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
     settings = plan.settings
     traces = sorted(outcome.traces, key=lambda trace: (trace.rank is None, trace.rank, trace.pid))
-    setup = Setup(
-        dpdoctor.__version__,
-        settings.gpu_model,
-        settings.link,
-        plan.reason,
-        settings.write_guard,
-        settings.real_values,
-        settings.shorten,
-        unlisted_gpu=settings.unlisted_gpu,
-    )
-    run = Run(FORMAT, settings.backend, _script(target, outcome, traces), setup)
+    run = Run(FORMAT, settings.backend, _script(target, outcome, traces), setup_of(plan))
     run.processes = [trace for trace in traces if trace.gpus or (trace.obstacle and run.script.ending == "obstructed")]
     run.steps = max((trace.steps for trace in run.processes), default=0)
     run.notes = list(dict.fromkeys(note for trace in traces for note in trace.notes))
@@ -62,6 +52,22 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
             users = sum(run.processes[p].gpus[index].peak_reserved_bytes > 0 for p, index in device.seen_as.items())
             device.context_bytes = users * MODELS[settings.gpu_model].context_bytes
     return run
+
+
+def setup_of(plan: Plan) -> Setup:
+    settings = plan.settings
+    strategy = settings.strategy.kind if settings.strategy else "as-written"
+    return Setup(
+        dpdoctor.__version__,
+        settings.gpu_model,
+        settings.link,
+        plan.reason,
+        settings.write_guard,
+        settings.real_values,
+        settings.shorten,
+        strategy=None if strategy == "as-written" else strategy,
+        unlisted_gpu=settings.unlisted_gpu,
+    )
 
 
 def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:

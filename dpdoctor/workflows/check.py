@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpdoctor.analysis.decisions.gate import Limits, judge
-from dpdoctor.errors import BadInput
+from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.launch.runner import Output
 from dpdoctor.record.files import is_run_file_name, load_run
 from dpdoctor.record.results import Judgement
 from dpdoctor.record.run import Run
+from dpdoctor.workflows.baseline import refuse_unlike, settings_of
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import Bench, Progress, check_rule_names
 from dpdoctor.workflows.project import find_project
@@ -35,7 +36,10 @@ class Check:
 def plan_checks(
     request: Request, options: Options, given: Mapping[str, Any], progress: Progress, output: Output
 ) -> list[Check]:
-    """The command line wins over a target's own settings, and those over the project's. Ignored rules add up."""
+    """The command line wins over a target's own settings, those over the project's, and all over the baseline's.
+
+    Ignored rules add up.
+    """
     project = find_project()
     requests: list[tuple[Request, dict[str, Any]]] = [(request, {})]
     given = {**given, **({"baseline": os.path.abspath(given["baseline"])} if "baseline" in given else {})}
@@ -60,7 +64,8 @@ def plan_checks(
                 f"There is no baseline {settings['baseline']}.", "Save one with `dpdoctor profile --json FILE`."
             )
         baseline = load_run(settings["baseline"]) if "baseline" in settings else None
-        source = _source(one, Options(**_fields(Options, settings)), progress, output)
+        settings = {**(settings_of(baseline) if baseline else {}), **settings}
+        source = _source(one, Options(**_fields(Options, settings)), baseline, progress, output)
         checks.append(Check(source, Limits(**_fields(Limits, settings)), baseline))
     return checks
 
@@ -69,14 +74,24 @@ def _fields(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
 
 
-def _source(request: Request, options: Options, progress: Progress, output: Output) -> Callable[[], Run]:
+def _source(
+    request: Request, options: Options, baseline: Run | None, progress: Progress, output: Output
+) -> Callable[[], Run]:
+    check_rule_names(options.ignore)
     if len(request.words) == 1 and is_run_file_name(request.words[0]):
         run = load_run(request.words[0])
-        check_rule_names(options.ignore)
         run.silenced += [finding for finding in run.findings if finding.rule in options.ignore]
         run.findings = [finding for finding in run.findings if finding.rule not in options.ignore]
         return lambda: run
     target = request.target(options)
-    bench = Bench.prepare(target, options, progress)
+    try:
+        bench = Bench.prepare(target, options, progress)
+    except DpdoctorError as error:
+        if baseline is None or baseline.backend != "cuda" or options.backend != "cuda":
+            raise
+        cause = f"The baseline was measured on real GPUs, and that cannot be repeated. {error.cause}"
+        raise BadInput(cause, "Check it on such GPUs, or save a baseline with --backend simulated.") from None
+    if baseline is not None:
+        refuse_unlike(baseline, bench, target)
     job = bench.job(target, output)
     return lambda: bench.diagnose(bench.observe(job), job)

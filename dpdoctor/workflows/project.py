@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -139,12 +139,29 @@ def _table_in(path: Path) -> Any:
     if len(content) > LARGEST_SOURCE_FILE:
         raise BadInput(f"{path} is larger than {format_size(LARGEST_SOURCE_FILE)}, the limit for settings.")
     try:
-        tool = tomllib.loads(content.decode("utf-8-sig")).get("tool")
+        document = tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8.", "Save it as UTF-8, which TOML requires.") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not TOML: {error}.") from None
+    if misnamed := next(_misnamed_tables(document), None):
+        raise BadInput(f"{path}: dpdoctor does not read [{misnamed}].", "Did you mean [tool.dpdoctor]?")
+    tool = document.get("tool")
     return tool.get("dpdoctor") if isinstance(tool, dict) else None
+
+
+def _misnamed_tables(table: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the tables whose names are nearly `tool.dpdoctor`. Their limits would pass unread."""
+    for key, value in table.items():
+        path = (*above, key)
+        if not isinstance(value, dict) or path == ("tool", "dpdoctor"):
+            continue
+        name = re.sub("^tools?|[^a-z]", "", ".".join(path).lower())
+        # pydoctor is another project.
+        if name != "pydoctor" and "p" in name and difflib.get_close_matches(name, ["dpdoctor"], 1, 0.8):
+            yield ".".join(part if "." not in part else f'"{part}"' for part in path)
+        elif name in ("", "dp") and len(path) < 3:
+            yield from _misnamed_tables(value, path)
 
 
 def _project(folder: Path, table: Any, prefix: str) -> Project:

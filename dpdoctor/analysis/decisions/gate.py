@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from dpdoctor.analysis.devices import blocks_at_peak, by_category, highest
-from dpdoctor.analysis.endings import ended_well, exit_code
+from dpdoctor.analysis.devices import blocks_at_peak, highest
+from dpdoctor.analysis.endings import exit_code
+from dpdoctor.analysis.imbalance import excesses
 from dpdoctor.analysis.problems import problem_of
 from dpdoctor.errors import ExitCode
+from dpdoctor.hardware.gpus import match_model
 from dpdoctor.record.results import Breach, Judgement
 from dpdoctor.record.run import Device, Run
 from dpdoctor.units import MIB, format_size
@@ -17,6 +19,7 @@ from dpdoctor.units import MIB, format_size
 _GAP_THAT_NEVER_FAILS = 64 * MIB
 _MOST_GUESSED = 0.05
 _FAILS = ExitCode.GATE_FAILED
+SAVE_A_BASELINE = "Leave out the options that differ, or save a new baseline with `dpdoctor profile --json FILE`."
 
 # What lies behind a breach, with its file and line.
 _Cause = tuple[str, str | None, int | None]
@@ -32,7 +35,10 @@ class Limits:
 
 
 def judge(run: Run, limits: Limits, baseline: Run | None) -> Judgement:
-    breaches = list(_unlike_baseline(run, baseline)) if baseline else []
+    breaches = []
+    if baseline and (unlike := unlike_baseline(run, baseline)):
+        message = f"The baseline is from another set-up: {'; '.join(unlike)}."
+        breaches.append(Breach("baseline", ExitCode.BAD_INPUT, message, SAVE_A_BASELINE))
     breaches += _no_verdict_possible(run, limits)
     if breaches:
         return Judgement(run, breaches, {})
@@ -54,19 +60,38 @@ def judge(run: Run, limits: Limits, baseline: Run | None) -> Judgement:
     return Judgement(run, breaches, {limit: text for limit, text in held.items() if limit not in failed})
 
 
-def _unlike_baseline(run: Run, baseline: Run) -> Iterator[Breach]:
-    def set_up(one: Run) -> dict[str, object]:
-        script = next((word for word in one.script.argv if word.endswith(".py")), " ".join(one.script.argv[:2]))
-        name = script.replace("\\", "/").rpartition("/")[2]
-        return {"memory": one.memory_basis, "GPUs": len(one.devices), "model": one.setup.gpu_model, "script": name}
+def unlike_baseline(run: Run, baseline: Run) -> list[str]:
+    """Return each reason why the run cannot be held to the baseline. It need not have run yet."""
+    then, now = _set_up(baseline), _set_up(run)
+    if baseline.backend == "cuda" and baseline.devices:
+        # Another model stood in for a GPU that was not in the table when the baseline was saved.
+        name = baseline.devices[0].name
+        if name == run.setup.unlisted_gpu or ((model := match_model(name)) and model.key == run.setup.gpu_model):
+            del then["model"]
+    unlike = [f"{key} {then[key]} then, {now[key]} now" for key in now if key in then and then[key] != now[key]]
+    if problem := problem_of(baseline):
+        unlike.append(f"its script did not train to the end ({problem.headline.rstrip('.')})")
+    return unlike
 
-    then, now = set_up(baseline), set_up(run)
-    unlike = [f"{key} {then[key]} then, {now[key]} now" for key in now if then[key] != now[key] and run.devices]
-    if not baseline.steps or not ended_well(baseline):
-        unlike.append("its script did not train")
-    if unlike:
-        message = f"The baseline is from another set-up: {'; '.join(unlike)}."
-        yield Breach("baseline", ExitCode.BAD_INPUT, message, "Save a new one with `dpdoctor profile --json FILE`.")
+
+def _set_up(run: Run) -> dict[str, object]:
+    """Return what would change the peaks even if the code had not. What the run does not tell is left out."""
+    setup, argv = run.setup, run.script.argv
+    script = next((word for word in argv if word.endswith(".py")), " ".join(argv[:2]))
+    known: dict[str, object] = {
+        "memory": run.memory_basis,
+        "model": setup.gpu_model,
+        "script": script.replace("\\", "/").rpartition("/")[2],
+        "--shorten": setup.shorten or "none",
+        "--values": "real" if setup.real_values else "plausible",
+    }
+    if run.devices:
+        known["GPUs"] = len(run.devices)
+    if setup.options:
+        sizes = setup.options.gpu_memory
+        known["--steps"] = setup.options.steps or "all"
+        known["--gpu-memory"] = ",".join(map(format_size, sizes if len(set(sizes)) > 1 else sizes[:1])) or "none"
+    return known
 
 
 def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
@@ -161,12 +186,9 @@ def _cause(run: Run, top: Device, others: list[Device]) -> _Cause:
 
 def _excess(device: Device, references: list[Device], against: str) -> _Cause:
     """By category, since an edit moves the lines."""
-    excess = by_category(device)
-    for reference in references:
-        for row in reference.at_peak:
-            excess[row.category] -= row.bytes // len(references)
-    if not device.at_peak:
+    found = excesses(device, references)
+    if not found:
         return "", None, None
-    row = max(device.at_peak, key=lambda row: (excess[row.category], row.bytes))
     more = f" more {against}" if against else ""
-    return f"It holds {format_size(excess[row.category])}{more} in the category {row.category}.", row.file, row.line
+    file, line = found[0].site or (None, None)
+    return f"It holds {format_size(found[0].bytes)}{more} in the category {found[0].category}.", file, line
