@@ -43,9 +43,10 @@ def summary_of(error: ScriptError) -> str:
 def idle_optimizer(run: Run) -> Optimizer | None:
     """Return an optimizer that never stepped. One that was thrown away has no sizes, and counts only if none did."""
     for trace in run.processes:
-        none_stepped = not any(optimizer.steps for optimizer in trace.optimizers)
+        stepped = [optimizer.parameter_sizes for optimizer in trace.optimizers if optimizer.steps]
         for optimizer in trace.optimizers if any(gpu.peak_allocated_bytes for gpu in trace.gpus) else ():
-            if not optimizer.steps and not optimizer.delegates and (optimizer.parameter_sizes or none_stepped):
+            delegates = optimizer.parameter_sizes in stepped if optimizer.delegates is None else optimizer.delegates
+            if not optimizer.steps and not delegates and (optimizer.parameter_sizes or not stepped):
                 return optimizer
     return None
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from dpdoctor.analysis.devices import gpu_label, highest
-from dpdoctor.analysis.endings import failed_rank, idle_optimizer, obstacle_of, summary_of
+from dpdoctor.analysis.endings import exit_code, failed_rank, idle_optimizer, obstacle_of, summary_of
 from dpdoctor.analysis.suspects import suspect_of
+from dpdoctor.errors import ExitCode
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Problem, Run, died_of_memory
 from dpdoctor.record.trace import Optimizer
@@ -28,6 +29,13 @@ def problem_of(run: Run) -> Problem | None:
 def is_whole(run: Run) -> bool:
     """Return whether the run can be given a verdict."""
     return problem_of(run) is None
+
+
+def exit_code_without_verdict(run: Run) -> ExitCode:
+    """Return the exit code for a command that needs a verdict on the run. It is 0 only if there is one."""
+    if is_whole(run):
+        return ExitCode.DONE
+    return exit_code(run) or (ExitCode.SCRIPT_FAILED if run.met_out_of_memory else ExitCode.NOT_MEASURED)
 
 
 def not_reached(run: Run) -> list[str]:
@@ -60,7 +68,7 @@ def _seen_so_far(run: Run) -> str:
 
 
 def _interrupted(run: Run) -> Problem | None:
-    # With an error, the script had ended already, and it was the second run that was interrupted.
+    # With an error, the script had ended already, and it was the run with no limit that was interrupted.
     if run.script.ending != "interrupted" or run.script.error:
         return None
     return Problem("interrupted", f"Interrupted. {_seen_so_far(run)}")

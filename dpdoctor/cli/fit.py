@@ -4,8 +4,6 @@ import typer
 
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
-from dpdoctor.errors import ExitCode
-from dpdoctor.workflows.profile import exit_code
 
 
 def command(given: Invocation) -> None:
@@ -15,9 +13,9 @@ def command(given: Invocation) -> None:
     --backend cuda is given.
     """
     # Imported late: it loads pandas, which `--help` and `report` can do without.
-    from dpdoctor.workflows.fit import fit
+    from dpdoctor.workflows.fit import exit_code_of, fit
 
     result = fit(given.request, given.options, ProgressLines())
     given.find_usage_slips(result.run)
     deliver(result, given.outputs)
-    raise typer.Exit(exit_code(result.run) or (ExitCode.SCRIPT_FAILED if result.batch is None else ExitCode.DONE))
+    raise typer.Exit(exit_code_of(result))

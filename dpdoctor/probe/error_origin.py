@@ -24,7 +24,9 @@ def own_fault(error: BaseException) -> str | None:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is not None and isinstance(error, Exception) and frames.is_ours((code := last.tb_frame.f_code).co_filename):
+    # An interrupt, or the end of the stack or of memory, can come in any frame.
+    has_a_place = isinstance(error, Exception) and not isinstance(error, RecursionError | MemoryError)
+    if last is not None and has_a_place and frames.is_ours((code := last.tb_frame.f_code).co_filename):
         is_assertion = type(error) is AssertionError and not error.args
         if is_assertion or not dis.opname[code.co_code[last.tb_lasti]].startswith(_ON_PURPOSE):
             vars(error)[_KEPT_AS] = f"dpdoctor/{code.co_filename.rpartition('/dpdoctor/')[2]}:{last.tb_lineno}"

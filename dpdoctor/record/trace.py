@@ -182,8 +182,8 @@ class Optimizer:
     # In bytes, one for each parameter.
     parameter_sizes: list[int] = field(default_factory=list)
     state_bytes: int = 0
-    # It shares its parameter groups with an optimizer that steps for it, as SAM does.
-    delegates: bool = False
+    # It shares its parameter groups with an optimizer that steps for it, as SAM does. None in older files.
+    delegates: bool | None = None
 
 
 @dataclass

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from rich.console import RenderableType
 
 from dpdoctor.analysis.devices import by_category
-from dpdoctor.analysis.endings import ended_well
+from dpdoctor.analysis.problems import is_whole, problem_of
 from dpdoctor.record.run import Device, Run
 from dpdoctor.reports import tables, terminal, wording
 from dpdoctor.reports.terminal import Section
@@ -22,7 +22,7 @@ _MUST_AGREE: dict[str, Callable[[Run], object]] = {
     "GPU model": lambda run: run.setup.gpu_model,
     "torch": lambda run: next((trace.torch for trace in run.processes), None),
     "batch": lambda run: sum(wording.main_chunks(run)) or None,
-    "script": lambda run: "ran" if ended_well(run) else run.script.ending,
+    "--shorten": lambda run: run.setup.shorten or "none",
 }
 
 
@@ -40,17 +40,21 @@ def render(before_name: str, before: Run, after_name: str, after: Run) -> Iterat
         if change
         else "The highest peak stays at"
     )
+    named = ((before_name, before), (after_name, after))
+    problems: Section = [
+        inert(f"{name}: {found.headline}", "bold red") for name, run in named if (found := problem_of(run))
+    ]
+    if problems:
+        unlike.append("only a part of the job ran")
     pairs = list(itertools.zip_longest(before.devices, after.devices))
     peaks = [_row(f"GPU {(old or new).index}", _peak(old), _peak(new)) for old, new in pairs]
     peaks.append(["imbalance", *("-" if run.imbalance is None else f"{run.imbalance:.2f}" for run in (before, after))])
     return terminal.spaced(
         [
-            [
-                inert(f"{name}: {' · '.join(wording.heading(run)[:2])}")
-                for name, run in ((before_name, before), (after_name, after))
-            ],
+            [inert(f"{name}: {' · '.join(wording.heading(run)[:2])}") for name, run in named],
+            problems,
             [inert(f"Warning: these runs are not comparable: {'; '.join(unlike)}.", "bold yellow")] if unlike else [],
-            [inert(f"{summary} {format_size(after.highest_peak)}.", "bold")],
+            [] if problems else [inert(f"{summary} {format_size(after.highest_peak)}.", "bold")],
             tables.table("Peaks", ["", "before", "after", "change"], peaks, range(1, 4)),
             *_categories(pairs),
             _findings(before, after),
@@ -82,9 +86,10 @@ def _categories(pairs: list[tuple[Device, Device]]) -> Iterator[Section]:
 def _findings(before: Run, after: Run) -> Section:
     # By rule and file, since an edit moves the lines.
     old, new = ({(finding.rule, finding.file): finding for finding in run.findings} for run in (before, after))
+    absent = "gone" if is_whole(after) else "not seen"
     rows = [
         [
-            "stays" if key in old and key in new else "new" if key in new else "gone",
+            "stays" if key in old and key in new else "new" if key in new else absent,
             f"{f.severity}[{f.rule}]",
             wording.place(f.file, f.line),
         ]

@@ -19,15 +19,12 @@ from dpdoctor.units import format_seconds, format_size
 def render(comparison: Comparison, width: int) -> Iterator[RenderableType]:
     runs = comparison.runs
     lead = wording.lead(comparison)
-    if comparison.refusal:
-        return terminal.spaced([[inert("These runs cannot be compared.", "bold red"), inert(comparison.refusal)]])
-    if comparison.verdict is None:
+    if comparison.verdict is None and not comparison.refusal:
         return terminal.render(lead, width, with_traceback=True)
-    failures = [
-        [inert(f"With {STRATEGIES[name]}:", "bold"), *terminal.ending(run)]
-        for name, run in runs.items()
-        if name not in comparison.arms
-    ]
+    failures = [section for name in runs for section in _failure(comparison, name, width)]
+    if comparison.verdict is None:
+        refusal: Section = [inert("These runs cannot be compared.", "bold red"), inert(comparison.refusal or "")]
+        return terminal.spaced([*failures, refusal])
     return terminal.spaced(
         [
             terminal.heading(wording.heading(lead), width),
@@ -40,6 +37,21 @@ def render(comparison: Comparison, width: int) -> Iterator[RenderableType]:
             [inert(comparison.verdict, "bold")],
         ]
     )
+
+
+def _failure(comparison: Comparison, name: str, width: int) -> list[Section]:
+    """Return why an arm gets no verdict. The script's output was hidden, so a crash comes with its traceback."""
+    run = comparison.runs[name]
+    ending = terminal.ending(run)
+    if not ending:
+        return []
+    is_repeated = run.script.as_written == "fails-alike" and "dp" in comparison.runs
+    causes = [terminal.finding_section(run, finding, width) for finding in wording.causes(run)]
+    return [
+        [inert(f"With {STRATEGIES[name]}:", "bold"), *ending],
+        [] if is_repeated or run.met_out_of_memory else terminal.traceback(run),
+        *causes,
+    ]
 
 
 class _Columns:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from dpdoctor.analysis.devices import by_category
+from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.results import Fit
 from dpdoctor.reports import tables, terminal, wording
 from dpdoctor.units import format_size
@@ -29,8 +30,13 @@ def answer_of(fit: Fit) -> list[str]:
         fitted = [trial.batch for trial in fit.trials if trial.fits]
         return [f"Interrupted. The largest batch that had fitted was {max(fitted):,}." if fitted else "Interrupted."]
     if fit.batch is None or not run.devices:
+        if run.met_out_of_memory and fit.trials:
+            return ["Not even one sample a GPU fits."]
+        return ["The search stopped at the failure above, so no batch is known to fit."]
+    if not is_whole(run):
         return [
-            "Not even one sample a GPU fits." if run.met_out_of_memory else "The search stopped at the failure above."
+            f"A batch of {fit.batch:,} got through the part that ran ({run.memory_basis}).",
+            "No training step was seen, so that says nothing of the batch that training can take.",
         ]
     if fit.unbounded:
         return [

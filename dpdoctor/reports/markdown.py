@@ -101,15 +101,22 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
     if comparison.refusal:
         yield _bold("These runs cannot be compared.")
         yield escape(comparison.refusal)
+        yield from _failed_arms(comparison)
     elif comparison.verdict is None:
         yield from _run(wording.lead(comparison))
     else:
         yield _heading(wording.lead(comparison))
         yield _bold(comparison.verdict)
-        for name, run in comparison.runs.items():
-            yield from _failure(run, f"With {STRATEGIES[name]}: ")
+        yield from _failed_arms(comparison)
         yield from _grids(plain.comparison_grids(comparison))
         yield from _caveats(comparison.runs.values())
+
+
+def _failed_arms(comparison: Comparison) -> Iterator[str]:
+    for name, run in comparison.runs.items():
+        yield from _failure(run, f"With {STRATEGIES[name]}: ")
+        for finding in wording.causes(run):
+            yield from _finding(run, finding)
 
 
 def _fit(fit: Fit) -> Iterator[str]:

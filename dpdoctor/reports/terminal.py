@@ -34,20 +34,18 @@ def spaced(sections: Iterable[Section]) -> Iterator[RenderableType]:
 
 
 def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
-    error = run.script.error
-    shown = error.traceback if with_traceback and error and error.traceback else ""
-    traceback: Section = [inert(line, "dim") for line in shown.splitlines()]
+    shown = traceback(run) if with_traceback else []
     if not run.highest_peak:
         yield ending(run)
-        yield traceback
+        yield shown
         yield _writes(run)
         return
     yield heading(wording.heading(run), width)
     # What broke the script comes before the error that torch made of it.
-    causes = [finding for finding in run.findings if finding.severity == "error"] if error else []
+    causes = wording.causes(run)
     yield from (finding_section(run, finding, width) for finding in causes)
     yield ending(run)
-    yield traceback
+    yield shown
     if not wording.has_figures(run):
         yield _writes(run)
         return
@@ -62,6 +60,11 @@ def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
         yield [inert(text, "bold green" if text == wording.NO_FINDINGS else "")]
     yield _writes(run)
     yield [inert(text, "dim") for text in caveats(run)]
+
+
+def traceback(run: Run) -> Section:
+    error = run.script.error
+    return [inert(line, "dim") for line in ((error and error.traceback) or "").splitlines()]
 
 
 def answer(lines: list[str]) -> Section:

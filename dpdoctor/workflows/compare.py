@@ -11,15 +11,14 @@ from dataclasses import dataclass
 from dpdoctor.analysis.advice.statements import calls_in
 from dpdoctor.analysis.decisions.port_steps import port_steps
 from dpdoctor.analysis.decisions.strategies import add_figures, samples_per_step, wrapped_rows_per_step
-from dpdoctor.analysis.decisions.verdict import verdict
-from dpdoctor.analysis.endings import ran
+from dpdoctor.analysis.decisions.verdict import RESULTS, verdict
+from dpdoctor.analysis.problems import exit_code_without_verdict, is_whole, problem_of
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.results import STRATEGIES, Comparison
 from dpdoctor.record.run import FORMAT, Run
-from dpdoctor.workflows import profile
 from dpdoctor.workflows.interruption import was_interrupted
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import Bench, Progress
@@ -48,10 +47,14 @@ def compare(request: Request, options: Options, choices: Choices, progress: Prog
     # Always, since it shows how many GPUs the job uses and how much work a step is.
     dp = arms.as_written()
     comparison = Comparison(FORMAT, {"dp": dp})
-    if dp.script.ending == "interrupted" or not dp.highest_peak:
+    problem = problem_of(dp)
+    if dp.script.ending == "interrupted" or (problem and problem.cause not in RESULTS):
         return comparison
     ranks = max((len(w.devices) for trace in dp.processes for w in trace.wrappers if trace.rank is None), default=0)
     if ranks < 2:
+        if problem:
+            # The script may have ended before it built its wrapper.
+            return comparison
         comparison.refusal = (
             "The script uses DDP already, and compare starts from a DataParallel script; give this one as --ddp-script."
             if any(trace.rank is not None for trace in dp.processes)
@@ -64,6 +67,9 @@ def compare(request: Request, options: Options, choices: Choices, progress: Prog
         runs["single"] = arms.single()
     if "ddp" in choices.strategies and not any(run.script.ending == "interrupted" for run in runs.values()):
         runs["ddp"] = arms.own_port(dp, ranks) if choices.ddp_script else arms.ddp(dp, ranks)
+    for run in (run for run in runs.values() if run is not dp and run.script.error):
+        is_alike = _place_of_error(run) == _place_of_error(dp)
+        run.script.as_written = "fails-alike" if is_alike else None if problem else "runs"
     comparison.refusal = _unequal_work(runs, choices)
     comparison.runs = {name: runs[name] for name in STRATEGIES if name in runs and name in choices.strategies} or runs
     if comparison.refusal is None:
@@ -71,6 +77,11 @@ def compare(request: Request, options: Options, choices: Choices, progress: Prog
         comparison.verdict = verdict(comparison)
         comparison.port = [] if choices.ddp_script else port_steps(comparison, dp, arms.needed_tolerance)
     return comparison
+
+
+def _place_of_error(run: Run) -> tuple[str | None, int | None, str] | None:
+    error = run.script.error
+    return (error.file, error.line, error.type) if error else None
 
 
 @dataclass
@@ -142,8 +153,8 @@ def _starts_its_own_ranks(script: str) -> bool:
 
 def _unequal_work(runs: dict[str, Run], choices: Choices) -> str | None:
     # An arm that failed later has still shown how much work it took on.
-    counts = {name: samples_per_step(run) for name, run in runs.items() if ran(run) or name == "dp"}
-    if ran(runs["dp"]) and counts["dp"] is None:
+    counts = {name: samples_per_step(run) for name, run in runs.items() if is_whole(run) or name == "dp"}
+    if is_whole(runs["dp"]) and counts["dp"] is None:
         return (
             "No training pass took a tensor, so the work in a step cannot be counted. Profile this script and its "
             "port one at a time, and compare the two saved runs."
@@ -162,7 +173,7 @@ def _unequal_work(runs: dict[str, Run], choices: Choices) -> str | None:
                 )
             return f"A step with {STRATEGIES[name]} took {count or 'no'} samples, and one as written {wanted}. {advice}"
     written, ported = (wrapped_rows_per_step(runs[name]) if name in counts else None for name in ("dp", "ddp"))
-    if written and ported and written != ported and ran(runs["dp"]):
+    if written and ported and written != ported and is_whole(runs["dp"]):
         return (
             f"In a step the wrapped models took {ported} rows with DDP, and {written} as written: one of them makes "
             f"its own input. Give --batch N and put {BATCH} among the script's arguments, or use --ddp-script FILE."
@@ -172,7 +183,7 @@ def _unequal_work(runs: dict[str, Run], choices: Choices) -> str | None:
 
 def exit_code(comparison: Comparison) -> ExitCode:
     """An arm that fails is a result, as long as another ran."""
-    codes = {profile.exit_code(run) for run in comparison.runs.values()}
+    codes = {exit_code_without_verdict(run) for run in comparison.runs.values()}
     if ExitCode.INTERRUPTED in codes:
         return ExitCode.INTERRUPTED
     return ExitCode.BAD_INPUT if comparison.refusal else min(codes)

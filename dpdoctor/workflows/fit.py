@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 
 from dpdoctor.analysis.decisions.batch_search import BatchSearch, Fullness
-from dpdoctor.analysis.endings import ran
-from dpdoctor.errors import BadInput
+from dpdoctor.analysis.endings import exit_code, idle_optimizer, obstacle_of, ran
+from dpdoctor.analysis.problems import exit_code_without_verdict
+from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.results import Fit, Trial
 from dpdoctor.record.run import FORMAT, Device, Run
@@ -34,7 +35,9 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
         job = bench.job(request.target(options, each * gpus), "discard", strategy=Strategy("as-written"))
         run = runs[each] = bench.observe(job)
-        fits = ran(run) and not run.met_out_of_memory
+        # A peak without the optimizer's state would approve a batch that does not fit.
+        lacks_update = idle_optimizer(run) is not None
+        fits = ran(run) and not (run.met_out_of_memory or obstacle_of(run) or (lacks_update and search.best is None))
         is_interrupted = run.script.ending == "interrupted"
         if is_interrupted and search.best is not None:
             # The largest that fitted says more than a trial that was cut short.
@@ -46,7 +49,11 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
         taken = _largest_batch_taken(run) / (each * gpus)
         samples_a_unit = samples_a_unit or taken
         stepped_before = search.best is not None and runs[search.best].steps > 0
-        short = fits and search.best is not None and (taken < samples_a_unit or (stepped_before and not run.steps))
+        short = (
+            fits
+            and search.best is not None
+            and (taken < samples_a_unit or lacks_update or (stepped_before and not run.steps))
+        )
         fits = fits and not short
         trials.append(Trial(each * gpus, fits, run.highest_peak, short))
         progress(f"batch {each * gpus}: {trials[-1].outcome}")
@@ -60,6 +67,10 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     bench.diagnose(run, bench.job(request.target(options, (best or 1) * gpus), "discard"))
     cured = _cured_batch(runs, search)
     return Fit(FORMAT, best and best * gpus, run, trials, cured and cured * gpus, search.unbounded)
+
+
+def exit_code_of(result: Fit) -> ExitCode:
+    return exit_code_without_verdict(result.run) if result.batch is None else exit_code(result.run)
 
 
 def _largest_batch_taken(run: Run) -> int:

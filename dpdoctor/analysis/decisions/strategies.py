@@ -6,11 +6,11 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping
 
-from dpdoctor.analysis.endings import ran
 from dpdoctor.analysis.layers import trainable_bytes
 from dpdoctor.analysis.memory.ddp_port import moved_into_buckets
 from dpdoctor.analysis.memory.optimizers import is_optimizers, largest_shard, with_most_state
 from dpdoctor.analysis.phases import steady_steps
+from dpdoctor.analysis.problems import is_whole
 from dpdoctor.analysis.speed.estimate import WORST_TO_BEST, misses_work, speed_of, speed_up
 from dpdoctor.analysis.timeline import Blocks, Timeline, scaled
 from dpdoctor.analysis.usage import usages
@@ -39,13 +39,13 @@ def _usual(counts: list[dict[int, int]]) -> int | None:
 
 def add_figures(comparison: Comparison, dp: Run) -> None:
     """`dp` is the script as written, which the cost model reads even if it is not among the arms."""
-    comparison.arms = {name: _arm(run) for name, run in comparison.runs.items() if ran(run)}
+    comparison.arms = {name: _arm(run) for name, run in comparison.runs.items() if is_whole(run)}
     arms = comparison.arms
     if comparison.speed_is_measured:
         if "single" in arms and (alone := arms["single"].step_seconds):
             for arm in arms.values():
                 arm.speed_up = [alone / arm.step_seconds] * 2 if arm.step_seconds else []
-    elif ran(dp):
+    elif is_whole(dp):
         for name, estimate in _estimated_speed_ups(dp).items():
             if name in arms:
                 arms[name].speed_up = estimate

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 
 from dpdoctor.analysis.devices import full_peak
-from dpdoctor.analysis.endings import ran
+from dpdoctor.analysis.problems import is_whole, problem_of
 from dpdoctor.record.results import STRATEGIES, Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.units import format_size
 
+# The problems that say something of a strategy, and so leave it to be compared with the others.
+RESULTS = ("out-of-memory", "out-of-memory-caught", "script-failed")
 # Less than this is not worth a second GPU, or a port.
 _WORTHWHILE = 1.2
 # Their cures keep DataParallel.
@@ -24,14 +26,14 @@ _CURES = {
 
 
 def verdict(comparison: Comparison) -> str:
-    runs = {name: run for name, run in comparison.runs.items() if ran(run)}
+    runs = {name: run for name, run in comparison.runs.items() if is_whole(run)}
     if any(run.script.ending == "interrupted" for run in comparison.runs.values()):
         return "Interrupted before every strategy had run, so there is no verdict."
     ported = comparison.runs.get("ddp")
-    if runs and ported is not None and not ran(ported) and not ported.ran_out_of_memory:
+    if runs and ported is not None and not is_whole(ported) and not ported.met_out_of_memory:
         return (
-            "No verdict on DDP, since its arm failed. If the script relies on its batch size, give --batch N with "
-            "{batch} among its arguments; or give a port of your own with --ddp-script FILE."
+            "No verdict on DDP, since its arm did not run to the end. If the script relies on its batch size, give "
+            "--batch N with {batch} among its arguments; or give a port of your own with --ddp-script FILE."
         )
     if not runs:
         return "The script ran under none of these strategies."
@@ -81,11 +83,15 @@ def verdict(comparison: Comparison) -> str:
 
 def _why_alone(comparison: Comparison, chosen: str, peak: dict[str, str]) -> str:
     failures = [
-        f"{STRATEGIES[name]} {'runs out of memory' if run.ran_out_of_memory else 'fails'}"
-        for name, run in comparison.runs.items()
-        if not ran(run)
+        f"{STRATEGIES[name]} {_how_it_ended(run)}" for name, run in comparison.runs.items() if not is_whole(run)
     ]
     return f"it peaks at {peak[chosen]}" + (f", and {' and '.join(failures)}" if failures else "")
+
+
+def _how_it_ended(run: Run) -> str:
+    if run.met_out_of_memory:
+        return "runs out of memory"
+    return "fails" if (problem := problem_of(run)) and problem.cause in RESULTS else "could not be tried"
 
 
 def _cure(dp: Run | None) -> tuple[str, int] | None:

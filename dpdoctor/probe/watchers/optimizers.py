@@ -33,7 +33,8 @@ class _Optimizers(Watcher):
 
     def _record_of(self, optimizer: Optimizer) -> trace.Optimizer:
         if optimizer not in self._records:
-            record = self._records[optimizer] = trace.Optimizer(type(optimizer).__name__, frames.user_site())
+            record = trace.Optimizer(type(optimizer).__name__, frames.user_site(), delegates=False)
+            self._records[optimizer] = record
             if len(self._session.trace.optimizers) < _MOST_RECORDS:
                 self._session.trace.optimizers.append(record)
                 self._session.trace.frameworks = sorted({*self._session.trace.frameworks, *_packages_on_stack()})

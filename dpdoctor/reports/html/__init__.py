@@ -121,14 +121,16 @@ def _caveats(runs: Iterable[Run]) -> Markup | None:
 
 def _comparison(comparison: Comparison) -> Iterator[Content]:
     runs = comparison.runs
+    failures = (_failure(run, "p", f"With {STRATEGIES[name]}: ") for name, run in runs.items())
     if comparison.refusal:
         yield tag("div.card.error", tag("h1.verdict", "These runs cannot be compared."), tag("p", comparison.refusal))
+        yield failures
         return
     if comparison.verdict is None:
         yield _run(wording.lead(comparison))
         return
     yield tag("h1.verdict", comparison.verdict)
-    yield (_failure(run, "p", f"With {STRATEGIES[name]}: ") for name, run in runs.items())
+    yield failures
     scale = max(run.highest_peak for run in runs.values())
     arms = (tag("div", tag("h3", STRATEGIES[name]), peak.bars(runs[name], scale)) for name in comparison.arms)
     yield section(
