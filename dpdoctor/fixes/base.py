@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import libcst as cst
 
 from dpdoctor.analysis.usage import Usage
+from dpdoctor.fixes.coverage import Coverage
 from dpdoctor.fixes.project import Files
 from dpdoctor.fixes.survey import Survey
-from dpdoctor.fixes.syntax.editing import Edit
+from dpdoctor.fixes.syntax.editing import Edit, Replacement
 from dpdoctor.fixes.syntax.source import NoPatch, Source
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import WITNESS
 from dpdoctor.record.run import Run
+
+
+@dataclass(frozen=True)
+class Witnessed:
+    """Both versions, with the values that must agree passed through the witness.
+
+    A small weight would hide a wrong term in the whole loss, and a metric may not be read for many steps.
+    """
+
+    # Changes to the script as it is, which leave every line its number.
+    before: dict[cst.CSTNode, Replacement]
+    # The patched files, by real path.
+    after: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -25,21 +39,26 @@ class Patch:
     changes: dict[str, bytes]
     # The step by which the patched code has run.
     step: int = 1
-    # Why it may change what is computed, in a way that the proof cannot see.
-    unsafe: str | None = None
+    # Given what the proof ran: why the patch may go wrong later. The first reason makes it unsafe.
+    doubts: Callable[[Coverage], Iterable[str]] = lambda coverage: ()
     # The script's calls of modules still return the same, so those results are compared too.
     keeps_outputs: bool = True
     # It joins the chunks' losses, so the proof makes the chunks unequal.
     joins_chunks: bool = False
-    # The changed files before and after, with the values that must agree passed through the witness. A small weight
-    # would hide a wrong term in the whole loss, and a metric may not be read for many steps.
-    witnessed: tuple[dict[str, bytes], dict[str, bytes]] | None = None
+    witnessed: Witnessed | None = None
+    # The author's next patch affects less code, so it is worth trying if this one is unsafe.
+    has_narrower: bool = False
 
 
-def witnessed(
-    edit: Edit, nodes: Sequence[cst.CSTNode], after: Mapping[cst.CSTNode, str] | None = None
-) -> tuple[dict[str, bytes], dict[str, bytes]]:
-    return Edit(edit.source).marked(WITNESS, nodes, after or {}), edit.marked(WITNESS, nodes, after or {})
+def witnessed(edit: Edit, nodes: Sequence[cst.CSTNode], after: Mapping[cst.CSTNode, str]) -> Witnessed:
+    """Witness these expressions, and some code after these lines."""
+    before: dict[cst.CSTNode, Replacement] = dict.fromkeys(
+        nodes, lambda node: cst.Call(cst.Name(WITNESS), [cst.Arg(node)])
+    )
+    for line, code in after.items():
+        added = cst.Expr(cst.parse_expression(f"{WITNESS}({code})"))
+        before[line] = lambda line, added=added: line.with_changes(body=[*line.body, added])  # type: ignore[misc]
+    return Witnessed(before, edit.marked(WITNESS, nodes, after))
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,20 @@ def ways_to_join(case: Case, terms: list[Reduction]) -> list[Reduction] | None:
     """The likeliest first. None if no one weight for each chunk is right for all data."""
     kinds = {term.kind for term in terms}
     ignored = {term.ignored_target for term in terms if term.kind == "targets"}
-    if ignored == {DEFAULT_IGNORED} and not _may_ignore_targets(case):
-        kinds = kinds - {"targets"} | {"mean"}
     if kinds == {"targets"} and len(ignored) == 1:
         return [terms[0]]
+    kinds = {without_targets(case, term).kind for term in terms}
     if kinds == {"scaled-sum"}:
         return [Reduction("mean"), Reduction("sum")]
     if kinds and kinds <= {"mean", "scaled-sum"}:
         return [Reduction("mean")]
     return [Reduction("sum")] if kinds and kinds <= {"sum", "scaled-sum"} else None
+
+
+def without_targets(case: Case, term: Reduction) -> Reduction:
+    """Return a plain mean in place of one over the targets, if none of them can be ignored."""
+    is_plain = term.ignored_target == DEFAULT_IGNORED and not _may_ignore_targets(case)
+    return Reduction("mean") if is_plain else term
 
 
 def _may_ignore_targets(case: Case) -> bool:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import libcst as cst
 
 from dpdoctor.fixes.base import Case
+from dpdoctor.fixes.doubts import hooks_in
 from dpdoctor.fixes.moves import is_move, unmoved, without_device
 from dpdoctor.fixes.syntax import flow
-from dpdoctor.fixes.syntax.source import NoPatch, Source, key_of, last_name
+from dpdoctor.fixes.syntax.source import NoPatch, Source, expressions_in, key_of, keyword, last_name, root_of
 from dpdoctor.fixes.wrapping import is_always_wrapped
 
 # As good on the host: views and casts, and what tells of a tensor without saying where it is.
@@ -18,7 +19,7 @@ _CHEAP = {
     *"view reshape permute transpose flatten squeeze unsqueeze contiguous detach".split(),
     *"float double half bfloat16 long Variable".split(),
 }
-_FACTS = {"size", "shape", "dim", "ndim", "numel", "dtype", "len", "keys"}
+_FACTS = {"size", "shape", "dim", "ndim", "numel", "dtype", "len", "keys", "is_tensor"}
 # A tensor smaller than the largest input by this factor may as well stay where it is.
 _SMALL = 8
 
@@ -30,7 +31,10 @@ class Uploads:
         self._case, self._source, self._calling, self._call = case, source, calling, call
         self._largest = max(math.prod(tensor.shape.sizes) for tensor in case.usage.typical.inputs)
         self._followed: set[tuple[cst.CSTNode, bool]] = set()
-        self.always_wrapped = is_always_wrapped(case, calling, call)
+        # A hook on the wrapper would be given the batch on the host.
+        self.may_have_hooks = any(any(hooks_in(other)) for other in case.sources)
+        # The wrappers that take the batch and may be something else later, which the patch must check as it runs.
+        self.unsure: list[str] = []
         self.needless: list[cst.Call] = []
         # Small tensors that a comprehension moved along with the batch, each with the move that they still need.
         self.late: dict[cst.CSTNode, cst.Call] = {}
@@ -47,6 +51,10 @@ class Uploads:
             return False
         # `x.to(other)` casts as well as moves.
         hides_a_cast = before.shape.dtype != after.shape.dtype and not isinstance(without_device(call), cst.Call)
+        target = keyword(call, "device", 0)
+        hides_a_cast |= (
+            target is not None and (sight := self._case.seen(target.value)) is not None and sight.kind == "tensor"
+        )
         return before.device is None and after.device is not None and not hides_a_cast
 
     def _is_small(self, node: cst.CSTNode) -> bool:
@@ -66,15 +74,39 @@ class Uploads:
         ends = list(self._ends(self._source, whole or move, late if whole else None))
         if (self._calling, self._call) not in ends:
             return
+        unsure = []
         for source, end in ends:
-            if not (isinstance(end, cst.Call) and source.code(end.func) == self._calling.code(self._call.func)):
+            if not isinstance(end, cst.Call) or not self._calls_a_wrapper(source, end):
                 if self._case.site.line in self._source.lines(move) or whole:
                     raise NoPatch(f"{source.where(end)} uses the batch on the GPU too.")
                 return
-        if not self.always_wrapped and self._source.body_of(move) is not self._calling.body_of(self._call):
-            raise NoPatch(f"The model is not always wrapped, and {self._source.where(move)} cannot tell when it is.")
+            # One that an earlier patch builds for a single call needs no check.
+            is_new = last_name(end.func).startswith("wrap_like")
+            if not is_new and (self.may_have_hooks or not is_always_wrapped(self._case, source, end)):
+                if not self._can_check(move, source, end):
+                    raise NoPatch(
+                        f"The model may not always be a plain wrapper, and {self._source.where(move)} cannot tell."
+                    )
+                unsure.append(source.code(end.func))
+        self.unsure = list(dict.fromkeys([*self.unsure, *unsure]))
         self.needless.append(move)
         self.late.update(dict.fromkeys(late, move))
+
+    def _calls_a_wrapper(self, source: Source, call: cst.Call) -> bool:
+        """Whether its function was a wrapper in this run, here or where the same function mentions it again."""
+        alike = (node for node in expressions_in(source.body_of(call)) if node.deep_equals(call.func))
+        was_one = any((sight := self._case.seen(node)) and sight.kind == "wrapper" for node in alike)
+        return was_one or is_always_wrapped(self._case, source, call)
+
+    def _can_check(self, move: cst.Call, source: Source, call: cst.Call) -> bool:
+        """Whether the call's function has the same value at the move as at the call."""
+        if source is not self._source or source.body_of(move) is not source.body_of(call):
+            return False
+        first, last = source.start(move), source.start(call)
+        named = [node for node in expressions_in(call.func) if root_of(node) in source.variables]
+        changes = [*(store for node in named for store in flow.stores_to(source, node)), *hooks_in(source)]
+        is_on_the_way = source.holds(source.statement_of(call), move) or first < last
+        return is_on_the_way and not any(first < source.start(change) < last for change in changes)
 
     def _ends(self, source: Source, node: cst.CSTNode, late: list[cst.CSTNode] | None) -> Iterator[flow.Place]:
         """What takes the value in, past variables, views and casts. `late` is given while it is still a container."""

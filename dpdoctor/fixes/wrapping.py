@@ -1,6 +1,7 @@
-"""How the script builds its DataParallel, and a second one around the same weights.
+"""How the script builds its DataParallel, and how a patch runs more code in that wrapper's replicas.
 
-The script's own wrapper stays as it is, so its checkpoints keep their keys and its other calls their results.
+The patch's own wrapper is built for one call, from the script's as it is at that moment, and only where a check shows
+that the script's is still a plain one. So nothing that the script changes or rebinds can be missed.
 """
 
 from __future__ import annotations
@@ -11,14 +12,24 @@ from dataclasses import dataclass, field
 import libcst as cst
 
 from dpdoctor.fixes.base import Case
-from dpdoctor.fixes.syntax import flow
-from dpdoctor.fixes.syntax.editing import Edit, replaced
+from dpdoctor.fixes.syntax.editing import Edit
 from dpdoctor.fixes.syntax.origins import origins
-from dpdoctor.fixes.syntax.source import Loop, NoPatch, Source, keyword, last_name, root_of, walk
+from dpdoctor.fixes.syntax.source import NoPatch, Source, last_name, root_of, walk
 from dpdoctor.record.basics import Site
 
-_CRITERIONS_SETTINGS = {"reduction", "ignore_index", "label_smoothing", "beta", "delta"}
-_WIDEST_LINE = 100
+_IS_PLAIN = '''\
+def {name}(module, kind, **settings):
+    """Whether the module is of this very class and has these settings, and nothing alters its calls."""
+    if type(module) is not kind or {forward} in vars(module):
+        return False
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return not any(hooks) and all(getattr(module, name, None) == value for name, value in settings.items())
+'''
+_WRAP_LIKE = '''\
+def {name}(wrapper, module):
+    """Wraps the module for the GPUs that the wrapper uses now."""
+    return {kind}(module, wrapper.device_ids, wrapper.output_device, wrapper.dim)
+'''
 
 
 def construction(case: Case, site: Site | None) -> tuple[Source, cst.Call] | None:
@@ -33,12 +44,12 @@ def is_always_wrapped(case: Case, source: Source, call: cst.Call) -> bool:
     """Many scripts wrap only where they see several GPUs, or choose DDP by a flag. A patch must suit those runs too."""
     found = [origin for _, origin in origins(case.sources, source, call.func) if last_name(origin) != "None"]
     names = {last_name(origin) if isinstance(origin, cst.Call) else "" for origin in found}
-    return bool(names) and all(name.endswith("DataParallel") and "Distributed" not in name for name in names)
+    return len(names) == 1 and all(name.endswith("DataParallel") and "Distributed" not in name for name in names)
 
 
 @dataclass
 class Member:
-    """Something of the script's that the helper module keeps."""
+    """Something of the script's that the helper module is given for one call."""
 
     name: str
     value: cst.BaseExpression
@@ -50,51 +61,43 @@ class Member:
 class Helper:
     """A module that calls the script's own, as `self.model`, and does more in each replica."""
 
-    # Such as "with_loss".
-    suffix: str
+    name: str
     purpose: str
     parameters: Sequence[str]
     body: Sequence[cst.BaseStatement]
     members: list[Member] = field(default_factory=list)
 
 
-def add_wrapper(case: Case, edit: Edit, call: cst.Call, helper: Helper, user: cst.BaseStatement) -> str:
-    """Defines the helper and wraps it like the wrapper that `call` calls, in time for `user`. Returns its name."""
+def plainness(edit: Edit, user: cst.CSTNode, module: str, kind: str, **settings: int | str) -> str:
+    """Return the code of a check that the module is still what the proof saw."""
+    check = edit.helper("is_plain", _IS_PLAIN, user, forward=edit.literal("forward"))
+    return f"{check}({', '.join([module, kind, *(f'{name}={edit.literal(v)}' for name, v in settings.items())])})"
+
+
+def wrapper_class(case: Case, edit: Edit, call: cst.Call) -> str:
+    """Return the file's name for the class of the wrapper that `call` calls."""
     source, sight = edit.source, case.seen(call.func)
     assert sight is not None
-    always_wrapped = is_always_wrapped(case, source, call)
-    if sight.does_more or (sight.varies and always_wrapped):
-        raise NoPatch(
-            f"The wrapper called at {source.where(call)} has hooks or methods of its own, or is not always the same."
-        )
+    if sight.name.startswith("torch."):
+        return f"{edit.library('torch.nn')}.DataParallel"
+    if not any(name.value == sight.short_name and source.is_global(name) for name in source.variables):
+        raise NoPatch(f"The wrapper at {source.where(call)} is a {sight.short_name}, which that file does not import.")
+    return sight.short_name
+
+
+def rewrapped(case: Case, edit: Edit, call: cst.Call, helper: Helper, model: str) -> tuple[str, str]:
+    """Define the helper. Return the code of the check that `model` may be replaced, and of what replaces it."""
+    source, sight = edit.source, case.seen(call.func)
+    assert sight is not None and case.usage is not None
+    if sight.does_more:
+        raise NoPatch(f"The wrapper called at {source.where(call)} has hooks or methods of its own.")
     if root_of(call.func) is None:
         raise NoPatch(f"The wrapper called at {source.where(call)} has no name.")
-    nn, model = edit.library("torch.nn"), source.code(call.func)
-    kind = edit.name("Model" + helper.suffix.title().replace("_", ""))
-    name = edit.name(f"{last_name(call.func).strip('_') or 'model'}_{helper.suffix}")
-    edit.define(_class_of(helper, kind, nn), call)
-
-    members = [source.code(member.value) for member in helper.members]
-    wrapper = f"{nn}.DataParallel" if sight.name.startswith("torch.") else f"type({model})"
-    arguments = ", ".join([f"{kind}({', '.join([f'{model}.module', *members])})", *_placement(case, edit, model)])
-    line = f"{name} = {wrapper}({arguments})"
-    line = line if len(line) <= _WIDEST_LINE - 8 else f"{name} = {wrapper}(\n    {arguments}\n)"
-    if not always_wrapped:
-        line = line.replace("\n", "\n    ")
-        bare = f"{name} = {kind}({', '.join([model, *members])})"
-        line = f"if isinstance({model}, {nn}.DataParallel):\n    {line}\nelse:\n    {bare}"
-    needed = [call.func, *(member.value for member in helper.members)]
-    place = user if helper.members and _retunes_a_criterion(case) else _place_to_build(source, user, needed)
-    edit.insert_before(place, _indented_as(source, cst.parse_statement(line)))
-    return name
-
-
-def _indented_as(source: Source, statement: cst.BaseStatement) -> cst.BaseStatement:
-    """Blocks take the file's indentation by themselves; continued lines do not."""
-    indent = cst.SimpleWhitespace(source.module.default_indent)
-    spaces = [space.last_line for space in walk(statement, cst.ParenthesizedWhitespace) if space.last_line.value]
-    indented: cst.BaseStatement = replaced(statement, dict.fromkeys(spaces, indent))
-    return indented
+    kind, name = wrapper_class(case, edit, call), edit.name(helper.name)
+    edit.define(_class_of(helper, name, edit.library("torch.nn")), call)
+    check = plainness(edit, call, model, kind, dim=case.usage.wrapper.dim)
+    given = ", ".join([f"{model}.module", *(source.code(member.value) for member in helper.members)])
+    return check, f"{edit.helper('wrap_like', _WRAP_LIKE, call, kind=kind)}({model}, {name}({given}))"
 
 
 def _class_of(helper: Helper, kind: str, nn: str) -> cst.BaseStatement:
@@ -113,39 +116,3 @@ def _class_of(helper: Helper, kind: str, nn: str) -> cst.BaseStatement:
     definition = cst.parse_statement("\n".join(lines))
     *_, forward = walk(definition, cst.FunctionDef)
     return definition.with_deep_changes(forward.body, body=helper.body)
-
-
-def _placement(case: Case, edit: Edit, model: str) -> list[str]:
-    assert case.usage is not None
-    built, wrapper = construction(case, case.usage.wrapper.site), case.usage.wrapper
-    arguments = [f"{model}.device_ids"]
-    if wrapper.output_device != wrapper.devices[0] or (built and keyword(built[1], "output_device", 2)):
-        # With no GPU, a DataParallel lacks this attribute.
-        may_lack = any(last_name(call) == "is_available" for source in case.sources for call in source.calls)
-        arguments.append(
-            f"getattr({model}, {edit.literal('output_device')}, None)" if may_lack else f"{model}.output_device"
-        )
-    return [*arguments, f"dim={wrapper.dim}"] if wrapper.dim else arguments
-
-
-def _retunes_a_criterion(case: Case) -> bool:
-    """The helper's copy of it would not follow."""
-    settings = ((s, found) for s in case.sources for found in s.attributes if last_name(found) in _CRITERIONS_SETTINGS)
-    return any(source.is_stored(found) and source.code(found.value) != "self" for source, found in settings)
-
-
-def _place_to_build(source: Source, user: cst.BaseStatement, needed: list[cst.BaseExpression]) -> cst.BaseStatement:
-    """Above the outermost loop in which nothing that it needs can change. Else right above its use: it is cheap."""
-    if not all(map(root_of, needed)):
-        return user
-    stores = [store for value in needed for store in flow.stores_to(source, value)]
-    bodies = {source.body_of(store) for store in stores} - {source.body_of(user), source.module}
-    # Any of these may be called from the loop.
-    if any(not isinstance(body, cst.FunctionDef) or body.name.value != "__init__" for body in bodies):
-        return user
-    place = user
-    for outer in source.around_in_body(user):
-        if any(source.holds(outer, store) for store in stores):
-            break
-        place = outer if isinstance(outer, Loop) else place
-    return place

@@ -11,6 +11,8 @@ from dpdoctor.record.basics import Shape, Site
 SURVEYOR = "_dpdoctor_saw"
 # The builtin that both versions of a script pass a value through, to have it compared.
 WITNESS = "_dpdoctor_witness"
+# The builtin that a script calls at each statement and each side of a condition, to show what ran.
+REACHED = "_dpdoctor_reached"
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,10 @@ class Sight:
     reductions: dict[str, list[Reduction]] = field(default_factory=dict)
     # A later value was of another kind or class.
     varies: bool = False
-    # Of a torch criterion: its reduction, and whether it has class weights.
+    # Of a torch criterion.
     reduction: str | None = None
-    weighted: bool = False
+    # Of a module: it has dropout or BatchNorm, whose results depend on how the batch is split.
+    depends_on_split: bool = False
     # The user's code that a call runs; for a wrapper, its module's `forward`.
     code_at: Site | None = None
     # That code stores or reports something. Of a wrapper: it has hooks, or its own way to split or join.
@@ -101,6 +104,15 @@ class Values:
 
 
 @dataclass
+class Caller:
+    """A line of the user's that was on some thread's stack when a function began."""
+
+    site: Site
+    # A DataParallel's call was under way.
+    in_wrapper: bool
+
+
+@dataclass
 class Answers:
     """What one process found."""
 
@@ -109,3 +121,5 @@ class Answers:
     # Every file of the user's that was imported.
     files: list[str] = field(default_factory=list)
     values: Values = field(default_factory=Values)
+    # The marks that ran, by number. The first of a function has that function's callers.
+    reached: dict[int, list[Caller]] = field(default_factory=dict)

@@ -6,11 +6,13 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from dpdoctor.analysis.endings import ran
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.fixes import diff
 from dpdoctor.fixes.base import Case, Patch
+from dpdoctor.fixes.coverage import Coverage
 from dpdoctor.fixes.effect import shortfall
 from dpdoctor.fixes.patches import AUTHORS
 from dpdoctor.fixes.project import Files, Project, texts_of
@@ -24,7 +26,7 @@ from dpdoctor.record.run import Finding, Run
 from dpdoctor.rules.engine import evidence_of, find_rule
 from dpdoctor.workflows.interruption import unless_interrupted
 from dpdoctor.workflows.profile import Bench
-from dpdoctor.workflows.proof import Prover, failure_of
+from dpdoctor.workflows.proof import Original, Prover, failure_of
 
 _MOST_PATCHES = 20
 # A script that fails in several places by one rule can be proved only once all are patched.
@@ -39,6 +41,15 @@ class _Version:
     run: Run
     files: Files
     survey: Survey | None = None
+
+    @cached_property
+    def original(self) -> Original:
+        assert self.survey is not None
+        return Original(texts_of(self.patched), Coverage(self.survey.sources))
+
+
+# Patches that are judged as one, each with the version that it changes.
+_Series = list[tuple[_Version, Patch]]
 
 
 class Fixer:
@@ -85,7 +96,7 @@ class Fixer:
         return _Version(patched, run, Files(self._project, patched))
 
     def _attempt(self, version: _Version, finding: Finding) -> tuple[Attempt, _Version | None]:
-        """Tries each of the finding's patches. The first's failure is the one that is told."""
+        """Tries the finding's patches until one is proved. Otherwise the first that is not refused is taken."""
         excerpt = version.run.excerpt(Site(finding.file or "", finding.line or 0))
         key = finding.rule, finding.file, excerpt and excerpt.text
         if (settled := self._settled.get(key)) is not None:
@@ -93,13 +104,16 @@ class Fixer:
         self._bench.progress(f"trying a patch for {finding.rule} at {finding.file}:{finding.line}")
         blank = Attempt(finding.rule, finding.file, finding.line, "refused", version.run.highest_peak)
         failures: list[Attempt] = []
+        passed: list[tuple[Attempt, _Version]] = []
         try:
-            for patch, better in self._candidates(version, finding, _MOST_FAILURES_IN_A_PATCH):
-                attempt = self._judge(blank, finding, version, patch, better)
-                if attempt.outcome != "refused":
-                    attempt.applied = attempt.outcome == "proved" or self._unsafe
-                    return attempt, better if attempt.applied else None
-                failures.append(attempt)
+            for series, better in self._candidates(version, finding, _MOST_FAILURES_IN_A_PATCH):
+                attempt = self._judge(blank, finding, series, better)
+                if attempt.outcome == "refused":
+                    failures.append(attempt)
+                    continue
+                passed.insert(0 if attempt.outcome == "proved" else len(passed), (attempt, better))
+                if attempt.outcome != "unsafe" or not series[-1][1].has_narrower:
+                    break
         except NoPatch as refusal:
             failures.append(dataclasses.replace(blank, reason=str(refusal)))
         except DpdoctorError:
@@ -110,11 +124,14 @@ class Fixer:
             failures.append(
                 dataclasses.replace(blank, reason=f"Writing one failed, which is a bug in dpdoctor: {error!r}")
             )
+        for attempt, better in passed[:1]:
+            attempt.applied = attempt.outcome == "proved" or self._unsafe
+            return attempt, better if attempt.applied else None
         if failures[0].proof is not None:
             self._settled[key] = failures[0]
         return failures[0], None
 
-    def _candidates(self, version: _Version, finding: Finding, failures: int) -> Iterator[tuple[Patch, _Version]]:
+    def _candidates(self, version: _Version, finding: Finding, failures: int) -> Iterator[tuple[_Series, _Version]]:
         if not ran(version.run) and finding.rule != "loss-is-a-vector":
             raise NoPatch("The script fails for another reason, so no patch can be proved. Mend that first.")
         tried = []
@@ -125,11 +142,13 @@ class Fixer:
             better = self._profile(version.patched | patch.changes)
             again = next((found for found in better.run.findings if found.rule == finding.rule), None)
             if again is not None and not ran(better.run) and failures > 1 and better.patched != version.patched:
-                further = next(self._candidates(better, again, failures - 1))
-                patch, better = dataclasses.replace(further[0], unsafe=patch.unsafe or further[0].unsafe), further[1]
-            yield patch, better
+                further, better = next(self._candidates(better, again, failures - 1))
+                yield [(version, patch), *further], better
+            else:
+                yield [(version, patch)], better
 
-    def _judge(self, blank: Attempt, finding: Finding, version: _Version, patch: Patch, better: _Version) -> Attempt:
+    def _judge(self, blank: Attempt, finding: Finding, series: _Series, better: _Version) -> Attempt:
+        version, (last, patch) = series[0][0], series[-1]
         old = self._project.originals | version.patched
         if not ran(better.run):
             return dataclasses.replace(
@@ -138,9 +157,8 @@ class Fixer:
         if reason := shortfall(finding, version.run, better.run, old, better.patched):
             return dataclasses.replace(blank, reason=f"A patch was tried, and {reason}.")
         heavier = version.run if ran(version.run) else better.run
-        verdict = self._prover.prove(
-            texts_of(version.patched), texts_of(better.patched), patch, heavier, finding.kind == "correctness"
-        )
+        against_one_gpu = finding.kind == "correctness"
+        verdict = self._prover.prove(last.original, texts_of(better.patched), patch, heavier, against_one_gpu)
         if verdict.outcome == "differs":
             hint = " The loss may compare samples across the batch." * patch.joins_chunks
             return dataclasses.replace(
@@ -149,10 +167,11 @@ class Fixer:
         attempt = dataclasses.replace(blank, summary=patch.summary, peak_after_bytes=better.run.highest_peak)
         attempt.patch = diff.unified_diff(old, better.patched)
         if verdict.outcome == "unverified":
-            attempt.outcome, attempt.reason = "unverified", " ".join(filter(None, [verdict.text, patch.unsafe]))
+            attempt.outcome, attempt.reason = "unverified", verdict.text
         else:
-            attempt.outcome = "unsafe" if patch.unsafe else "proved"
-            attempt.reason, attempt.proof = patch.unsafe, verdict.text
+            doubts = (self._prover.doubt(before.original, each, heavier, against_one_gpu) for before, each in series)
+            attempt.reason, attempt.proof = next(filter(None, doubts), None), verdict.text
+            attempt.outcome = "unsafe" if attempt.reason else "proved"
         return attempt
 
     def _case(self, version: _Version, finding: Finding) -> Case:

@@ -11,10 +11,11 @@ import psutil
 from dpdoctor.analysis.endings import ran
 from dpdoctor.fixes.agreement import compare, has_substance
 from dpdoctor.fixes.base import Patch
+from dpdoctor.fixes.coverage import Coverage
 from dpdoctor.fixes.project import texts_of
 from dpdoctor.launch.target import Target
 from dpdoctor.record.exchange import Strategy
-from dpdoctor.record.proof import Conditions, Experiment, Values
+from dpdoctor.record.proof import Answers, Conditions, Experiment, Values
 from dpdoctor.record.run import Run
 from dpdoctor.units import counted, format_size
 from dpdoctor.workflows.interruption import unless_interrupted
@@ -38,6 +39,15 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Original:
+    """The script before a patch."""
+
+    # The files that earlier patches changed, by real path.
+    texts: dict[str, str]
+    coverage: Coverage
+
+
+@dataclass(frozen=True)
 class _Trial:
     texts: dict[str, str]
     marked: dict[str, str]
@@ -50,22 +60,16 @@ class Prover:
     def __init__(self, bench: Bench, target: Target) -> None:
         self._bench, self._target = bench, target
         self._seconds = bench.options.timeout or _MOST_SECONDS
-        self._done: list[tuple[_Trial, Run, list[Values]]] = []
+        self._done: list[tuple[_Trial, Run, list[Answers]]] = []
 
-    def prove(self, old: dict[str, str], new: dict[str, str], patch: Patch, run: Run, against_one_gpu: bool) -> Verdict:
+    def prove(self, old: Original, new: dict[str, str], patch: Patch, run: Run, against_one_gpu: bool) -> Verdict:
         """`run` is whichever version's profile is the heavier, and ran through."""
         if obstacle := self._too_costly(run, patch.step):
             return Verdict("unverified", obstacle)
-        affordable = int(_SECONDS_FOR_MORE_STEPS / max(self._seconds_a_step(run), 1e-3))
-        steps = max(patch.step, min(affordable, _MOST_STEPS, self._bench.plan.settings.steps or _MOST_STEPS))
-        old_marked, new_marked = map(texts_of, patch.witnessed or ({}, {}))
-        trial = _Trial(old, old_marked, Conditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
         self._bench.progress("running both versions with real values")
+        trial = self._original(old, patch, run, against_one_gpu)
         first, expected = self._values(trial)
-        if first.script.ending == "failed" and trial.conditions.uneven:
-            # The script itself counts on torch's way of splitting.
-            trial = dataclasses.replace(trial, conditions=Conditions(False, against_one_gpu))
-            first, expected = self._values(trial)
+        new_marked = texts_of(patch.witnessed.after if patch.witnessed else {})
         if not ran(first):
             return Verdict("unverified", f"With real values, the script {self._fate(first)}.")
         if not has_substance(expected):
@@ -82,10 +86,29 @@ class Prover:
         beside = " from one GPU's" if against_one_gpu and " by " in agreement.mismatch else ""
         return Verdict("differs", f"With the patch{_with(trial)}, {agreement.mismatch}{beside}.")
 
+    def doubt(self, old: Original, patch: Patch, run: Run, against_one_gpu: bool) -> str | None:
+        """Return why the patch may go wrong later, going by what the proof ran of the script."""
+        old.coverage.take(self._run(self._original(old, patch, run, against_one_gpu))[1])
+        return next(iter(patch.doubts(old.coverage)), None)
+
+    def _original(self, old: Original, patch: Patch, run: Run, against_one_gpu: bool) -> _Trial:
+        affordable = int(_SECONDS_FOR_MORE_STEPS / max(self._seconds_a_step(run), 1e-3))
+        steps = max(patch.step, min(affordable, _MOST_STEPS, self._bench.plan.settings.steps or _MOST_STEPS))
+        marked = old.coverage.texts(patch.witnessed.before if patch.witnessed else {})
+        trial = _Trial(old.texts, marked, Conditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
+        if trial.conditions.uneven and self._run(trial)[0].script.ending == "failed":
+            # The script itself counts on torch's way of splitting.
+            return dataclasses.replace(trial, conditions=Conditions(False, against_one_gpu))
+        return trial
+
     def _values(self, trial: _Trial, again: bool = False) -> tuple[Run, list[Values]]:
-        for done, run, values in self._done:
+        run, answers = self._run(trial, again)
+        return run, [found.values for found in answers if found.values.gradients or found.values.outputs]
+
+    def _run(self, trial: _Trial, again: bool = False) -> tuple[Run, list[Answers]]:
+        for done, run, answers in self._done:
             if done == trial and not again:
-                return run, values
+                return run, answers
         job = self._bench.job(
             self._target,
             "discard",
@@ -98,9 +121,8 @@ class Prover:
         )
         run, answers = self._bench.experiment(dataclasses.replace(job, timeout=self._seconds))
         unless_interrupted(run)
-        values = [found.values for found in answers if found.values.gradients or found.values.outputs]
-        self._done.append((trial, run, values))
-        return run, values
+        self._done.append((trial, run, answers))
+        return run, answers
 
     @property
     def _simulates(self) -> bool:

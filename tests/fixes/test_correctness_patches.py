@@ -70,12 +70,12 @@ def workshop(tmp_path_factory):
 
 @pytest.mark.parametrize("name", VECTORS)
 def test_the_joined_loss_is_one_gpus(workshop, name):
-    assert workshop.patches[name].unsafe is None
+    assert workshop.doubts[name] is None
     assert_same(workshop.left(name, patched=False, gpus=1), workshop.left(name, patched=True))
 
 
 def test_a_reduction_chosen_by_a_flag_makes_the_patch_unsafe(workshop):
-    assert "can choose another" in workshop.patches["by_flag"].unsafe
+    assert "can choose another" in workshop.doubts["by_flag"]
 
 
 @pytest.mark.parametrize("name", AUTOCAST)

@@ -260,7 +260,7 @@ def workshop(tmp_path_factory):
 @pytest.mark.parametrize("name", EXACT)
 def test_the_moved_loss_and_its_gradients_are_the_scripts_own(workshop, name):
     assert "class ModelWithLoss" in workshop.text(name) and "dpdoctor" not in workshop.text(name)
-    assert workshop.patches[name].unsafe is None
+    assert workshop.doubts[name] is None
     assert_same(workshop.left(name, patched=False), workshop.left(name, patched=True))
 
 
@@ -276,7 +276,7 @@ def test_a_tempting_loss_is_left_alone(workshop, name):
 
 @pytest.mark.parametrize("name", UNSAFE)
 def test_a_patch_that_suits_only_this_run_is_unsafe(workshop, name):
-    assert UNSAFE[name][0] in workshop.patches[name].unsafe
+    assert UNSAFE[name][0] in workshop.doubts[name]
 
 
 def test_the_patch_reads_as_written_by_hand(workshop):

@@ -193,7 +193,7 @@ def workshop(tmp_path_factory):
 @pytest.mark.parametrize(("rule", "name"), scripts_that_are("patch"))
 def test_the_patched_script_computes_the_same(workshop, rule, name):
     assert SCRIPTS[rule][name][1] in workshop.text(name)
-    assert workshop.patches[name].unsafe is None
+    assert workshop.doubts[name] is None
     assert_same(workshop.left(name, patched=False), workshop.left(name, patched=True))
 
 
@@ -204,4 +204,4 @@ def test_a_tempting_script_is_left_alone(workshop, rule, name):
 
 @pytest.mark.parametrize(("rule", "name"), scripts_that_are("unsafe"))
 def test_a_use_that_did_not_run_makes_the_patch_unsafe(workshop, rule, name):
-    assert SCRIPTS[rule][name][1] in workshop.patches[name].unsafe
+    assert SCRIPTS[rule][name][1] in workshop.doubts[name]

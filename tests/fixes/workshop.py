@@ -1,6 +1,7 @@
 """Tries an author of patches on many small scripts, at the cost of a few runs.
 
 Each script is a module, and one driver runs them all. The patched modules must then leave the same numbers.
+A script may loop over `STEPS`, of which the author and the proof see 2 and the whole run has 4.
 """
 
 import dataclasses
@@ -11,13 +12,14 @@ import pytest
 
 from dpdoctor.analysis.usage import usages
 from dpdoctor.fixes.base import Case
+from dpdoctor.fixes.coverage import Coverage
 from dpdoctor.fixes.patches import AUTHORS
 from dpdoctor.fixes.project import Files, Project, texts_of
 from dpdoctor.fixes.survey import Survey
 from dpdoctor.fixes.syntax.source import NoPatch
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import Experiment
+from dpdoctor.record.proof import Conditions, Experiment
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import Bench
 from tests.support import line_of, write_script
@@ -32,7 +34,9 @@ weights = torch.tensor([0.0, 1.0, 9.0, 0.5, 3.0]).cuda()
 """
 
 _DRIVER = """
-import importlib, json, os, sys
+import builtins, importlib, json, os, sys
+
+builtins.STEPS = range(int(sys.argv.pop(1)))
 
 # A new module in the place of a failed one would pass for the next turn of a loop.
 errors = []
@@ -56,30 +60,35 @@ class Workshop:
         """Both are by name. A comment `# here` marks the line of a script's finding, where the author needs one."""
         self._folder, self._names = folder, list(scripts)
         self.paths = {n: write_script(folder, _PRELUDE + textwrap.dedent(s), f"{n}.py") for n, s in scripts.items()}
-        self._target = parse_target([str(write_script(folder, _DRIVER)), str(folder), *scripts])
+        self._driver = write_script(folder, _DRIVER)
         files = Files(Project(), {})
         run, _ = self._run({})
+        coverage = Coverage(files.sources(self.paths.values()))
+        coverage.take(self._run({}, marked=coverage.texts({}), conditions=Conditions())[1])
         survey = Survey(run, files)
-        survey.take(self._run({}, surveyed=survey.texts)[1])
-        self.patches, self.refusals = {}, {}
+        survey.take(self._run({}, marked=survey.texts)[1])
+        self.patches, self.doubts, self.refusals = {}, {}, {}
         for name, path in self.paths.items():
             own = _only(run, str(path))
             usage = next(usages(own), None)
             site = Site(str(path), line_of(path, "# here")) if "# here" in scripts[name] else usage.typical.site
             try:
-                self.patches[name] = next(
-                    AUTHORS[rules[name]](Case(own, site, usage, files, files.sources([path]), survey))
-                )
+                for patch in AUTHORS[rules[name]](Case(own, site, usage, files, files.sources([path]), survey)):
+                    doubt = next(iter(patch.doubts(coverage)), None)
+                    self.patches[name], self.doubts[name] = patch, doubt and doubt.replace(f"{folder}/", "")
+                    if doubt is None or not patch.has_narrower:
+                        break
             except NoPatch as refusal:
                 self.refusals[name] = str(refusal).replace(f"{folder}/", "")
         self._changes = {path: text for patch in self.patches.values() for path, text in patch.changes.items()}
         self._results = {}
 
-    def _run(self, changes, gpus=4, surveyed=None):
+    def _run(self, changes, gpus=4, marked=None, conditions=None, steps=2):
         options = Options("simulated", gpus, steps="all", real_values=True, allow_writes=True)
-        bench = Bench.prepare(self._target, options, lambda text: None)
-        experiment = Experiment(texts_of(changes), surveyed or {})
-        run, answers = bench.experiment(bench.job(self._target, "discard", experiment=experiment))
+        target = parse_target([str(self._driver), str(steps), str(self._folder), *self._names])
+        bench = Bench.prepare(target, options, lambda text: None)
+        experiment = Experiment(texts_of(changes), marked or {}, conditions)
+        run, answers = bench.experiment(bench.job(target, "discard", experiment=experiment))
         assert run.script.ending == "finished", run.script
         return run, answers
 
@@ -88,9 +97,9 @@ class Workshop:
         return self.patches[name].changes[str(self.paths[name])].decode()
 
     def left(self, name, patched, gpus=4):
-        """The script's loss and gradients, its model's keys, and its variable `said`."""
+        """After the whole run: the script's loss and gradients, its model's keys, and its variable `said`."""
         if (patched, gpus) not in self._results:
-            self._run(self._changes if patched else {}, gpus)
+            self._run(self._changes if patched else {}, gpus, steps=4)
             self._results[patched, gpus] = {
                 n: json.loads((self._folder / f"{n}.json").read_text()) for n in self._names
             }

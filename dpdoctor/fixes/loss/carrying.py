@@ -12,7 +12,17 @@ from dpdoctor.fixes.loss.slicing import Slice
 from dpdoctor.fixes.moves import unmoved
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit, Replacement, replaced, unused_name
-from dpdoctor.fixes.syntax.source import Body, Loop, NoPatch, expressions_in, key_of, last_name, root_of, walk
+from dpdoctor.fixes.syntax.source import (
+    MAY_NOT_RUN,
+    Body,
+    Loop,
+    NoPatch,
+    expressions_in,
+    key_of,
+    last_name,
+    root_of,
+    walk,
+)
 from dpdoctor.fixes.wrapping import Member
 from dpdoctor.record.proof import Sight
 
@@ -36,6 +46,8 @@ class Carrier:
         self.members: list[Member] = []
         # The first argument that is a tensor with a row for each sample.
         self.batch: str | None = None
+        # What the loss reads from outside, but for the model's arguments: by its place, with what it was.
+        self.values: dict[cst.BaseExpression, Sight] = {}
         self._changes: dict[cst.CSTNode, Replacement] = {}
         self._names: dict[object, str] = {}
         variables = {name for part in found.code for name in walk(part, cst.Name)}.intersection(found.source.variables)
@@ -49,6 +61,10 @@ class Carrier:
     def inside(self, node: cst.CSTNode) -> Any:
         """The code as the helper module runs it."""
         return replaced(node, self._changes)
+
+    def is_inside(self, node: cst.CSTNode) -> bool:
+        """Whether this part of the moved code runs in the replicas, and is not worked out by the caller."""
+        return not any(outer in self._changes for outer in (node, *self._source.around(node)))
 
     def local(self, *wanted: str) -> str:
         """The first of these names that is free in the helper's `forward`."""
@@ -73,16 +89,26 @@ class Carrier:
             self._add_member(node.value, last_name(node.keyword or node), sight)
         elif isinstance(node, cst.Arg) and self._counts_all_rows(node):
             self._changes[node.value] = cst.parse_expression("-1")
-        elif not (isinstance(node, cst.BaseExpression) and self._is_free(node) and self._carry_value(node)):
+        elif isinstance(node, cst.BaseExpression) and self._is_free(node) and self._carry_value(node):
+            self._note_value(node)
+        else:
             for child in node.children:
                 self._carry(child)
+
+    def _note_value(self, node: cst.BaseExpression) -> None:
+        source, sight = self._source, self._case.seen(node)
+        assert sight is not None
+        self.values[node] = sight
+        around = [outer for outer in source.around_in_body(node) if source.holds(source.statement_of(node), outer)]
+        if not self.is_inside(node) and root_of(node) is None and any(isinstance(o, MAY_NOT_RUN) for o in around):
+            raise NoPatch(f"`{source.code(node)}` at {source.where(node)} is worked out only on a condition.")
 
     def _per_class(self, arg: cst.Arg) -> Sight | None:
         """Class weights, also where this run had none."""
         sight = self._case.seen(arg.value)
         if sight is None or last_name(arg.keyword or arg) not in _PER_CLASS or not self._is_free(arg.value):
             return None
-        is_per_sample = sight.shape is not None and len(sight.shape.sizes) > 1 and self._is_batch(sight)
+        is_per_sample = sight.shape is not None and len(sight.shape.sizes) > 1 and self.is_batch(sight)
         is_named = root_of(arg.value) is not None and last_name(arg.value) != "None"
         return sight if (sight.kind == "tensor" or is_named) and not is_per_sample else None
 
@@ -119,7 +145,7 @@ class Carrier:
             ):
                 raise NoPatch(f"Part of the loss at {source.where(node)} did not run, so it cannot be checked.")
             return False
-        if self._is_batch(sight):
+        if self.is_batch(sight):
             self._add_argument(node, "targets", source.code(node))
             return True
         if self._is_flattened_batch(node, sight):
@@ -132,6 +158,12 @@ class Carrier:
                 self._add_argument(node, "statistic", source.code(node))
             return True
         plain = unmoved(node)
+        if sight.reduction is not None and root_of(plain) is None:
+            # The check evaluates it too, so it may only look a criterion up or build one.
+            if any(not self._source.imported_name(call.func).startswith("torch.") for call in walk(plain, cst.Call)):
+                raise NoPatch(f"The criterion at {self._source.where(node)} has no name.")
+            self._add_member(node, "criterion", sight)
+            return True
         if root_of(plain) is None or any(self._is_data(part) for part in expressions_in(plain) if part is not plain):
             return False
         if sight.kind in ("tensor", "module", "wrapper"):
@@ -159,7 +191,7 @@ class Carrier:
         sight = self._case.seen(node)
         return sight is not None and sight.kind == "tensor"
 
-    def _is_batch(self, sight: Sight) -> bool:
+    def is_batch(self, sight: Sight) -> bool:
         dim = self._usage.wrapper.dim
         return sight.shape is not None and sight.shape.sizes[dim : dim + 1] == (self._rows,)
 
@@ -188,7 +220,7 @@ class Carrier:
 
     def _add_flattened_batch(self, node: cst.BaseExpression) -> None:
         named = (given for _, given in self.arguments.values() if root_of(unmoved(given)))
-        batch = next((given for given in named if (sight := self._case.seen(given)) and self._is_batch(sight)), None)
+        batch = next((given for given in named if (sight := self._case.seen(given)) and self.is_batch(sight)), None)
         if batch is None:
             raise NoPatch(f"`{self._source.code(node)}` is flat, so the wrapper cannot split it by samples.")
         rows = f"{self._source.code(unmoved(batch))}.size(0)"
@@ -218,7 +250,7 @@ class Carrier:
             self._names[key] = wanted if is_rebound else self.local(wanted, otherwise)
             self.arguments[self._names[key]] = code, node
             sight = self._case.seen(node)
-            if self.batch is None and not is_rebound and sight is not None and self._is_batch(sight):
+            if self.batch is None and not is_rebound and sight is not None and self.is_batch(sight):
                 self.batch = self._names[key]
         self._changes[node] = cst.Name(self._names[key], node.lpar, node.rpar)
 

@@ -8,9 +8,7 @@ import libcst as cst
 
 from dpdoctor.fixes.base import Case
 from dpdoctor.fixes.syntax import flow
-from dpdoctor.fixes.syntax.source import NoPatch, Source, walk
-
-_MAY_NOT_RUN = cst.IfExp | cst.BooleanOperation | cst.Lambda | cst.BaseComp
+from dpdoctor.fixes.syntax.source import MAY_NOT_RUN, NoPatch, Source, walk
 
 
 @dataclass
@@ -78,7 +76,7 @@ def _absorb(case: Case, found: Slice, node: cst.BaseExpression) -> None:
         if sight is None or not sight.requires_grad:
             raise feeds_others
         if not isinstance(term, cst.Call) or any(
-            isinstance(o, _MAY_NOT_RUN) and source.holds(o, term) for o in enclosing
+            isinstance(o, MAY_NOT_RUN) and source.holds(o, term) for o in enclosing
         ):
             raise NoPatch(f"The loss at {source.where(term)} is chosen by a condition, or made in a loop.")
         if term not in found.terms:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 import libcst as cst
 
-from dpdoctor.fixes import choices
 from dpdoctor.fixes.base import Case
 from dpdoctor.fixes.loss.carrying import Carrier
-from dpdoctor.fixes.reductions import DEPENDS_ON_DATA, ways_to_join
+from dpdoctor.fixes.reductions import DEPENDS_ON_DATA, ways_to_join, without_targets
 from dpdoctor.fixes.syntax.editing import Edit, with_keyword
 from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name, root_of
 from dpdoctor.record.proof import Sight
@@ -21,6 +20,16 @@ _ELEMENTWISE = {
     *"MSELoss L1Loss SmoothL1Loss HuberLoss KLDivLoss PoissonNLLLoss SoftMarginLoss BCELoss BCEWithLogitsLoss".split(),
 }
 _OLD_ARGUMENTS = ("size_average", "reduce")
+# With `weight`, these divide by its sum.
+_WEIGHTED_MEANS = ("mse_loss", "l1_loss", "huber_loss")
+_COUNT_TARGETS = '''\
+def {name}(targets, weight=None, ignore_index=-100):
+    """What a classification loss divides its sum by."""
+    if targets.is_floating_point():
+        return {torch}.tensor(targets.numel() // targets.size(1), device=targets.device)
+    counted = targets != ignore_index
+    return counted.sum() if weight is None else weight[targets[counted]].sum()
+'''
 
 
 @dataclass
@@ -33,6 +42,8 @@ class Term:
     count: str | None = None
     lines: list[str] = field(default_factory=list)
     unsafe: str | None = None
+    # It is not taken apart, so its count rests on what its graph was in this run.
+    is_inferred: bool = False
 
 
 class Terms:
@@ -44,11 +55,10 @@ class Terms:
     def of(self, call: cst.Call, prefix: str) -> Term:
         sight = self._case.seen(call.func)
         assert sight is not None
-        if sight.varies:
+        if sight.varies and sight.reduction is None:
             raise NoPatch(f"The loss at {self._source.where(call)} is not always the same.")
         self._term = Term(prefix, self._carrier.local(f"{prefix}loss"))
         library, _, name = sight.name.rpartition(".")
-        self._term.unsafe = choices.other_loss(self._case, self._source, call.func, sight)
         if library in ("torch.nn.functional", "torch.nn.modules.loss") and name in _CLASSIFYING | _ELEMENTWISE:
             self._torch_loss(call, sight, name)
         elif name in ("mean", "sum") and sight.code_at is None and library != "builtins":
@@ -97,31 +107,21 @@ class Terms:
 
     def _torch_loss(self, call: cst.Call, sight: Sight, name: str) -> None:
         is_object = sight.kind == "module"
-        settings = choices.constructions(self._case, self._source, call.func, sight) if is_object else [call]
-        built = settings[0] if len(settings) == 1 else None
         reduction = sight.reduction if is_object else "mean"
-        if (
-            is_object
-            and built
-            and any(arg.star or last_name(arg.keyword or arg) in _OLD_ARGUMENTS for arg in built.args)
-        ):
-            self._term.unsafe = f"It suits the reduction that this run used, which the {name}'s arguments can change."
-        given = keyword(built, "reduction") if built else None
-        if given is not None and not is_object and isinstance(given.value, cst.SimpleString):
+        if given := keyword(call, "reduction"):
+            if not isinstance(given.value, cst.SimpleString):
+                raise NoPatch(f"The reduction of the loss at {self._source.where(call)} is not written out.")
             reduction = given.value.raw_value
-        elif given is not None and not isinstance(given.value, cst.SimpleString):
-            raise NoPatch(f"The reduction of the loss at {self._source.where(call)} is not written out.")
         scores, targets = keyword(call, "input", 0), keyword(call, "target", 1)
         is_plain = not any(arg.star for arg in call.args) and not any(keyword(call, old) for old in _OLD_ARGUMENTS)
+        is_plain = is_plain and not (name in _WEIGHTED_MEANS and keyword(call, "weight"))
         if scores is None or targets is None or not is_plain or keyword(call, "", 3) or sight.does_more:
             self._whole_function(call, sight)
             return
         if reduction == "sum":
             self._set(self._code(call), None)
             return
-        kind = self._case.seen(targets.value)
-        classifies = name in _CLASSIFYING and kind is not None and kind.shape is not None and "int" in kind.shape.dtype
-        counted = targets if classifies or name in _CLASSIFYING else scores
+        counted = targets if name in _CLASSIFYING else scores
         value = self._named(counted.value, *(("targets", "labels") if counted is targets else ("outputs", "scores")))
         inside: cst.Call = self._carrier.inside(call)
         arguments = [
@@ -130,10 +130,8 @@ class Terms:
         ]
         total = self._source.code(self._summing(call, inside.with_changes(args=arguments), is_object))
         code = self._source.code(value)
-        if classifies:
-            self._count_targets(total, code, call, built, sight)
-        elif name in _CLASSIFYING:
-            self._set(total, self._number(f"{code}.numel() // {code}.size(1)"))
+        if name in _CLASSIFYING:
+            self._set(total, self._count_of_targets(code, call, is_object))
         else:
             self._set(total, self._number(f"{code}.size(0)" if reduction == "batchmean" else f"{code}.numel()"))
 
@@ -142,46 +140,39 @@ class Terms:
         if not is_object:
             return with_keyword(inside, "reduction", word)
         member = self._carrier.member_for(call.func)
-        # A copy, since the script may use its criterion elsewhere.
+        # The copy lasts for one call, and leaves the script's criterion as it is.
         member.setup = [
             f"self.{member.name} = {self._edit.library('copy.copy')}({member.name})",
             f"self.{member.name}.reduction = {word}",
         ]
         return inside
 
-    def _count_targets(self, total: str, targets: str, call: cst.Call, built: cst.Call | None, sight: Sight) -> None:
-        """A classification loss's mean is over the targets that it does not ignore, each with its class's weight."""
-        if sight.kind == "module":
-            criterion = self._code(call.func)
-            ignored, weight = f"{criterion}.ignore_index", f"{criterion}.weight"
-            given = keyword(built, "weight", 0) if built else None
-            may_weigh = sight.weighted or built is None or given is not None or any(arg.star for arg in built.args)
+    def _count_of_targets(self, targets: str, call: cst.Call, is_object: bool) -> str:
+        if is_object:
+            settings = [f"{self._code(call.func)}.{name}" for name in ("weight", "ignore_index")]
         else:
-            index, given = keyword(call, "ignore_index"), keyword(call, "weight", 2)
-            ignored = self._code(index.value) if index else "-100"
-            weight, may_weigh = self._code(given.value) if given else "", given is not None
-        kept = f"{targets} != {ignored}"
-        if not may_weigh or weight == "None":
-            self._set(total, f"({kept}).sum()")
-            return
-        counted = self._carrier.local("counted")
-        count = f"{counted}.sum() if {weight} is None else {weight}[{targets}[{counted}]].sum()"
-        self._set(total, count, f"{counted} = {kept}")
+            given = {"weight": keyword(call, "weight", 2), "ignore_index": keyword(call, "ignore_index")}
+            settings = [f"{name}={self._code(arg.value)}" for name, arg in given.items() if arg]
+        count = self._edit.helper("count_targets", _COUNT_TARGETS, call, torch=self._edit.library("torch"))
+        return f"{count}({', '.join([targets, *settings])})"
 
     def _whole_function(self, call: cst.Call, sight: Sight) -> None:
         """A loss that is not taken apart. Its graph says what it is a mean over."""
         where, result = self._source.where(call), self._case.seen(call)
         ways = ways_to_join(self._case, result.reductions.get("", []) if result else [])
+        self._term.is_inferred = True
         if ways is None:
             self._term.unsafe = DEPENDS_ON_DATA
+        integers = [
+            arg.value for arg in call.args if (s := self._case.seen(arg.value)) and s.shape and s.shape.dtype == "int64"
+        ]
         way = ways[min(self._attempt, len(ways) - 1)] if ways else None
+        if way is not None and not integers:
+            way = without_targets(self._case, way)
         mean, total = self._code(call), self._term.total
         if way is not None and way.kind == "sum":
             self._set(mean, None)
             return
-        integers = [
-            arg.value for arg in call.args if (s := self._case.seen(arg.value)) and s.shape and s.shape.dtype == "int64"
-        ]
         if way is not None and way.kind == "targets" and integers:
             self._set(mean, f"({self._code(integers[0])} != {way.ignored_target}).sum()")
             weighed = f"{self._edit.library('torch')}.where({self._term.count} > 0, {total} * {self._term.count}, 0)"

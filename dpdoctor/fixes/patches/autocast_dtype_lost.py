@@ -6,12 +6,17 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from dpdoctor.analysis.correctness.inspected import Inspected, inspected
+from dpdoctor.analysis.correctness.inspected import inspected
 from dpdoctor.fixes.base import Case, Patch
+from dpdoctor.fixes.coverage import Coverage
+from dpdoctor.fixes.doubts import Doubts
+from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit
-from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name
+from dpdoctor.fixes.syntax.source import NoPatch, Source, last_name, walk
 from dpdoctor.fixes.wrapping import construction
 
+# After these, a value no longer has the type that the replicas computed in.
+_HAVE_THEIR_OWN_TYPE = {"float", "double", "long", "item", "tolist", "argmax", "argmin", "size", "shape", "backward"}
 _SUBCLASS = '''\
 class {name}({base}):
     """Hands the caller's autocast type to the replicas' threads, which would take float16."""
@@ -26,49 +31,52 @@ class {name}({base}):
 def patches(case: Case) -> Iterator[Patch]:
     each = next(each for each in inspected(case.run) if each.seen.site == case.site and each.seen.float16_layer)
     step = min(call.step for call in each.trace.calls if call.site == case.site)
-    if changes := _in_forward(case):
-        yield Patch("The model's forward enters autocast to bfloat16 itself.", changes, step)
-    yield Patch("The wrapper hands the caller's autocast type to its replicas.", _in_wrapper(case, each), step)
-
-
-def _in_forward(case: Case) -> dict[str, bytes] | None:
-    """Only where bfloat16 is all that the script can ask for."""
-    asked = [keyword(call, "dtype", 1) for s in case.sources for call in s.calls if last_name(call) == "autocast"]
-    if not asked or not all(
-        dtype and isinstance(dtype.value, cst.Attribute) and last_name(dtype.value) == "bfloat16" for dtype in asked
-    ):
-        return None
-    try:
-        sight = case.seen(case.wrapper_call(case.site)[1].func)
-        if sight is None or sight.code_at is None:
-            return None
-        edit, line = Edit(case.files.source(sight.code_at.file)), sight.code_at.line
-        torch = edit.library("torch")
-    except NoPatch:
-        return None
-    functions = edit.source.functions
-    forward = next((found for found in functions if edit.source.lines(found)[0] == line and not found.decorators), None)
-    if forward is None or not isinstance(forward.body, cst.IndentedBlock):
-        return None
-    documented = forward.get_docstring() is not None
-    docstring, statements = forward.body.body[:documented], forward.body.body[documented:]
-    manager = f"{torch}.autocast({edit.literal('cuda')}, dtype={torch}.bfloat16, enabled={torch}.is_autocast_enabled())"
-    why = cst.EmptyLine(
-        comment=cst.Comment("# DataParallel tells its threads whether autocast is on, but not its type.")
-    )
-    block = cst.With([cst.WithItem(cst.parse_expression(manager))], cst.IndentedBlock(statements), leading_lines=[why])
-    edit.replace(forward.body, forward.body.with_changes(body=[*docstring, block]))
-    return edit.result()
-
-
-def _in_wrapper(case: Case, each: Inspected) -> dict[str, bytes]:
     built = construction(case, each.wrapper.site if each.wrapper else None)
-    if built is None or last_name(built[1]) != "DataParallel":
-        raise NoPatch("The script does not build this wrapper as a plain DataParallel.")
+    if built is None:
+        raise NoPatch("The script does not build this wrapper itself.")
     source, call = built
     edit = Edit(source)
-    name, base = edit.name("AutocastDataParallel"), f"{edit.library('torch.nn')}.DataParallel"
-    code = _SUBCLASS.format(name=name, base=base, torch=edit.library("torch"), cuda=edit.literal("cuda"))
+    name = edit.name("AutocastDataParallel")
+    code = _SUBCLASS.format(
+        name=name, base=source.code(call.func), torch=edit.library("torch"), cuda=edit.literal("cuda")
+    )
     edit.define(cst.parse_statement(code), call)
     edit.replace(call.func, name)
-    return edit.result()
+    summary = "The wrapper hands the caller's autocast type to its replicas."
+    yield Patch(summary, edit.result(), step, lambda coverage: _doubts(case, last_name(call), coverage))
+
+
+def _doubts(case: Case, base: str, coverage: Coverage) -> Iterator[str]:
+    judge = Doubts(case.sources, coverage)
+    source = case.files.source(case.site.file)
+    calls = [call for call in source.calls_at(case.site.line) if case.calls_wrapper(call)]
+    forward = [
+        place for call in calls or source.calls_at(case.site.line) for place in coverage.callees(source, call, True)
+    ]
+    yield from judge.unrun(forward, "with the patch it computes in another type")
+    yield from judge.other_callees([*((source, call) for call in calls), *forward])
+
+    def stops(source: Source, node: cst.CSTNode) -> bool:
+        sight = case.seen(node) if isinstance(node, cst.Call) else None
+        is_wide = sight is not None and sight.shape is not None and "float16" not in sight.shape.dtype
+        return is_wide or last_name(node) in _HAVE_THEIR_OWN_TYPE
+
+    names = {source.code(call.func) for call in calls}
+    for other in case.sources:
+        for call in (
+            call for call in other.calls if other.code(call.func) in names and _is_under_autocast(other, call)
+        ):
+            readers = (
+                place for place in flow.spread(case.sources, (other, call), stops) if isinstance(place[1], cst.Call)
+            )
+            unrun = [(there, node) for there, node in readers if node is not call and not coverage.ran(there, node)]
+            yield from judge.unrun(unrun, "with the patch it is given another type")
+        for test in walk(other.module, cst.Comparison):
+            named = [*map(last_name, walk(test, cst.Name)), *(text.raw_value for text in walk(test, cst.SimpleString))]
+            if base in named and "isinstance" not in named:
+                yield f"{other.where(test)} asks for the wrapper's exact class, which the patch changes."
+
+
+def _is_under_autocast(source: Source, node: cst.CSTNode) -> bool:
+    items = (item for outer in source.around(node) if isinstance(outer, cst.With) for item in outer.items)
+    return any(last_name(item.item) == "autocast" for item in items)

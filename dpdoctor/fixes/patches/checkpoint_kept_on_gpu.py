@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import libcst as cst
 
 from dpdoctor.fixes.base import Case, Patch
+from dpdoctor.fixes.coverage import Coverage
+from dpdoctor.fixes.doubts import Doubts
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit, with_keyword
 from dpdoctor.fixes.syntax.source import NoPatch, Source, key_of, keyword, last_name, walk
@@ -16,7 +18,10 @@ _ANYWHERE = {
     *"items keys values get pop copy update append dict OrderedDict list set sorted len isinstance".split(),
     *"print format save replace startswith endswith removeprefix consume_prefix_in_state_dict_if_present".split(),
 }
+_ASK_NO_VALUES = cst.Is | cst.IsNot | cst.In | cst.NotIn
 _LEAVE_NO_TRACE = {"load_state_dict", "cuda", "to", "cpu", "item", "size", "numel", "copy_"}
+# What takes a single number on the host along with tensors on any device.
+_MIX_DEVICES = {"max", "min", "float", "int", "round", "format", "print"}
 
 
 def patches(case: Case) -> Iterator[Patch]:
@@ -32,8 +37,8 @@ def patches(case: Case) -> Iterator[Patch]:
             edit.replace(given.value, host)
         else:
             edit.replace(call, with_keyword(call, "map_location", host))
-    unsafe = next((reason for call in loads for reason in _unproved_uses(case, source, call)), None)
-    yield Patch("The checkpoint is loaded to the host.", edit.result(), unsafe=unsafe)
+    readers = [place for call in loads for place in _readers(case, source, call)]
+    yield Patch("The checkpoint is loaded to the host.", edit.result(), doubts=lambda ran: _doubts(case, readers, ran))
 
 
 def _is_loop_variable(source: Source, node: cst.CSTNode) -> bool:
@@ -42,13 +47,16 @@ def _is_loop_variable(source: Source, node: cst.CSTNode) -> bool:
     return isinstance(node, cst.Name) and any(name.value == node.value for t in targets for name in walk(t, cst.Name))
 
 
-def _unproved_uses(case: Case, start: Source, load: cst.Call) -> Iterator[str]:
-    """The proof covers the uses that ran. Any other may need the tensors on a GPU."""
+def _readers(case: Case, start: Source, load: cst.Call) -> list[flow.Place]:
+    """Return every expression that may hold one of the checkpoint's tensors, or be made from one, on any path."""
+    numbers: list[flow.Place] = []
 
     def stops(source: Source, node: cst.CSTNode) -> bool:
         if isinstance(node, cst.Call) and keyword(node, "assign", 2) and last_name(node) == "load_state_dict":
             raise NoPatch(f"{source.where(node)} makes the checkpoint's own tensors the model's weights.")
         if isinstance(node, cst.Call) and last_name(node) in _LEAVE_NO_TRACE:
+            return True
+        if isinstance(node, cst.Comparison) and all(isinstance(c.operator, _ASK_NO_VALUES) for c in node.comparisons):
             return True
         # A variable may have been seen with another value than the one that is followed.
         is_variable = isinstance(node, cst.Name | cst.Attribute) and not _is_loop_variable(source, node)
@@ -58,16 +66,36 @@ def _unproved_uses(case: Case, start: Source, load: cst.Call) -> Iterator[str]:
             sight = next(filter(None, map(case.seen, twins)), None)
         if sight is None or sight.kind == "callable":
             return isinstance(node, cst.FormattedString) or last_name(node) in ("shape", "dtype")
-        # A single number on the host mixes with tensors on any device.
-        is_number = sight.shape is not None and not sight.shape.sizes
-        return sight.kind in ("plain", "module", "wrapper") or is_number
+        if sight.shape is not None and not sight.shape.sizes and not sight.varies:
+            numbers.append((source, node))
+            return True
+        return sight.kind == "plain" and not sight.varies
 
-    for source, node in flow.spread(case.sources, (start, load), stops):
-        is_followed = isinstance(node, cst.Call) and any(flow.definitions(case.sources, node))
-        computes = isinstance(node, cst.BinaryOperation) or (
-            isinstance(node, cst.Call) and last_name(node) not in _ANYWHERE and not is_followed
-        )
-        parent = source.parent(node)
-        becomes_data = last_name(flow.partner(source, node) or parent) == "data" and isinstance(parent, cst.Assign)
-        if (computes or becomes_data or isinstance(parent, cst.AugAssign)) and case.seen(node) is None:
-            yield f"{source.where(node)} did not run, and may need the checkpoint's tensors on a GPU."
+    def takes_a_number(source: Source, node: cst.CSTNode) -> bool:
+        is_arithmetic = isinstance(node, cst.BinaryOperation | cst.Comparison | cst.FormattedString)
+        return is_arithmetic or (isinstance(node, cst.Call) and last_name(node) in _MIX_DEVICES | _LEAVE_NO_TRACE)
+
+    found = list(flow.spread(case.sources, (start, load), stops))
+    return found + [place for number in numbers for place in flow.spread(case.sources, number, takes_a_number)]
+
+
+def _doubts(case: Case, readers: list[flow.Place], coverage: Coverage) -> Iterator[str]:
+    judge = Doubts(case.sources, coverage, harmless=lambda source, node: False)
+    for source, node in readers:
+        parent, target = source.parent(node), flow.partner(source, node)
+        owner = case.seen(target.value) if isinstance(target, cst.Attribute) else None
+        is_given_away = isinstance(target, cst.Attribute) and last_name(target.value) != "self"
+        if (owner is not None and owner.kind in ("module", "tensor")) or last_name(node) == "register_buffer":
+            yield f"{source.where(node)} gives part of the checkpoint to a module, which may need it on a GPU."
+        is_used = is_given_away or isinstance(parent, cst.AugAssign) or _needs_a_device(case, node)
+        if is_used and not coverage.ran(source, node):
+            yield from judge.unrun([(source, node)], "it may need the checkpoint's tensors on a GPU")
+        # `x.to(tensor)` and `x.to(tensor.device)` go where the tensor is.
+        if isinstance(parent, cst.Arg) and last_name(source.parent(parent)) in ("to", "cuda"):
+            yield f"{source.where(node)} moves a tensor to wherever the checkpoint is."
+
+
+def _needs_a_device(case: Case, node: cst.CSTNode) -> bool:
+    if isinstance(node, cst.Call):
+        return last_name(node) not in _ANYWHERE and not any(flow.definitions(case.sources, node))
+    return isinstance(node, cst.BinaryOperation | cst.Comparison)

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 import libcst as cst
 
 from dpdoctor.fixes.base import Case, Patch
+from dpdoctor.fixes.coverage import Coverage
+from dpdoctor.fixes.doubts import Doubts
 from dpdoctor.fixes.moves import unmoved, without_device
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit, replaced
-from dpdoctor.fixes.syntax.source import NoPatch, last_name, walk
+from dpdoctor.fixes.syntax.source import NoPatch, Source, last_name, root_of, walk
 from dpdoctor.fixes.uploads import Uploads
+from dpdoctor.fixes.wrapping import plainness, wrapper_class
 
 _Line = cst.SimpleStatementLine | cst.SimpleStatementSuite
 
@@ -25,7 +28,22 @@ def patches(case: Case) -> Iterator[Patch]:
         raise NoPatch(f"At {case.site.file}:{case.site.line} more than a `.to()` puts the batch on the GPU.")
     _Rewriter(case, edit, call, uploads).rewrite()
     summary = "The batch stays on the host, and the wrapper copies each chunk straight to its GPU."
-    yield Patch(summary, edit.result(), case.usage.typical.step)
+    moves = [move for move in uploads.needless if calling is edit.source]
+    yield Patch(
+        summary, edit.result(), case.usage.typical.step, lambda coverage: _doubts(case, calling, call, moves, coverage)
+    )
+
+
+def _doubts(case: Case, source: Source, call: cst.Call, moves: list[cst.Call], coverage: Coverage) -> Iterator[str]:
+    """The move made a copy. Without it, a change to the host's tensor before the call would reach the model."""
+    for move in moves:
+        host, target = root_of(unmoved(move)), flow.partner(source, move)
+        if host is not None and (target is None or source.code(target) != host.value):
+            changes = (
+                n for n in flow.changes_to(source, host) if source.start(move) < source.start(n) < source.start(call)
+            )
+            lines = [(source, source.statement_of(node)) for node in changes]
+            yield from Doubts(case.sources, coverage).unrun(lines, "it changes the batch before the wrapper copies it")
 
 
 class _Rewriter:
@@ -46,17 +64,14 @@ class _Rewriter:
     def _line_of(self, move: cst.Call) -> _Line:
         """Its statement, which may stand on the line of an `if`."""
         suite = next((o for o in self._source.around_in_body(move) if isinstance(o, cst.SimpleStatementSuite)), None)
-        if suite is not None and len(suite.body) == 1 and self._uploads.always_wrapped:
+        if suite is not None and len(suite.body) == 1 and not self._uploads.unsure:
             return suite
         return self._source.own_line(move)
 
     def _rewrite_line(self, line: _Line, moves: list[cst.Call]) -> None:
         source, edit = self._source, self._edit
-        is_wrapped = (
-            f"isinstance({source.code(self._call.func)}, {edit.library('torch.nn')}.DataParallel)"
-            if not self._uploads.always_wrapped
-            else ""
-        )
+        is_wrapped = " and ".join(map(self._check, self._uploads.unsure))
+        is_wrapped = f"({is_wrapped})" if len(self._uploads.unsure) > 1 else is_wrapped
         # Assignments such as `x = x.cuda()`, of which nothing is left.
         idle: list[cst.BaseExpression] = []
         for move in moves:
@@ -86,6 +101,12 @@ class _Rewriter:
             for side in (statement.value, *flow.targets_of(statement)):
                 assert side is not None
                 edit.replace(side, lambda whole: _only(whole, kept))
+
+    def _check(self, model: str) -> str:
+        kind = wrapper_class(self._case, self._edit, self._call)
+        if self._uploads.may_have_hooks:
+            return plainness(self._edit, self._uploads.needless[0], model, kind)
+        return f"isinstance({model}, {kind})"
 
     def _what_is_left(self, move: cst.Call) -> cst.BaseExpression:
         whole, left = self._uploads.comprehension(move), without_device(move)

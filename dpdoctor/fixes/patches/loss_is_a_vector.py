@@ -11,15 +11,18 @@ import libcst as cst
 from dpdoctor.analysis.correctness.inspected import Inspected, inspected
 from dpdoctor.fixes import outputs
 from dpdoctor.fixes.base import Case, Patch, witnessed
-from dpdoctor.fixes.choices import other_reduction, other_way
+from dpdoctor.fixes.coverage import Coverage
+from dpdoctor.fixes.doubts import Doubts
 from dpdoctor.fixes.moves import unmoved
-from dpdoctor.fixes.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, ways_to_join
+from dpdoctor.fixes.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, ways_to_join, without_targets
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit
-from dpdoctor.fixes.syntax.source import NoPatch, keyword, last_name, root_of
+from dpdoctor.fixes.syntax.source import NoPatch, Source, keyword, last_name, root_of
 from dpdoctor.record.passes import Result
 from dpdoctor.record.proof import Reduction
 
+# What gives one number of a vector and of a single number alike.
+_JOINS = {"item", "backward", "mean", "sum", "float", "isfinite", "isnan"}
 _BY_ROWS = '''\
 def {name}(means, batch):
     """Joins the GPUs' means into the whole batch's. Their chunks can differ in size."""
@@ -48,7 +51,7 @@ def patches(case: Case) -> Iterator[Patch]:
         joiner.join_all()
         summary = "The GPUs' losses are joined into one number, as one GPU would compute it."
         marked = witnessed(joiner.edit, joiner.joined_in_place, joiner.joined_after)
-        yield Patch(summary, joiner.edit.result(), step, joiner.unsafe, keeps_outputs=False, witnessed=marked)
+        yield Patch(summary, joiner.edit.result(), step, joiner.doubts, keeps_outputs=False, witnessed=marked)
 
 
 def _numbers(each: Inspected) -> list[Result]:
@@ -67,9 +70,7 @@ class _Joiner:
     ) -> None:
         self._case, self._each, self.edit, self._call = case, each, edit, call
         self._reductions, self._attempt = reductions, attempt
-        self._helpers: dict[str, str] = {}
-        wrapper = case.seen(call.func)
-        self.unsafe = other_reduction(case) or (other_way(case, wrapper, is_model=True) if wrapper else None)
+        self._unsafe: list[str] = []
         self.joined_in_place: list[cst.CSTNode] = []
         # The variables that are joined below a statement.
         self.joined_after: dict[cst.CSTNode, str] = {}
@@ -90,6 +91,36 @@ class _Joiner:
             self._join_each_entry(results)
         else:
             self._join_parts(results)
+
+    def doubts(self, coverage: Coverage) -> Iterator[str]:
+        """The way of joining rests on the graphs of this run, so nothing that makes the losses may change."""
+        source, judge = self.edit.source, Doubts(self._case.sources, coverage)
+        forward = coverage.callees(source, self._call, in_wrapper=True)
+        yield from judge.unrun(forward, "it may give a loss that must be joined in another way")
+        yield from self._unsafe
+        yield from judge.other_callees([(source, self._call), *forward])
+        yield from judge.other_settings(forward)
+        yield from judge.other_state(forward)
+        yield from judge.unrun(judge.late_stores({"module"}), "it can put another model in the wrapper")
+        yield from judge.unrun(self._readers_of_vectors(coverage), "it may expect one loss for each GPU")
+
+    def _readers_of_vectors(self, coverage: Coverage) -> Iterator[flow.Place]:
+        """Yield the code that did not run, and takes a joined value apart."""
+
+        def stops(source: Source, node: cst.CSTNode) -> bool:
+            return isinstance(node, cst.Call) and last_name(node) in _JOINS
+
+        source = self.edit.source
+        names = [name for name in outputs.unpacked(source, self._call) or [] if self.joined_after]
+        reads = [read for name in names for read in flow.readers(source, name)]
+        for start in (*self.joined_in_place, *reads):
+            for other, node in flow.spread(self._case.sources, (source, start), stops):
+                parent = other.parent(node)
+                is_iterated = isinstance(parent, cst.For | cst.CompFor) and parent.iter is node
+                is_indexed = isinstance(parent, cst.Subscript) and parent.value is node
+                is_listed = last_name(node) in ("tolist", "len", "enumerate", "zip", "list", "cat", "numpy", "size")
+                if (is_iterated or is_indexed or is_listed) and not coverage.ran(other, node):
+                    yield other, parent if is_indexed else node
 
     def _join_parts(self, results: dict[str, Result]) -> None:
         for part, key in outputs.parts_read(self.edit.source, self._call).items():
@@ -119,7 +150,7 @@ class _Joiner:
         source = self.edit.source
         is_sure_to_run = source.parent(source.statement_of(node)) is source.parent(source.statement_of(self._call))
         if result.path not in self._reductions and not is_sure_to_run:
-            self.unsafe = self.unsafe or f"There is no telling whether `{source.code(node)}` is a rate or a count."
+            self._unsafe.append(f"There is no telling whether `{source.code(node)}` is a rate or a count.")
         self.joined_in_place.append(node)
         hole = template.func.value if isinstance(template.func, cst.Attribute) else template.args[0].value
         self.edit.replace(node, lambda inner: template.deep_replace(hole, inner))
@@ -131,14 +162,17 @@ class _Joiner:
         terms = self._reductions.get(result.path, guesses)
         ways = ways_to_join(self._case, terms)
         if ways is None:
-            ways, self.unsafe = [Reduction("mean"), *(t for t in terms if t.kind == "targets")], DEPENDS_ON_DATA
+            ways = [Reduction("mean"), *(term for term in terms if term.kind == "targets")]
+            self._unsafe.append(DEPENDS_ON_DATA)
         way = ways[min(self._attempt, len(ways) - 1)]
+        way = way if self._targets() else without_targets(self._case, way)
         if way.kind == "sum":
             return f"{code}.sum()"
         batch = self._targets() if way.kind == "targets" else self._each.batch and self._argument(self._each.batch.path)
         if not batch:
             if len(set(self._each.chunks)) > 1 or (way.kind == "targets" and way.ignored_target != DEFAULT_IGNORED):
                 raise NoPatch("Each GPU's loss needs a weight, and the batch that gives it has no name at the call.")
+            self._unsafe.append("The mean of the GPUs' losses is right only while their chunks are of one size.")
             return f"{code}.mean()"
         return f"{self._helper(way)}({code}, {batch})"
 
@@ -146,18 +180,8 @@ class _Joiner:
         wanted, template = ("mean_over_targets", _BY_TARGETS) if way.kind == "targets" else ("mean_over_gpus", _BY_ROWS)
         dim, edit = self._each.seen.dim, self.edit
         torch = edit.library("torch") if way.kind == "targets" else ""
-        code = template.format(
-            name="{name}", dim=dim, along=f", {dim}" * bool(dim), torch=torch, ignored=way.ignored_target
-        )
-        if code not in self._helpers:
-            written = edit.source.module.code.replace("\r\n", "\n").replace(edit.source.module.default_indent, "    ")
-            if code.format(name=wanted) in written:
-                # An earlier patch has put it there.
-                self._helpers[code] = wanted
-            else:
-                self._helpers[code] = edit.name(wanted)
-                edit.define(cst.parse_statement(code.format(name=self._helpers[code])), self._call)
-        return self._helpers[code]
+        along = f", {dim}" * bool(dim)
+        return edit.helper(wanted, template, self._call, dim=dim, along=along, torch=torch, ignored=way.ignored_target)
 
     def _targets(self) -> str | None:
         integers = [tensor for tensor in self._each.seen.tensors if tensor.shape.dtype == "int64"]

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from dpdoctor.fixes import choices
 from dpdoctor.fixes.base import Case, Patch, witnessed
+from dpdoctor.fixes.loss import assumptions
 from dpdoctor.fixes.loss.carrying import Carrier
 from dpdoctor.fixes.loss.slicing import Slice, slice_loss
 from dpdoctor.fixes.loss.terms import Term, Terms
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit
 from dpdoctor.fixes.syntax.source import NoPatch, Source, expressions_in, last_name, root_of, walk
-from dpdoctor.fixes.wrapping import Helper, add_wrapper
+from dpdoctor.fixes.wrapping import Helper, rewrapped
 
 _PURPOSE = "Computes the loss on each GPU, so that the outputs are not gathered on one."
+_WIDEST_CHECK = 100
 _JUMPS = (cst.Continue, cst.Break, cst.Return)
 
 
@@ -50,30 +51,73 @@ def _patch(case: Case, found: Slice, attempt: int) -> Patch:
     shape = ", ".join("1" * (case.usage.wrapper.dim + 1))
     returned = [name for term in terms.values() for name in (term.total, term.count) if name]
     body.append(cst.parse_statement("return " + ", ".join(f"{name}.reshape({shape})" for name in returned)))
-    helper = Helper("with_loss", _PURPOSE, list(carrier.arguments), body, carrier.members)
-    wrapper = add_wrapper(case, edit, found.call, helper, place)
+    helper = Helper("ModelWithLoss", _PURPOSE, list(carrier.arguments), body, carrier.members)
+    check, wrapper = rewrapped(case, edit, found.call, helper, source.code(found.call.func))
 
-    invocation = f"{wrapper}({', '.join(code for code, _ in carrier.arguments.values())})"
-    gathered = [name for call, term in terms.items() for name in _join(edit, call, term)]
-    edit.insert_under_comments(place, cst.parse_statement(f"{', '.join(gathered)} = {invocation}"))
+    own = _own_lines(found, place)
+    names = {call: source.code(flow.partner(source, call) or call) for call in own}
+    names |= {call: edit.name(f"{term.prefix or 'batch_'}loss") for call, term in terms.items() if call not in own}
+    joined = {call: _joined(edit, term) for call, term in terms.items()}
+    gathered = ", ".join(name for parts, _ in joined.values() for name in parts)
+    split = [f"{gathered} = {wrapper}({', '.join(code for code, _ in carrier.arguments.values())})"]
+    split += [f"{names[call]} = {code}" for call, (_, code) in joined.items()]
+    whole = [_as_written(found, part, names) for part in found.code]
+    checks = [check, *assumptions.checks(case, edit, found, carrier)]
+    edit.insert_under_comments(place, _choice(source, checks, split, whole))
+    for call in terms:
+        if call in own:
+            edit.remove(own[call], keep="above" if own[call] is found.lines[0] else "none")
+        else:
+            edit.replace(call, names[call])
     edit.forget(found.deleted)
-    reasons = (*(term.unsafe for term in terms.values()), *_doubts(case, found))
-    summary = "Each GPU computes the loss of its own chunk, and only sums and counts are gathered."
+    after: dict[cst.CSTNode, str] = {line: names[call] for call, line in own.items()}
     return Patch(
-        summary, edit.result(), case.usage.typical.step, next(filter(None, reasons), None), keeps_outputs=False,
-        joins_chunks=True, witnessed=witnessed(edit, found.terms),
-    )  # fmt: skip
+        "Each GPU computes the loss of its own chunk, and only sums and counts are gathered.",
+        edit.result(),
+        case.usage.typical.step,
+        lambda coverage: assumptions.doubts(case, found, carrier, terms, coverage),
+        keeps_outputs=False,
+        joins_chunks=True,
+        witnessed=witnessed(edit, [call for call in terms if call not in own], after),
+    )
 
 
-def _doubts(case: Case, found: Slice) -> Iterator[str | None]:
-    """About the script's own functions, which now run on each chunk."""
-    for call in (call for part in found.code for call in walk(part, cst.Call) if found.depends_on_outputs(call)):
-        sight = case.seen(call.func)
-        if call is not found.call and sight is not None and sight.code_at is not None:
-            if sight.does_more:
-                raise NoPatch(f"The function called at {found.source.where(call)} keeps or reports something.")
-            yield choices.other_reduction(case) or choices.other_way(case, sight)
-    yield choices.half_precision(case)
+def _own_lines(found: Slice, place: cst.BaseStatement) -> dict[cst.Call, cst.BaseStatement]:
+    """Return the terms that stand as `name = term` with only moved code above them. They keep their names."""
+    source, own = found.source, {}
+    for line in (line for line in [place, *source.siblings(place)[1]] if line not in found.moved):
+        term = next((term for term in found.terms if source.parent(source.parent(term)) is line), None)
+        if term is None or not isinstance(source.parent(term), cst.Assign):
+            break
+        if not isinstance(flow.partner(source, term), cst.Name):
+            break
+        own[term] = line
+    return own
+
+
+def _as_written(
+    found: Slice, part: cst.SimpleStatementLine | cst.Call, names: dict[cst.Call, str]
+) -> cst.BaseStatement:
+    """Return the script's own code for a moved line or a term, with the comments that do not stay above the check."""
+    if isinstance(part, cst.SimpleStatementLine):
+        return part.with_changes(leading_lines=[])
+    source = found.source
+    line = source.own_line(part)
+    assignment = cst.SimpleStatementLine([cst.Assign([cst.AssignTarget(cst.Name(names[part]))], part)])
+    if source.code(assignment.body[0]) != source.code(line.body[0]):
+        return assignment
+    comments = [] if line is found.lines[0] else [above for above in line.leading_lines if above.comment]
+    return line.with_changes(leading_lines=comments)
+
+
+def _choice(source: Source, checks: list[str], split: list[str], whole: list[cst.BaseStatement]) -> cst.If:
+    test = " and ".join(checks)
+    if len(test) > _WIDEST_CHECK:
+        indent = source.module.default_indent
+        test = f"(\n{indent}" + f"\n{indent}and ".join(checks) + "\n)"
+    choice = cst.ensure_type(cst.parse_statement(f"if {test}: pass"), cst.If)
+    body = cst.IndentedBlock(list(map(cst.parse_statement, split)))
+    return choice.with_changes(body=body, orelse=cst.Else(cst.IndentedBlock(whole)))
 
 
 def _prefix(source: Source, term: cst.Call) -> str:
@@ -83,18 +127,13 @@ def _prefix(source: Source, term: cst.Call) -> str:
     return f"{stem}_" if stem.isidentifier() else ""
 
 
-def _join(edit: Edit, call: cst.Call, term: Term) -> list[str]:
-    """Puts the joined value in the term's place, and returns the names of what is gathered for it."""
-    source = edit.source
+def _joined(edit: Edit, term: Term) -> tuple[list[str], str]:
+    """Return the names of what is gathered for a term, and the code that joins them."""
     sums = edit.name(f"{term.prefix}sums")
     if term.count is None:
-        edit.replace(call, f"{sums}.sum()")
-        return [sums]
+        return [sums], f"{sums}.sum()"
     counts = edit.name(f"{term.prefix}counts")
-    quotient = f"{sums}.sum() / {counts}.sum()"
-    stands_alone = isinstance(source.parent(call), cst.BaseSmallStatement | cst.Arg | cst.Element)
-    edit.replace(call, quotient if stands_alone else f"({quotient})")
-    return [sums, counts]
+    return [sums, counts], f"{sums}.sum() / {counts}.sum()"
 
 
 def _place_of_call(found: Slice) -> cst.BaseStatement:

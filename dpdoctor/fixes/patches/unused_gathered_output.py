@@ -10,12 +10,18 @@ import libcst as cst
 from dpdoctor.fixes import outputs
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax import flow
-from dpdoctor.fixes.syntax.editing import Edit, replaced
+from dpdoctor.fixes.syntax.editing import Edit
 from dpdoctor.fixes.syntax.source import NoPatch
-from dpdoctor.fixes.wrapping import Helper, add_wrapper
+from dpdoctor.fixes.wrapping import Helper, rewrapped
 from dpdoctor.record.trace import Call
 
-_FORWARD = "self.model(*args, **kwargs)"
+_TRIMMED = '''\
+def {name}(model):
+    """The wrapper for one call that does not gather the unread outputs."""
+    if not {check}:
+        return model
+    return {wrapper}
+'''
 
 
 def patches(case: Case) -> Iterator[Patch]:
@@ -24,11 +30,14 @@ def patches(case: Case) -> Iterator[Patch]:
     source, call = case.wrapper_call(typical.site)
     edit = Edit(source)
     names = outputs.unpacked(source, call)
-    lines = _by_key(edit, call, typical) if names is None else _by_place(edit, call, names, typical)
-    body = [cst.parse_statement(line) for line in lines]
+    lines = _by_key(case, edit, call, typical) if names is None else _by_place(edit, call, names, typical)
+    body = [cst.parse_statement(line) for line in ("outputs = self.model(*args, **kwargs)", *lines)]
     purpose = "Returns only what the training loop reads, so that the rest is not gathered on one GPU."
-    helper = Helper("trimmed", purpose, ["*args", "**kwargs"], body)
-    edit.replace(call.func, add_wrapper(case, edit, call, helper, source.own_line(call)))
+    helper = Helper("ModelTrimmed", purpose, ["*args", "**kwargs"], body)
+    check, wrapper = rewrapped(case, edit, call, helper, "model")
+    edit.replace(
+        call.func, f"{edit.helper('trimmed', _TRIMMED, call, check=check, wrapper=wrapper)}({source.code(call.func)})"
+    )
     summary = "Each GPU returns only the outputs that the script reads."
     yield Patch(summary, edit.result(), typical.step, keeps_outputs=False)
 
@@ -41,8 +50,7 @@ def _largest_unused(call: Call) -> str:
 
 def _by_place(edit: Edit, call: cst.Call, names: list[cst.Name], typical: Call) -> list[str]:
     source = edit.source
-    mentions = {name: flow.readers(source, name) for name in names}
-    reads = {name: [read for read in found if not source.is_deleted(read)] for name, found in mentions.items()}
+    reads = {name: [read for read in flow.readers(source, name) if not source.is_deleted(read)] for name in names}
     key = _largest_unused(typical)
     large = names[min(int(key), len(names) - 1)] if key.isdigit() else names[-1]
     kept = [name for name in names if reads[name]]
@@ -52,35 +60,37 @@ def _by_place(edit: Edit, call: cst.Call, names: list[cst.Name], typical: Call) 
         )
     if kept[-1] is names[-1] and isinstance(source.parent(names[-1]), cst.StarredElement):
         raise NoPatch(f"{source.where(call)} keeps any number of outputs.")
-    target = flow.partner(source, call)
-    assert target is not None
-    returned = ", ".join(name.value for name in kept)
-    edit.replace(target, returned)
-    edit.forget(read for name in names if name not in kept for read in mentions[name])
-    return [f"{source.code(target)} = {_FORWARD}", f"return {returned}"]
+    return _keeping_places([names.index(name) for name in kept])
 
 
-def _by_key(edit: Edit, call: cst.Call, typical: Call) -> list[str]:
+def _keeping_places(places: list[int]) -> list[str]:
+    """The others become None. Whatever else the model may come to return is passed on as it is."""
+    is_kept = f"place == {places[0]}" if len(places) == 1 else f"place in {tuple(places)}"
+    return [
+        "if type(outputs) not in (tuple, list):\n    return outputs",
+        f"return type(outputs)(value if {is_kept} else None for place, value in enumerate(outputs))",
+    ]
+
+
+def _by_key(case: Case, edit: Edit, call: cst.Call, typical: Call) -> list[str]:
     """What is left keeps its keys and places, since another call may feed the same lines."""
     source, large = edit.source, _largest_unused(typical)
-    parts = outputs.parts_read(source, call)
+    parts, sight = outputs.parts_read(source, call), case.seen(call)
     for part, key in parts.items():
         if str(key) == large:
             raise NoPatch(f"`{source.code(part)}` feeds other code, at {source.where(part)}.")
-    if source.parent(call) in parts:
-        edit.replace(source.parent(call), lambda part: part.value)
-        return [f"return {source.code(replaced(source.parent(call), {call: cst.parse_expression(_FORWARD)}))}"]
-    places = [key for key in parts.values() if isinstance(key, int)]
-    if len(places) == len(parts) and places:
-        kept = [f"outputs[{place}]" if place in places else "None" for place in range(max(places) + 1)]
-        if "None" not in kept:
-            return [f"return {_FORWARD}[:{len(kept)}]"]
-        return [f"outputs = {_FORWARD}", f"return {', '.join(kept)}"]
+    places = sorted({key for key in parts.values() if isinstance(key, int)})
+    if places and all(isinstance(key, int) for key in parts.values()):
+        if sight is not None and sight.name in ("builtins.tuple", "builtins.list"):
+            return _keeping_places(places)
+        # A named tuple, or a model output of Hugging Face's.
+        is_indexed = f"isinstance(outputs, tuple) or hasattr(outputs, {edit.literal('to_tuple')})"
+        return [f"if {is_indexed}:\n    outputs = outputs[:]", *_keeping_places(places)]
     if places or large.isdigit():
         raise NoPatch(f"The outputs of {source.where(call)} are read both by name and by place.")
-    kept_items = f"{{key: value for key, value in outputs.items() if key != {edit.literal(large)}}}"
+    kept = f"{{key: value for key, value in outputs.items() if key != {edit.literal(large)}}}"
     by_attribute = any(isinstance(part, cst.Attribute) for part in parts)
     return [
-        f"outputs = {_FORWARD}",
-        f"return type(outputs)(**{kept_items})" if by_attribute else f"return {kept_items}",
+        "if not isinstance(outputs, dict):\n    return outputs",
+        f"return type(outputs)(**{kept})" if by_attribute else f"return {kept}",
     ]

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import libcst as cst
 
 from dpdoctor.analysis.memory.graphs import unused_graphs
 from dpdoctor.analysis.usage import is_trained
+from dpdoctor.fixes import graphs
 from dpdoctor.fixes.base import Case, Patch
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit
-from dpdoctor.fixes.syntax.source import Loop, NoPatch, Source, expressions_in, last_name, root_of, walk
+from dpdoctor.fixes.syntax.source import Loop, NoPatch, Source, expressions_in, root_of, walk
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Call, DirectCall
-
-_NEED_A_GRAPH = {"backward", "grad"}
-_ASK_FOR_ONE = {*_NEED_A_GRAPH, "requires_grad_", "enable_grad", "set_grad_enabled", "retain_grad", "step"}
-_CUT_THE_GRAPH = {"detach", "item", "tolist", "numpy", "argmax", "argmin", "size", "long", "int", "len", "eq"}
 
 
 def patches(case: Case) -> Iterator[Patch]:
@@ -25,32 +23,44 @@ def patches(case: Case) -> Iterator[Patch]:
     unused: list[Call | DirectCall] = []
     step = 1
     for trace in case.run.processes:
-        ids = {graphs.call for graphs in unused_graphs(trace)}
+        ids = {found.call for found in unused_graphs(trace)}
         trained += [*filter(is_trained, trace.calls), *(call for call in trace.direct_calls if call.graphs_used)]
         unused += [call for call in trace.all_calls if call.id in ids and call.stack]
         step = max(step, min((span.step for span in trace.spans if span.call in ids), default=1))
     # A criterion that is given such a pass's output builds a graph only because of it.
     models = [call for call in unused if isinstance(call, Call) or call.trainable_bytes]
     training_lines = {site for call in trained for site in call.stack}
-    wrapped: dict[cst.BaseStatement, tuple[Source, str]] = {}
-    for call in {tuple(call.stack): call for call in models}.values():
-        site = next((site for site in call.stack if site not in training_lines), None)
-        if site != call.stack[0] and call.training is not False:
-            raise NoPatch(f"Training runs {_named(call.stack[0])} too, and these passes are not in eval mode.")
-        if site is None:
-            source, statement, manager = _as_backward_is(case, call.stack[0])
-        else:
-            source, manager = case.files.source(site.file), "no_grad()"
-            statement = _without_training(case, source, site, training_lines)
-        wrapped[statement] = source, manager
-    if not wrapped:
+    calls = list({tuple(call.stack): call for call in models}.values())
+    if not calls:
         raise NoPatch("These passes are made by a library, not by the script.")
-    edits = {source: Edit(source) for source, _ in wrapped.values()}
-    for statement, (source, manager) in wrapped.items():
-        if not any(outer in wrapped for outer in source.around(statement)):
-            _wrap(edits[source], statement, manager)
-    changes = {path: content for edit in edits.values() for path, content in edit.result().items()}
-    yield Patch("The passes that nothing trains on run without gradients.", changes, step)
+    # Whole loops read best. Single lines affect the least code.
+    for in_loops in (True, False):
+        blocks = [_block_for(case, call, training_lines, in_loops) for call in calls]
+        statements = {statement for _, statement, _ in blocks}
+        blocks = [block for block in dict.fromkeys(blocks) if statements.isdisjoint(block[0].around(block[1]))]
+        edits = {source: Edit(source) for source, _, _ in blocks}
+        for source, statement, condition in blocks:
+            _wrap(edits[source], statement, condition)
+        changes = {path: content for edit in edits.values() for path, content in edit.result().items()}
+        doubts = partial(graphs.doubts, case, blocks)
+        summary = "The passes that nothing trains on run without gradients."
+        yield Patch(summary, changes, step, doubts, has_narrower=in_loops)
+
+
+def _block_for(case: Case, call: Call | DirectCall, training_lines: set[Site], in_loops: bool) -> graphs.Block:
+    site = next((site for site in call.stack if site not in training_lines), None)
+    if site != call.stack[0] and call.training is not False:
+        raise NoPatch(f"Training runs {_named(call.stack[0])} too, and these passes are not in eval mode.")
+    for shared in call.stack[: call.stack.index(site) if site else None]:
+        if block := _as_backward_is(case, shared):
+            return block
+    if site is None:
+        raise NoPatch(f"Training runs {_named(call.stack[0])} too, and no condition beside it says when.")
+    source = case.files.source(site.file)
+    line = _statement_at(source, site)
+    for other, use in graphs.backward_passes(case, source, line):
+        raise NoPatch(f"The result of {_named(site)} can reach the backward pass at {other.where(use)}.")
+    return graphs.Block(source, _widened(case, source, line, training_lines) if in_loops else line, None)
 
 
 def _named(site: Site) -> str:
@@ -70,74 +80,52 @@ def _suspends(statement: cst.CSTNode) -> bool:
     return any(walk(statement, cst.Yield)) or any(walk(statement, cst.Await))
 
 
-def _as_backward_is(case: Case, site: Site) -> tuple[Source, cst.BaseStatement, str]:
+def _as_backward_is(case: Case, site: Site) -> graphs.Block | None:
     """One loop serves both phases, so gradients go by the condition that its backward pass has."""
     source = case.files.source(site.file)
-    line = _statement_at(source, site)
+    try:
+        line = _statement_at(source, site)
+    except NoPatch:
+        return None
     later = source.siblings(line)[1]
     for outer in source.around_in_body(line):
         later = [*later, *source.siblings(outer)[1]] if isinstance(outer, cst.With) else later
-    uses = [use for _, use in _uses_of_graphs(case, source, line)]
+    uses = [use for _, use in graphs.backward_passes(case, source, line)]
     for guard in (found for found in later if isinstance(found, cst.If)):
         if uses and set(uses) <= set(walk(guard.body, cst.Call)) and not any(walk(guard.test, cst.Call)):
             stores = (
                 store for name in expressions_in(guard.test) if root_of(name) for store in flow.stores_to(source, name)
             )
             if not any(source.start(line) <= source.start(store) < source.start(guard) for store in stores):
-                is_flag = (
-                    isinstance(guard.test, cst.Comparison | cst.UnaryOperation) or last_name(guard.test) == "training"
-                )
-                sight, test = case.seen(guard.test), source.code(guard.test)
-                is_flag = is_flag or (sight is not None and sight.name == "builtins.bool" and not sight.varies)
-                return source, line, f"set_grad_enabled({test if is_flag else f'bool({test})'})"
-    raise NoPatch(f"Training runs {_named(site)} too, and no condition beside it says when.")
+                return graphs.Block(source, line, _as_flag(source, guard.test))
+    return None
 
 
-def _without_training(case: Case, source: Source, site: Site, training_lines: set[Site]) -> cst.BaseStatement:
-    """The outermost loop around the line in which nothing can need a graph, or else the line alone."""
-    line = _statement_at(source, site)
-    for other, use in _uses_of_graphs(case, source, line):
-        raise NoPatch(f"The result of {_named(site)} can reach the backward pass at {other.where(use)}.")
-    chosen: cst.BaseStatement = line
+def _as_flag(source: Source, test: cst.BaseExpression) -> str:
+    """`set_grad_enabled` takes nothing but a bool."""
+    is_flag = isinstance(test, cst.Comparison) or (
+        isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not)
+    )
+    return source.code(test) if is_flag else f"bool({source.code(test)})"
+
+
+def _widened(case: Case, source: Source, line: cst.BaseStatement, training_lines: set[Site]) -> cst.BaseStatement:
+    """Return the outermost loop around the line that shows no need of a graph, or else the line."""
+    chosen = line
     for loop in (outer for outer in source.around_in_body(line) if isinstance(outer, Loop)):
-        trains = any(Site(site.file, number) in training_lines for number in source.lines(loop))
-        if (
-            trains
-            or _suspends(loop)
-            or _may_ask_for_graphs(case, loop, set())
-            or any(_uses_of_graphs(case, source, loop))
-        ):
+        trains = any(Site(source.shown, number) in training_lines for number in source.lines(loop))
+        asks = any(graphs.requests(case, [(source, loop)]))
+        if trains or asks or _suspends(loop) or any(graphs.backward_passes(case, source, loop)):
             break
         chosen = loop
     return chosen
 
 
-def _uses_of_graphs(case: Case, start: Source, statement: cst.BaseStatement) -> Iterator[flow.Place]:
-    """The backward passes that something computed here can reach."""
-
-    def stops(source: Source, node: cst.CSTNode) -> bool:
-        # Not by what the survey saw: a variable that held 0 in this run may hold a loss in another.
-        if isinstance(node, cst.Attribute):
-            return last_name(node) in ("data", "shape")
-        return isinstance(node, cst.Comparison) or (isinstance(node, cst.Call) and last_name(node) in _CUT_THE_GRAPH)
-
-    for call in walk(statement, cst.Call):
-        for source, node in flow.spread(case.sources, (start, call), stops):
-            if isinstance(node, cst.Call) and last_name(node) in _NEED_A_GRAPH:
-                yield source, node
-
-
-def _may_ask_for_graphs(case: Case, code: cst.CSTNode, visited: set[cst.CSTNode]) -> bool:
-    visited.add(code)
-    for call in walk(code, cst.Call):
-        functions = [function for _, function in flow.definitions(case.sources, call) if function not in visited]
-        if last_name(call) in _ASK_FOR_ONE or any(_may_ask_for_graphs(case, found, visited) for found in functions):
-            return True
-    return False
-
-
-def _wrap(edit: Edit, statement: cst.BaseStatement, manager: str) -> None:
-    item = cst.WithItem(cst.parse_expression(f"{edit.library('torch')}.{manager}"))
+def _wrap(edit: Edit, statement: cst.BaseStatement, condition: str | None) -> None:
+    torch = edit.library("torch")
+    # A caller may have turned gradients off already.
+    manager = f"set_grad_enabled({torch}.is_grad_enabled() and {condition})" if condition else "no_grad()"
+    item = cst.WithItem(cst.parse_expression(f"{torch}.{manager}"))
     edit.replace(
         statement,
         lambda inner: cst.With(

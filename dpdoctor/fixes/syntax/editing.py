@@ -29,10 +29,10 @@ class _Replacer(cst.CSTTransformer):
         self._changes = changes
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        return _applied(self._changes.get(original_node, updated_node), updated_node)
+        return applied(self._changes.get(original_node, updated_node), updated_node)
 
 
-def _applied(change: Replacement, node: cst.CSTNode) -> Any:
+def applied(change: Replacement, node: cst.CSTNode) -> Any:
     return change if isinstance(change, cst.CSTNode) else change(node)
 
 
@@ -81,6 +81,7 @@ class Edit:
         self._removed: dict[cst.CSTNode, Kept] = {}
         self._taken = {name.value for name in source.variables} | set(vars(builtins))
         self._imported: set[str] = set()
+        self._helpers: dict[str, str] = {}
         quotes = Counter(text.quote for text in walk(source.module, cst.SimpleString))
         self._quote = "'" if quotes["'"] > quotes['"'] else '"'
 
@@ -185,6 +186,20 @@ class Edit:
             raise NoPatch(f"{self.source.shown} has no place for a helper above {self.source.where(used_by)}.")
         self.insert_after(anchors[-1], definition)
 
+    def helper(self, wanted: str, template: str, used_by: cst.CSTNode, **parts: object) -> str:
+        """Define a function, unless this patch or an earlier one has. Return its name, the template's `{name}`."""
+        code = template.format(name=wanted, **parts)
+        if code not in self._helpers:
+            source = self.source
+            above = (found for found in source.functions if source.start(found) < source.start(used_by))
+            texts = (source.code(found).replace("\r\n", "\n") for found in above if found.name.value == wanted)
+            if any(text.replace(source.module.default_indent, "    ").endswith(code) for text in texts):
+                self._helpers[code] = wanted
+            else:
+                self._helpers[code] = self.name(wanted)
+                self.define(cst.parse_statement(template.format(name=self._helpers[code], **parts)), used_by)
+        return self._helpers[code]
+
     def result(self) -> dict[str, bytes]:
         """The file's new content, by its path."""
         return self._made(self._changes, self._after)
@@ -194,7 +209,7 @@ class Edit:
         changes = dict(self._changes)
         for node in nodes:
             change = changes.get(node, lambda same: same)
-            changes[node] = lambda new, change=change: cst.Call(cst.Name(function), [cst.Arg(_applied(change, new))])  # type: ignore[misc]
+            changes[node] = lambda new, change=change: cst.Call(cst.Name(function), [cst.Arg(applied(change, new))])  # type: ignore[misc]
         added = {
             line: [*self._after.get(line, []), cst.parse_statement(f"{function}({code})")]
             for line, code in after.items()

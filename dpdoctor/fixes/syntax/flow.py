@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterable, Iterator
 
 import libcst as cst
 
-from dpdoctor.fixes.syntax.source import Block, Loop, NoPatch, Source, last_name, root_of, walk
+from dpdoctor.fixes.syntax.source import Block, Loop, NoPatch, Source, key_of, last_name, root_of, walk
 
 Place = tuple[Source, cst.CSTNode]
 
-_ADDERS = {"append", "extend", "add", "insert", "update", "setdefault", "put"}
+ADDERS = {"append", "extend", "add", "insert", "update", "setdefault", "put"}
 
 
 def readers(source: Source, binding: cst.Name) -> list[cst.Name]:
     """The mentions that may meet the value which `binding` stores. `del x` and `x += y` count."""
     for call in filter(_reads_names_by_text, source.calls):
         sees_it = source.body_of(call) is source.body_of(binding) or last_name(call) == "globals"
-        if sees_it and not isinstance(source.parent(call), cst.Subscript):
+        lookup = source.parent(call)
+        if sees_it and (not isinstance(lookup, cst.Subscript) or key_of(lookup) == binding.value):
             raise NoPatch(f"{source.where(call)} can read any variable, through {last_name(call)}().")
     return [
         name
@@ -124,14 +125,20 @@ def changes_to(source: Source, reference: cst.CSTNode) -> Iterator[cst.CSTNode]:
 
 def callers(sources: Iterable[Source], function: cst.FunctionDef, home: Source) -> Iterator[tuple[Source, cst.Call]]:
     """By name, which errs on the side of too many. `home` is the function's own file."""
-    owner = next((outer for outer in home.around(function) if isinstance(outer, cst.ClassDef)), None)
-    name = owner.name.value if owner and function.name.value == "__init__" else function.name.value
+    name = _called_as(home, function)
     return ((source, call) for source in sources for call in source.calls if last_name(call) == name)
 
 
 def definitions(sources: Iterable[Source], call: cst.Call) -> Iterator[tuple[Source, cst.FunctionDef]]:
     for source in sources:
-        yield from ((source, found) for found in source.functions if found.name.value == last_name(call))
+        yield from ((source, found) for found in source.functions if _called_as(source, found) == last_name(call))
+
+
+def _called_as(source: Source, function: cst.FunctionDef) -> str:
+    """Return its name, or for a constructor its class's."""
+    if function.name.value != "__init__":
+        return function.name.value
+    return next((outer.name.value for outer in source.around(function) if isinstance(outer, cst.ClassDef)), "__init__")
 
 
 def spread(sources: list[Source], start: Place, stops: Callable[[Source, cst.CSTNode], bool]) -> Iterator[Place]:
@@ -164,7 +171,7 @@ def _next_places(sources: list[Source], source: Source, node: cst.CSTNode) -> It
     elif not isinstance(parent, cst.BaseStatement | cst.BaseSmallStatement):
         yield source, parent
     if isinstance(node, cst.Arg) and isinstance(parent, cst.Call):
-        if last_name(parent) in _ADDERS and isinstance(parent.func, cst.Attribute):
+        if last_name(parent) in ADDERS and isinstance(parent.func, cst.Attribute):
             yield from _readers_of(sources, source, parent.func.value)
         for other, function in definitions(sources, parent):
             for parameter in parameters_for(function, parent, node):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import libcst as cst
 
@@ -12,14 +12,23 @@ from dpdoctor.fixes.syntax.source import Source, expressions_in, keyword, last_n
 _SAME_OBJECT = {"cuda", "to", "float", "half", "double", "bfloat16", "train", "eval"}
 
 
-def origins(sources: list[Source], source: Source, node: cst.CSTNode) -> list[flow.Place]:
-    """The expressions, definitions and imports that may have made it: back through variables, arguments and returns."""
+def origins(
+    sources: list[Source],
+    source: Source,
+    node: cst.CSTNode,
+    through: Callable[[Source, cst.CSTNode], bool] = lambda source, node: True,
+) -> list[flow.Place]:
+    """The expressions, definitions and imports that may have made it: back through variables, arguments and returns.
+
+    Only the code that `through` accepts is followed.
+    """
     pending, seen, found = [(source, node)], {node}, []
     while pending:
         place = pending.pop()
         earlier = list(_steps_back(sources, *place))
         if not earlier:
             found.append(place)
+        earlier = [step for step in earlier if through(*step)]
         pending += [step for step in earlier if step[1] not in seen]
         seen.update(step[1] for step in earlier)
     return found
@@ -44,8 +53,11 @@ def _steps_back(sources: list[Source], source: Source, node: cst.CSTNode) -> Ite
     elif isinstance(node, cst.Attribute) and root_of(node):
         for other in sources:
             alike = (found for found in other.attributes if found.attr.value == node.attr.value)
-            stores = (found for found in alike if other.is_stored(found) and other.code(found) == source.code(node))
-            for found in stores:
+            for found in filter(other.is_stored, alike):
+                # `trainer.model = ...` may set what a method reads as `self.model`.
+                is_from_outside = last_name(node.value) == "self" != last_name(found.value)
+                if other.code(found) != source.code(node) and not is_from_outside:
+                    continue
                 is_near = other is source and source.body_of(found) is source.body_of(node)
                 if _lasts(other, found, node if is_near else None):
                     yield other, found

@@ -14,6 +14,7 @@ N = TypeVar("N", bound=cst.CSTNode)
 Loop = cst.For | cst.While
 Block = cst.IndentedBlock | cst.Module
 Body = cst.FunctionDef | cst.Lambda | cst.Module
+MAY_NOT_RUN = cst.IfExp | cst.BooleanOperation | cst.Lambda | cst.BaseComp
 
 
 class NoPatch(Exception):
@@ -171,6 +172,15 @@ class Source:
 
     def is_global(self, name: cst.Name) -> bool:
         return isinstance(self.owner(name), metadata.GlobalScope | metadata.BuiltinScope | None)
+
+    def imported_name(self, node: cst.CSTNode) -> str:
+        """Return `torch.nn.functional.relu` for `F.relu`, `builtins.len` for `len`, and "" for what the file binds."""
+        root = root_of(node)
+        scope = self._wrapper.resolve(metadata.ScopeProvider).get(root) if root else None
+        names = scope.get_qualified_names_for(node) if scope is not None else ()
+        if any(found.source is metadata.QualifiedNameSource.LOCAL for found in names):
+            return ""
+        return min((found.name for found in names), default="")
 
     def mentions(self, name: cst.Name) -> list[cst.Name]:
         """Of the same variable."""

@@ -29,18 +29,22 @@ _MOST_NODES_BELOW = 40
 
 def reductions_of(node: Any) -> list[Reduction]:
     try:
-        return list(map(_reduction, terms_of(node)))
+        terms = list(terms_of(node))
+        return [_reduction(term, is_alone=len(terms) == 1) for term in terms]
     except RuntimeError:
         # A backward pass has freed what the graph had saved.
         return [Reduction("other")]
 
 
-def _reduction(term: Term) -> Reduction:
+def _reduction(term: Term, is_alone: bool) -> Reduction:
     node, reduction = term.node, reduction_of(term.node)
     # A factor on a GPU may have come from the data.
     if reduction is None or any(factor is not None and factor.is_cuda for factor in map(constant_of, term.scalings)):
         return Reduction("other")
     if reduction == "sum":
+        # Only values tell whether such a sum is a mean, and a small weight would hide it among the other terms.
+        if not is_alone and any(op_of(scaling) == "Mul" for scaling in term.scalings):
+            return Reduction("other" if any(op_of(scaling) == "Div" for scaling in term.scalings) else "sum")
         return Reduction("scaled-sum" if term.scalings else "sum")
     if _looks_across_samples(node):
         return Reduction("other")

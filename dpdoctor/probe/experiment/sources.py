@@ -13,6 +13,7 @@ from typing import Any
 
 from dpdoctor.hooks.imports import when_imported
 from dpdoctor.hooks.patch import wrap
+from dpdoctor.probe.experiment import coverage
 from dpdoctor.record.proof import SURVEYOR, Experiment
 
 _shown: dict[str, str] = {}
@@ -26,6 +27,7 @@ def substitute(experiment: Experiment) -> None:
         return
     # Until torch is imported and the survey begins.
     vars(builtins)[SURVEYOR] = lambda number, value: value
+    coverage.install()
 
     # Imports get their code here, whether from the text or from cached bytecode.
     @wrap(SourceFileLoader, "get_code")

@@ -1,6 +1,8 @@
 """Begins an experiment, once torch is imported."""
 
-from dpdoctor.probe.experiment import conditions, survey, values
+import torch
+
+from dpdoctor.probe.experiment import conditions, coverage, survey, values
 from dpdoctor.probe.session import Session
 from dpdoctor.record.proof import Answers, Experiment
 
@@ -10,6 +12,8 @@ def begin(experiment: Experiment, session: Session) -> None:
     if experiment.conditions is not None:
         conditions.impose(experiment.conditions, answers.values)
         values.record(answers.values)
+        coverage.install(torch.compiler.is_compiling)
+        coverage.report_to(answers)
     elif experiment.marked:
         survey.install(answers.sights)
         session.before_drain.append(lambda: survey.list_files(answers))

@@ -26,6 +26,7 @@ _MOST_LOOKS = 200
 _MOST_TENSORS = 200
 _MOST_GPUS = 64
 _WRAPPERS_WORK = ("__init__", "__call__", "forward", "scatter", "replicate", "gather")
+_DEPEND_ON_SPLIT = nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd
 _STORES = {"STORE_ATTR", "STORE_GLOBAL"}
 # Calls that report or keep something, or that turn a tensor into a number which the graph then takes for a constant.
 _EFFECTS = {"print", "log", "info", "add_scalar", "update", "copy_", "add_", "lerp_", "item", "tolist", "backward"}
@@ -67,7 +68,7 @@ def _describe(value: Any) -> Sight:
     elif isinstance(value, nn.Module):
         sight.kind = "module"
         sight.reduction = value.reduction if isinstance(value, nn.modules.loss._Loss) else None
-        sight.weighted = getattr(value, "weight", None) is not None
+        sight.depends_on_split = any(isinstance(part, _DEPEND_ON_SPLIT) for part in value.modules())
         _describe_code([part.forward for part in value.modules()], sight)
         sight.does_more |= _has_hooks(value)
     elif inspect.ismodule(value):
