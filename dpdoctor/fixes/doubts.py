@@ -88,9 +88,11 @@ class Doubts:
             yield from self._late_entries(source, node.value, why)
 
     def _unrun_choices(self, source: Source, origin: cst.CSTNode, why: str) -> Iterator[str]:
-        if isinstance(origin, cst.Call) and _is_torchs(source, origin):
-            return self.unrun([(source, origin)], why)
-        return self._unrun_stores([(source, origin)], why)
+        """An object that is built once has all its arguments for good."""
+        if not isinstance(origin, cst.Call):
+            yield from self._unrun_stores([(source, origin)], why)
+        elif _may_run_again(source, origin):
+            yield from self.unrun([(source, origin)], why)
 
     def _fate(self, source: Source, origin: cst.CSTNode) -> str:
         return "reach the patched code" if self._coverage.ran(source, origin) else "run"

@@ -80,13 +80,13 @@ def test_a_reduction_chosen_by_a_flag_makes_the_patch_unsafe(workshop):
 
 @pytest.mark.parametrize("name", AUTOCAST)
 def test_replicas_compute_in_bfloat16_only_where_it_was_asked_for(workshop, name):
+    assert workshop.doubts[name] is None
     one, patched = workshop.left(name, patched=False, gpus=1), workshop.left(name, patched=True)
     assert patched["said"] == one["said"] == "(torch.bfloat16, torch.float32)"
     assert patched["numbers"] == pytest.approx(one["numbers"], abs=2e-3)
     assert patched["keys"] == one["keys"]
 
 
-def test_bfloat16_is_written_into_forward_only_if_nothing_else_can_be_asked_for(workshop):
-    assert "'''Scores.'''\n        # DataParallel" in workshop.text("own_class")
-    assert "            return self.net(x)  # no softmax" in workshop.text("own_class")
-    assert "model = AutocastDataParallel(Net())" in workshop.text("type_by_flag")
+def test_the_type_is_read_at_each_call_and_never_written_into_the_patch(workshop):
+    assert "model = AutocastDataParallel(Net())" in workshop.text("own_class")
+    assert workshop.text("own_class").count("bfloat16") == 1

@@ -4,7 +4,8 @@ import pytest
 
 from tests.fixes.workshop import Workshop, assert_same
 
-FOCAL = """
+EXTRA_TERM = "loss = loss + out.sigmoid().sum() / out.abs().sum()"
+FOCAL = f"""
     class Focal(nn.Module):
         def __init__(self, extra=0):
             super().__init__()
@@ -14,7 +15,7 @@ FOCAL = """
             ce = F.cross_entropy(out, y, reduction="none")
             loss = ((1 - (-ce).exp()) ** 2 * ce).mean()
             if self.extra:
-                loss = loss + out.sigmoid().sum() / out.abs().sum()
+                {EXTRA_TERM}
             return loss
 """
 
@@ -89,7 +90,7 @@ EXACT = {
         loss = F.cross_entropy(model(x), torch.rand(11, 5).softmax(1).cuda())
         loss.backward()
     """,
-    "own_module": FOCAL
+    "own_module": FOCAL.replace("if self.extra:", "if self.extra < 0:").replace(EXTRA_TERM, "raise ValueError")
     + """
     criterion = Focal()
     loss = criterion(model(x), y.cuda())
@@ -146,6 +147,16 @@ EXACT = {
 
         run(model)
         run(model.module)
+    """,
+    "criterion_by_flag": """
+        criterion = nn.CrossEntropyLoss() if len(x) < 100 else nn.MultiMarginLoss()
+        criterion(model(x), y.cuda()).backward()
+    """,
+    "mask_that_is_cast": """
+        keep = torch.arange(11) % 3
+        out = model(x)
+        loss = F.cross_entropy(out[keep.cuda().to(torch.bool)], y.cuda()[keep.cuda().to(torch.bool)])
+        loss.backward()
     """,
     "criterion_changes": """
         criterion = nn.CrossEntropyLoss()
@@ -219,11 +230,7 @@ REFUSED = {
 }  # fmt: skip
 
 UNSAFE = {
-    "criterion_by_flag": ("another loss", """
-        criterion = nn.CrossEntropyLoss() if len(x) < 100 else nn.MultiMarginLoss()
-        criterion(model(x), y.cuda()).backward()
-    """),
-    "term_by_flag": ("another way", FOCAL + """
+    "term_by_flag": (f"(`{EXTRA_TERM}`) did not run", FOCAL + """
     criterion = Focal(extra=len(x) > 100)
     criterion(model(x), y.cuda()).backward()
     """),
@@ -234,7 +241,7 @@ UNSAFE = {
 
         criterion(model(x), y.cuda()).backward()
     """),
-    "weights_by_flag": ("another way", """
+    "weights_by_flag": ("(`weights`) did not run", """
         balance = weights if len(x) > 100 else None
 
         def criterion(out, y):
@@ -281,10 +288,7 @@ def test_a_patch_that_suits_only_this_run_is_unsafe(workshop, name):
 
 def test_the_patch_reads_as_written_by_hand(workshop):
     text = workshop.text("functional")
-    assert text[text.index("from torch import nn") : text.index("net = ")] == '''\
-from torch import nn
-
-
+    assert text[text.index("class ") : text.index("def is_plain")] == '''\
 class ModelWithLoss(nn.Module):
     """Computes the loss on each GPU, so that the outputs are not gathered on one."""
 
@@ -295,16 +299,19 @@ class ModelWithLoss(nn.Module):
     def forward(self, x, y):
         out = self.model(x)  # scores
         loss = F.cross_entropy(out, y, reduction="sum")
-        count = (y != -100).sum()
+        count = count_targets(y)
         return loss.reshape(1), count.reshape(1)
 
 
 '''  # fmt: skip
-    assert text[text.index("model_with_loss") :] == """\
-model_with_loss = nn.DataParallel(ModelWithLoss(model.module), model.device_ids)
-sums, counts = model_with_loss(x, y.cuda())
-# The usual loss.
-loss = sums.sum() / counts.sum()
+    assert text[text.index("if is_plain") :] == """\
+if is_plain(model, nn.DataParallel, dim=0):
+    sums, counts = wrap_like(model, ModelWithLoss(model.module))(x, y.cuda())
+    loss = sums.sum() / counts.sum()
+else:
+    out = model(x)  # scores
+    # The usual loss.
+    loss = F.cross_entropy(out, y.cuda())
 loss.backward()
 del x
 """  # fmt: skip

@@ -29,7 +29,7 @@ IMAGES = "\n    x = torch.randn(11, 50, 4)\n    model = nn.DataParallel(nn.Seque
 # For each script: what its patch must contain, or what the refusal or the warning must say.
 SCRIPTS = {
     "unused-gathered-output": {
-        "unpacked": ("patch", "losses = model_trimmed(x, y)\n", WITH_LOSS + """
+        "unpacked": ("patch", "losses, logits = trimmed(model)(x, y)\n", WITH_LOSS + """
     model = nn.DataParallel(Net(as_tuple))
     losses, logits = model(x, y)
     loss = losses.mean()
@@ -43,11 +43,11 @@ SCRIPTS = {
     result = model(x, y=y)
     result["loss"].mean().backward()
     """),
-        "by_place": ("patch", "model_trimmed(x, y).mean()", WITH_LOSS + """
+        "by_place": ("patch", "trimmed(model)(x, y)[0].mean()", WITH_LOSS + """
     model = nn.DataParallel(Net(as_tuple))
     model(x, y)[0].mean().backward()
     """),
-        "fed_by_two_calls": ("patch", "return None, outputs[1]", WITH_LOSS + """
+        "fed_by_two_calls": ("patch", "value if place == 1 else None", WITH_LOSS + """
     model = nn.DataParallel(Net(lambda loss, logits: (logits, loss)))
     if len(x) > 100:
         result = model(x[:100], y[:100])
@@ -132,7 +132,7 @@ SCRIPTS = {
         total += F.cross_entropy(model(x), y.cuda())
     said = round(total.item(), 4)
     """),
-        "shared_function": ("patch", "with torch.no_grad():\n    said = run(False)", """
+        "shared_function": ("patch", "set_grad_enabled(torch.is_grad_enabled() and bool(train)):", """
     def run(train):
         loss = F.cross_entropy(model(x), y.cuda())
         if train:
@@ -143,7 +143,7 @@ SCRIPTS = {
     model.eval()
     said = run(False)
     """),
-        "one_loop_for_both": ("patch", "with torch.set_grad_enabled(training):", """
+        "one_loop_for_both": ("patch", "and bool(training)):\n        loss =", """
     for training in (True, False):
         model.train(training)
         loss = F.cross_entropy(model(x), y.cuda())

@@ -1,7 +1,7 @@
 """Tries an author of patches on many small scripts, at the cost of a few runs.
 
 Each script is a module, and one driver runs them all. The patched modules must then leave the same numbers.
-A script may loop over `STEPS`, of which the author and the proof see 2 and the whole run has 4.
+A script may loop over `STEPS`, of which the author and the proof see one and the whole run has four.
 """
 
 import dataclasses
@@ -83,7 +83,7 @@ class Workshop:
         self._changes = {path: text for patch in self.patches.values() for path, text in patch.changes.items()}
         self._results = {}
 
-    def _run(self, changes, gpus=4, marked=None, conditions=None, steps=2):
+    def _run(self, changes, gpus=4, marked=None, conditions=None, steps=1):
         options = Options("simulated", gpus, steps="all", real_values=True, allow_writes=True)
         target = parse_target([str(self._driver), str(steps), str(self._folder), *self._names])
         bench = Bench.prepare(target, options, lambda text: None)
