@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ import libcst as cst
 
 from dpdoctor.fixes.syntax.editing import Replacement, applied, replaced
 from dpdoctor.fixes.syntax.flow import Place
-from dpdoctor.fixes.syntax.source import Body, Source, last_name
+from dpdoctor.fixes.syntax.source import Body, Source, last_name, walk
 from dpdoctor.record.proof import REACHED, Answers
 
 _Line = cst.SimpleStatementLine | cst.SimpleStatementSuite
@@ -21,6 +22,9 @@ class Coverage:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
         self._numbers: dict[cst.CSTNode, int] = {}
+        # Of each `if` with no `else`: the number of the mark that runs when its test fails.
+        self._skips: dict[cst.If, int] = {}
+        self._count = itertools.count()
         # Each function, by the number of its first mark.
         self._functions: dict[int, Place] = {}
         self._changes: dict[Source, dict[cst.CSTNode, Replacement]] = {source: {} for source in sources}
@@ -33,13 +37,17 @@ class Coverage:
     def _mark_all(self, source: Source) -> None:
         begun: set[cst.CSTNode] = {source.module}
         for node in _branches(source.module):
-            number = self._numbers[node] = len(self._numbers)
+            number = self._numbers[node] = next(self._count)
             body = source.body_of(node)
             is_first = body not in begun and source.holds(body.body, node)  # type: ignore[attr-defined]
             if is_first:
                 begun.add(body)
                 self._functions[number] = source, body
             self._changes[source][node] = _marker(cst.parse_expression(f"{REACHED}({number}{', True' * is_first})"))
+            choice = source.parent(node)
+            if isinstance(choice, cst.If) and choice.test is node and choice.orelse is None:
+                self._skips[choice] = next(self._count)
+                self._changes[source][choice] = _skip_marker(cst.parse_expression(f"{REACHED}({self._skips[choice]})"))
 
     def texts(self, others: Mapping[cst.CSTNode, Replacement]) -> dict[str, str]:
         """Return the marked files, with these other changes too. Every line keeps its number."""
@@ -79,6 +87,11 @@ class Coverage:
                 yield part
             else:
                 pending += reversed(part.children)
+
+    def never_skipped(self, node: cst.CSTNode) -> list[cst.If]:
+        """Return each `if` in the node that has no `else`, and whose test held whenever it ran."""
+        choices = (choice for choice in walk(node, cst.If) if choice in self._skips)
+        return [c for c in choices if self._numbers[c.test] in self._reached and self._skips[c] not in self._reached]
 
     def was_called(self, function: cst.CSTNode) -> bool:
         return any(found is function and number in self._reached for number, (_, found) in self._functions.items())
@@ -150,6 +163,10 @@ def _marker(mark: cst.BaseExpression) -> Replacement:
         return cst.BooleanOperation(mark, cst.Or(), enclosed, [cst.LeftParen()], [cst.RightParen()])
 
     return marked
+
+
+def _skip_marker(mark: cst.BaseExpression) -> Replacement:
+    return lambda choice: choice.with_changes(test=cst.BooleanOperation(choice.test, cst.Or(), mark))
 
 
 def _in_turn(first: Replacement, second: Replacement) -> Replacement:

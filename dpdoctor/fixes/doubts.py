@@ -6,6 +6,7 @@ calls or reads. Each function here yields sentences for the report, and the firs
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 
 import libcst as cst
@@ -15,6 +16,7 @@ from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.flow import Place
 from dpdoctor.fixes.syntax.origins import origins
 from dpdoctor.fixes.syntax.source import Loop, Source, expressions_in, key_of, last_name, root_of, walk
+from dpdoctor.record.basics import Site
 
 # Whether code is right with the patch whatever values it meets, so that it need not have run.
 Harmless = Callable[[Source, cst.CSTNode], bool]
@@ -27,8 +29,10 @@ _READ_ONLY = {"True", "False", "None"}
 def only_reports(source: Source, node: cst.CSTNode) -> bool:
     """Whether the line does no more than print or raise."""
     if not isinstance(node, cst.SimpleStatementLine | cst.SimpleStatementSuite):
-        return isinstance(source.statement_of(node), cst.SimpleStatementLine) and only_reports(
-            source, source.statement_of(node)
+        return (
+            isinstance(node, cst.BaseExpression)
+            and isinstance(source.statement_of(node), cst.SimpleStatementLine)
+            and only_reports(source, source.statement_of(node))
         )
     return all(
         isinstance(part, cst.Raise | cst.Assert | cst.Pass)
@@ -52,6 +56,42 @@ class Doubts:
             for part in self._coverage.missed(source, node):
                 if not self._harmless(source, part):
                     yield f"{_named(source, part)} did not run in the proof, and {why}."
+
+    def other_paths(self, functions: list[Place], entry: Site | None, why: str) -> Iterator[str]:
+        """Yield each way through these functions that the proof did not take, be it only past an `if`.
+
+        `entry` is where the function begins that the patched call gives the same arguments every time.
+        """
+        for source, function in functions:
+            is_entry = (
+                entry is not None
+                and source.path == os.path.realpath(entry.file)
+                and _begins_at(source, function, entry.line)
+            )
+            settled, dead = self._settled_by_arguments(source, function) if is_entry else ([], [])
+            for part in self._coverage.missed(source, function):
+                if not any(source.holds(outer, part) for outer in dead):
+                    yield from self.unrun([(source, part)], why)
+            for choice in self._coverage.never_skipped(function):
+                lines = choice.body.body if isinstance(choice.body, cst.IndentedBlock) else [choice.body]
+                if choice not in settled and not all(only_reports(source, line) for line in lines):
+                    yield f"The test at {_named(source, choice.test)} never failed in the proof, and {why}."
+
+    def _settled_by_arguments(
+        self, source: Source, function: cst.CSTNode
+    ) -> tuple[list[cst.CSTNode], list[cst.CSTNode]]:
+        """Return the choices that ask only whether an argument was given, and the code that they rule out."""
+        choices: list[cst.If | cst.IfExp] = [*walk(function, cst.If), *walk(function, cst.IfExp)]
+        choices = [choice for choice in choices if _asks_for_an_argument(source, choice.test)]
+        dead: list[cst.CSTNode] = []
+        for choice in choices:
+            for side in filter(None, (choice.body, choice.orelse)):
+                first = next(expressions_in(side), None)
+                dead += [side] * (first is not None and not self._coverage.ran(source, first))
+            if choice in self._coverage.never_skipped(choice) and source.statement_of(choice) is choice:
+                returns = any(source.parent(source.parent(found)) is choice.body for found in walk(choice, cst.Return))
+                dead += source.siblings(choice)[1] if returns else []
+        return list(choices), dead
 
     def other_callees(self, code: list[Place], calls: Iterable[tuple[Source, cst.Call]] | None = None) -> Iterator[str]:
         """Yield the ways in which a call, by default any in the code, can come to run something else than it did."""
@@ -158,19 +198,21 @@ class Doubts:
             yield from ((source, source.statement_of(store)) for store in stores if not _constructor_of(source, store))
 
     def other_state(self, code: list[Place]) -> Iterator[str]:
-        """Yield the stores that did not run, to the attributes and globals that the code reads. A number is no harm."""
+        """Yield the stores that did not run, to what the code reads from outside. A number is no harm."""
         why = "it changes a value that the patched code reads"
         labels = {part.attr.value for _, node in code for part in walk(node, cst.Attribute)}
         stores = list(self.late_stores(labels))
         for source, node in code:
-            read = set(source.variables).intersection(walk(node, cst.Name))
-            for name in {name.value: name for name in read if source.is_global(name)}.values():
-                found = (store for store in source.mentions(name) if source.is_stored(store))
-                stores += (
-                    (source, line)
-                    for line in map(source.statement_of, found)
-                    if isinstance(line, cst.SimpleStatementLine)
-                )
+            variables = set(source.variables).intersection(walk(node, cst.Name))
+            for name in {name.value: name for name in variables}.values():
+                outside = (n for n in source.mentions(name) if source.is_stored(n) and not source.holds(node, n))
+                lines = map(source.statement_of, outside)
+                stores += ((source, line) for line in lines if isinstance(line, cst.SimpleStatementLine))
+            for part in walk(node, cst.Subscript):
+                if isinstance(part.value, cst.Attribute) or (
+                    isinstance(part.value, cst.Name) and source.is_global(part.value)
+                ):
+                    yield from self._late_entries(source, part.value, why)
         stores.sort(key=lambda place: (place[0].path, place[0].start(place[1])))
         yield from self.unrun((place for place in stores if not _stores_a_number(place[1])), why)
 
@@ -182,6 +224,13 @@ class Doubts:
                 is_affected = any(other is source and source.holds(outer, call) for other, outer in code)
                 if is_affected or (is_loss and last_name(call)[0].isupper()):
                     yield from self._unsettled(source, call, is_loss)
+        for source, node in code:
+            for part in walk(node, cst.BinaryOperation):
+                divisors = origins(self._sources, source, part.right) if isinstance(part.operator, cst.Divide) else []
+                names = {last_name(call) for _, origin in divisors for call in walk(origin, cst.Call)}
+                # The graph takes such a number for a constant.
+                if names & {"item", "int", "float", "len"} and names & {"sum", "nonzero", "count_nonzero"}:
+                    yield f"{_named(source, part)} divides by a count that depends on the data."
         for source, line in self.late_stores({"reduction", "ignore_index", "weight", "dim"}):
             if not self._coverage.ran(source, line) or _may_run_again(source, line):
                 yield f"{_named(source, line)} can change how the loss joins its samples."
@@ -213,6 +262,22 @@ def hooks_in(source: Source) -> Iterator[cst.CSTNode]:
         if last_name(call).startswith("register_") and last_name(call).endswith("_hook"):
             yield from [call] * any(word in last_name(call) for word in ("forward", "backward"))
     yield from (node for node in source.attributes if node.attr.value == "forward" and source.is_stored(node))
+
+
+def _begins_at(source: Source, function: cst.CSTNode, line: int) -> bool:
+    """Python counts a function's decorators among its lines."""
+    return any(source.lines(part)[0] == line for part in (function, *getattr(function, "decorators", ())))
+
+
+def _asks_for_an_argument(source: Source, test: cst.BaseExpression) -> bool:
+    match test:
+        case cst.Comparison(
+            left=cst.Name() as name,
+            comparisons=[cst.ComparisonTarget(operator=cst.Is() | cst.IsNot(), comparator=cst.Name(value="None"))],
+        ):
+            stores = [store for store in source.mentions(name) if source.is_stored(store)]
+            return len(stores) == 1 and isinstance(source.parent(stores[0]), cst.Param)
+    return False
 
 
 def _is_torchs(source: Source, node: cst.CSTNode) -> bool:

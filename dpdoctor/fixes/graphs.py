@@ -12,7 +12,7 @@ from dpdoctor.fixes.coverage import Coverage
 from dpdoctor.fixes.doubts import Doubts
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.flow import Place
-from dpdoctor.fixes.syntax.source import Source, last_name, walk
+from dpdoctor.fixes.syntax.source import Source, expressions_in, last_name, walk
 
 _NEED_A_GRAPH = {"backward", "grad"}
 _ASK_ABOUT_ONE = {
@@ -49,6 +49,28 @@ def backward_passes(case: Case, start: Source, statement: cst.CSTNode) -> Iterat
     return (
         (source, node) for source, node in readers if isinstance(node, cst.Call) and last_name(node) in _NEED_A_GRAPH
     )
+
+
+def carries_over(case: Case, source: Source, line: cst.BaseStatement) -> bool:
+    """Whether a result of the line can reach a backward pass through a total that outlasts the loop's turn."""
+    totals: list[Place] = []
+    for other, node in _readers(case, [(source, call) for call in walk(line, cst.Call)]):
+        parent, target = other.parent(node), flow.partner(other, node)
+        target = parent.target if isinstance(parent, cst.AugAssign) else target
+        if isinstance(node, cst.Call) and last_name(node) in flow.ADDERS:
+            totals += ((other, arg.value) for arg in node.args)
+        elif target is not None and (isinstance(parent, cst.AugAssign) or _mentions(node, target)):
+            starts = (found for found in walk(other.body_of(node), cst.Assign) if found is not parent)
+            fresh = (found for found in starts if any(_mentions(each, target) for each in flow.targets_of(found)))
+            if other is not source or not any(
+                source.start(line) <= source.start(f) < source.start(node) for f in fresh
+            ):
+                totals.append((other, node))
+    return any(isinstance(node, cst.Call) and last_name(node) in _NEED_A_GRAPH for _, node in _readers(case, totals))
+
+
+def _mentions(node: cst.CSTNode, reference: cst.BaseExpression) -> bool:
+    return any(part.deep_equals(reference) for part in expressions_in(node))
 
 
 def _readers(case: Case, values: Iterable[Place]) -> Iterator[Place]:

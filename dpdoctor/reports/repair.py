@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from dpdoctor.analysis.devices import full_peak
+from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.results import Attempt, Repair
 from dpdoctor.reports import tables, terminal, wording
 from dpdoctor.reports.text import indented, inert
@@ -57,7 +58,7 @@ def _attempt(attempt: Attempt, width: int) -> terminal.Section:
 
 def _peaks(repair: Repair) -> terminal.Section:
     before, after = repair.before, repair.after
-    if not repair.patch:
+    if not repair.patch or not is_whole(after):
         return []
     rows = [
         [
@@ -67,8 +68,7 @@ def _peaks(repair: Repair) -> terminal.Section:
         ]
         for old, new in zip(before.devices, after.devices, strict=False)
     ]
-    crashed = before.script.error is not None and not before.ran_out_of_memory
-    headers = ["", "until it failed" if crashed else "before", "after"]
+    headers = ["", "before" if is_whole(before) else "until it failed", "after"]
     return tables.table(f"Peak allocated ({after.memory_basis})", headers, rows, range(1, 3))
 
 
@@ -92,11 +92,15 @@ def conclusion(repair: Repair) -> list[str]:
     lines = ["Interrupted."] if repair.interrupted else []
     if not patches:
         nothing = "There is no safe patch." if repair.attempts else "There is nothing to patch."
+        if not is_whole(repair.after):
+            nothing = "Nothing was patched, and this run cannot show whether anything should be."
         return [*(lines or [nothing]), "No file was changed."]
     count = f"{patches} patch{'' if patches == 1 else 'es'}"
     old = max(map(full_peak, repair.before.devices))
     new = max(map(full_peak, repair.after.devices))
-    if repair.before.script.error and not repair.after.script.error:
+    if not is_whole(repair.after):
+        lines.append(f"With {count} the script still does not train to the end of its run, so its peak is not known.")
+    elif not is_whole(repair.before):
         lines.append(f"With {count} the script runs, and peaks at {format_size(new)}.")
     elif old == new:
         lines.append(f"With {count} the highest peak stays at {format_size(new)}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.fixes import diff, writing
 from dpdoctor.fixes.project import Project
 from dpdoctor.record.results import Repair
-from dpdoctor.record.run import FORMAT
+from dpdoctor.record.run import FORMAT, Run
 from dpdoctor.rules.engine import evidence_of
 from dpdoctor.rules.loss_on_output_device import losses_across_samples
 from dpdoctor.workflows.interruption import was_interrupted
@@ -37,6 +38,7 @@ def fix(request: Request, options: Options, progress: Progress, write: bool, uns
         repair.interrupted = was_interrupted()
     except KeyboardInterrupt:
         repair.interrupted = True
+    repair.after = _without_rejected_code(repair)
     repair.patch = diff.unified_diff(project.originals, fixer.patched)
     repair.notes = list(_notes(repair, project, fixer.patched))
     if write and fixer.patched and not repair.interrupted:
@@ -53,6 +55,16 @@ class NotWritten(Exception):
 
     def __init__(self, error: DpdoctorError, repair: Repair) -> None:
         self.error, self.repair = error, repair
+
+
+def _without_rejected_code(repair: Repair) -> Run:
+    """Return the run after, with no code for a finding whose patch was left out: it would make the same change."""
+    rejected = {(attempt.rule, attempt.file, attempt.line) for attempt in repair.attempts if not attempt.applied}
+    findings = [
+        dataclasses.replace(found, fix="") if (found.rule, found.file, found.line) in rejected else found
+        for found in repair.after.findings
+    ]
+    return dataclasses.replace(repair.after, findings=findings)
 
 
 def _notes(repair: Repair, project: Project, patched: dict[str, bytes]) -> Iterator[str]:

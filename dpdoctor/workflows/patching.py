@@ -134,6 +134,8 @@ class Fixer:
     def _candidates(self, version: _Version, finding: Finding, failures: int) -> Iterator[tuple[_Series, _Version]]:
         if not ran(version.run) and finding.rule != "loss-is-a-vector":
             raise NoPatch("The script fails for another reason, so no patch can be proved. Mend that first.")
+        if ran(version.run) and not version.run.steps:
+            raise NoPatch("The script made no training step, so no patch can be proved.")
         tried = []
         for patch in AUTHORS[finding.rule](self._case(version, finding)):
             if patch.changes in tried:

@@ -25,6 +25,7 @@ VECTORS = {
     "mean": returning("F.cross_entropy(out, labels)") + "loss = model(x, y)\n    loss.backward()",
     "sum": returning('F.cross_entropy(out, labels, reduction="sum")') + "model(x, y).backward()",
     "padded": returning("F.cross_entropy(out, labels, ignore_index=0)") + "model(x, labels=padded).backward()",
+    "labels_optional": returning("out if labels is None else F.cross_entropy(out, labels)") + "model(x, y).backward()",
     "with_a_count": returning("out.square().mean(), (out.argmax(1) == labels).sum()")
     + "loss, right = model(x, y)\n    loss.backward()\n    said = right.item()",
     "dict_of_losses": returning('{"a": out.square().mean(), "b": out.abs().mean()}')

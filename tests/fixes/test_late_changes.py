@@ -121,6 +121,16 @@ RIGHT = {
         "(criterion(out, y.cuda()) * y.cuda()).mean()", 'criterion = nn.CrossEntropyLoss(reduction="none")',
         'criterion.reduction = "mean"',
     )),
+    "weights_for_each_sample": (LOSS, with_term(
+        "criterion(out, torch.ones(11, 5).cuda())", "criterion = nn.BCEWithLogitsLoss()",
+        "criterion.weight = torch.rand(11, 5).cuda()",
+    )),
+    "argument_never_given": (LOSS, with_criterion("pass", "own", [
+        "def own(out, y, mask=None):",
+        "    if mask is None:",
+        "        return F.cross_entropy(out, y)",
+        "    return F.cross_entropy(out[mask], y[mask])",
+    ])),
     "own_loss_left_alone": (LOSS, with_criterion("pass", "Own()", OWN_LOSS)),
     "hook_reads_the_outputs": (OUTPUT, loop(
         PACKING, "model.register_forward_hook(lambda m, args, out: (out[0] + out[1].mean(), None))", TRIMMED
@@ -181,6 +191,14 @@ UNSAFE = {
         "extra = lambda out: is_late and out.std()",
         "def own(out, y):",
         "    return F.cross_entropy(out, y) + extra(out)",
+    ])),
+    "never_skipped": (LOSS, "(`averages`) never failed", with_criterion("averages = False", "own", [
+        "averages = True",
+        "def own(out, y):",
+        '    loss = F.cross_entropy(out, y, reduction="sum")',
+        "    if averages:",
+        "        loss = loss / len(y)",
+        "    return loss",
     ])),
     "centred_later": (LOSS, "how the batch is split", with_term(
         "F.cross_entropy(out - strength * out.detach().mean(0), y.cuda())"
@@ -251,16 +269,34 @@ model.module.net, model.module.explains = net, False
     "padding_later": (VECTOR, "ignore_index = 1", loop(
         inside("self.criterion(out, labels)"), "model.module.criterion.ignore_index = 1", JOIN
     )),
+    "count_from_the_data": (VECTOR, "divides by a count", loop(
+        inside("(out * (labels > 0)[:, None]).sum() / int((labels > 0).sum())"), "y = padded.cuda()", JOIN
+    )),
     "each_gpus_loss_read": (VECTOR, "loss[1]", loop(inside("out.mean()"), "said = loss[1]", JOIN)),
     "read_by_numpy": (AUTOCAST, "out.detach()", loop([], "out.detach().cpu().numpy()", BFLOAT16)),
     "exact_class": (AUTOCAST, "exact class", loop([], "said = type(model) is nn.DataParallel", BFLOAT16)),
 }  # fmt: skip
 
+SUMMED_UP = """
+total = 0
+for is_last in (True, False):
+    model.train(is_last)
+    total = total + model(x).mean()
+    if is_last:
+        total.backward()
+        total = 0
+"""
+
 
 @pytest.fixture(scope="module")
 def workshop(tmp_path_factory):
     # Only the first passes of a run are inspected, and these two rules need that.
-    cases = dict(sorted((RIGHT | UNSAFE).items(), key=lambda item: item[1][0] not in (VECTOR, AUTOCAST)))
+    cases = dict(
+        sorted(
+            (RIGHT | UNSAFE | {"summed_up": (VALIDATION, SUMMED_UP)}).items(),
+            key=lambda item: item[1][0] not in (VECTOR, AUTOCAST),
+        )
+    )
     rules, scripts = ({name: case[place] for name, case in cases.items()} for place in (0, -1))
     return Workshop(tmp_path_factory.mktemp("late"), rules, scripts)
 
@@ -274,6 +310,10 @@ def test_a_proved_patch_is_right_to_the_end(workshop, name):
 @pytest.mark.parametrize("name", UNSAFE)
 def test_what_the_proof_did_not_see_makes_a_patch_unsafe_and_is_named(workshop, name):
     assert workshop.text(name) and UNSAFE[name][1] in (workshop.doubts[name] or "")
+
+
+def test_gradients_do_not_follow_a_backward_pass_that_sums_up_several_turns(workshop):
+    assert "no condition beside it says when" in workshop.refusals["summed_up"]
 
 
 def test_a_whole_loop_loses_its_gradients_only_if_nothing_in_it_can_need_them(workshop):

@@ -19,6 +19,7 @@ from dpdoctor.fixes.syntax.flow import Place
 from dpdoctor.fixes.syntax.origins import origins
 from dpdoctor.fixes.syntax.source import NoPatch, Source, keyword, last_name, root_of, walk
 from dpdoctor.fixes.wrapping import plainness
+from dpdoctor.record.proof import Sight
 
 # Operations along a dimension: that dimension's place after the tensor, and its default. None is all of them.
 _ALONG: dict[str, tuple[int, int | None]] = {
@@ -52,6 +53,10 @@ def _checks_of_values(case: Case, edit: Edit, found: Slice, carrier: Carrier) ->
         if sight.reduction is not None and sight.name.startswith("torch."):
             kind = f"{edit.library('torch.nn')}.{sight.short_name}"
             yield plainness(edit, found.call, code, kind, reduction=sight.reduction)
+            if sight.short_name.startswith("BCE"):
+                # Its weights may be one for each sample, and would not be split.
+                rank = max((len(s.shape.sizes) for s in _arguments_of(case, source, node) if s.shape), default=1)
+                yield f"({code}.weight is None or {code}.weight.dim() < {rank} or len({code}.weight) == 1)"
         elif root_of(node) is None or not _has_several_origins(case, source, node):
             continue
         elif sight.kind == "plain":
@@ -62,10 +67,15 @@ def _checks_of_values(case: Case, edit: Edit, found: Slice, carrier: Carrier) ->
             yield f"{edit.library('torch')}.is_tensor({code}) and {code}{rows} == {source.code(batch)}{rows}"
 
 
+def _arguments_of(case: Case, source: Source, function: cst.CSTNode) -> list[Sight]:
+    call = next((outer for outer in source.around(function) if isinstance(outer, cst.Call)), None)
+    return list(filter(None, (case.seen(arg.value) for arg in call.args))) if call else []
+
+
 def _has_several_origins(case: Case, source: Source, node: cst.BaseExpression) -> bool:
     stores = (n for s in case.sources for n in s.attributes if s.is_stored(n) and last_name(n) == last_name(node))
     is_set_elsewhere = isinstance(node, cst.Attribute) and any(last_name(store.value) != "self" for store in stores)
-    return is_set_elsewhere or len(origins(case.sources, source, node)) > 1
+    return is_set_elsewhere or isinstance(node, cst.Subscript) or len(origins(case.sources, source, node)) > 1
 
 
 def _checks_of_devices(case: Case, found: Slice, carrier: Carrier) -> Iterator[str]:
@@ -87,7 +97,7 @@ def doubts(
 ) -> Iterator[str]:
     source, judge = found.source, Doubts(case.sources, coverage)
     calls = list(_calls_inside(found, carrier))
-    own = [call for call in calls if (sight := case.seen(call.func)) and sight.code_at is not None]
+    own = {call: sight.code_at for call in calls if (sight := case.seen(call.func)) and sight.code_at is not None}
     # The model's forward is not among them: it runs in the replicas as it did.
     callees = [place for call in own for place in coverage.callees(source, call, in_wrapper=False)]
     moved: list[Place] = [*((source, part) for part in found.code), *dict.fromkeys(callees)]
@@ -95,7 +105,9 @@ def doubts(
     for part in found.code:
         missed = (node for node in coverage.missed(source, part) if carrier.is_inside(node))
         yield from judge.unrun(((source, node) for node in missed), why)
-    yield from judge.unrun(callees, why)
+    for call, entry in own.items():
+        is_steady = not any(arg.star for arg in call.args)
+        yield from judge.other_paths(coverage.callees(source, call, False), entry if is_steady else None, why)
     yield from filter(None, (term.unsafe for term in terms.values()))
 
     unchecked = [(source, call) for call in calls if not _is_checked(case, call)]
@@ -137,6 +149,9 @@ def _depends_on_split(case: Case, found: Slice, source: Source, call: cst.Call) 
     name, sight = last_name(call), case.seen(call.func)
     if name.startswith(_RANDOM) or (sight is not None and sight.depends_on_split):
         return True
+    if source.imported_name(call.func) in ("builtins.max", "builtins.min"):
+        # A choice between tensors that leaves no trace in the graph.
+        return not any(source.holds(part, call) for part in found.code if source is found.source)
     if name not in _ALONG or not isinstance(call.func, cst.Attribute):
         return False
     place, default = _ALONG[name]
@@ -165,6 +180,7 @@ def _sliced_batches(case: Case, found: Slice) -> Iterator[str]:
     for node in (node for part in found.code for node in walk(part, cst.Subscript)):
         sight, index = case.seen(node.value), node.slice[dim].slice if dim < len(node.slice) else None
         is_cut = isinstance(index, cst.Slice) and any((index.lower, index.upper, index.step))
+        is_cut = is_cut or (not dim and isinstance(index, cst.Index) and isinstance(index.value, cst.Integer))
         if is_cut and sight is not None and sight.kind == "tensor" and found.depends_on_outputs(node.value):
             yield f"{found.source.where(node)} takes part of the batch, and with the patch part of each chunk."
 

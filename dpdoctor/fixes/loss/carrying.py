@@ -108,6 +108,8 @@ class Carrier:
         sight = self._case.seen(arg.value)
         if sight is None or last_name(arg.keyword or arg) not in _PER_CLASS or not self._is_free(arg.value):
             return None
+        if last_name(arg.keyword or arg) == "weight" and "binary" in last_name(self._source.parent(arg)):
+            return None
         is_per_sample = sight.shape is not None and len(sight.shape.sizes) > 1 and self.is_batch(sight)
         is_named = root_of(arg.value) is not None and last_name(arg.value) != "None"
         return sight if (sight.kind == "tensor" or is_named) and not is_per_sample else None

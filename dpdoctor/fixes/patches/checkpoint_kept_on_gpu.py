@@ -81,18 +81,31 @@ def _readers(case: Case, start: Source, load: cst.Call) -> list[flow.Place]:
 
 def _doubts(case: Case, readers: list[flow.Place], coverage: Coverage) -> Iterator[str]:
     judge = Doubts(case.sources, coverage, harmless=lambda source, node: False)
+    given = {node for _, node in readers}
     for source, node in readers:
         parent, target = source.parent(node), flow.partner(source, node)
         owner = case.seen(target.value) if isinstance(target, cst.Attribute) else None
         is_given_away = isinstance(target, cst.Attribute) and last_name(target.value) != "self"
-        if (owner is not None and owner.kind in ("module", "tensor")) or last_name(node) == "register_buffer":
-            yield f"{source.where(node)} gives part of the checkpoint to a module, which may need it on a GPU."
+        if (owner is not None and owner.kind in ("module", "tensor")) or _stores_by_name(node):
+            yield f"{source.where(node)} gives part of the checkpoint to an object, which may need it on a GPU."
         is_used = is_given_away or isinstance(parent, cst.AugAssign) or _needs_a_device(case, node)
         if is_used and not coverage.ran(source, node):
             yield from judge.unrun([(source, node)], "it may need the checkpoint's tensors on a GPU")
+        elif isinstance(node, cst.Call) and is_used and any(arg.value in given for arg in node.args):
+            # An object's `__call__` or `forward`, into which a value cannot be followed by name.
+            for other, function in coverage.callees(source, node):
+                yield from judge.unrun([(other, function)], "it may need the checkpoint's tensors on a GPU")
+                kept = (part for part in walk(function, cst.Attribute) if other.is_stored(part))
+                yield from (f"{other.where(part)} may keep part of the checkpoint for later." for part in kept)
         # `x.to(tensor)` and `x.to(tensor.device)` go where the tensor is.
         if isinstance(parent, cst.Arg) and last_name(source.parent(parent)) in ("to", "cuda"):
             yield f"{source.where(node)} moves a tensor to wherever the checkpoint is."
+
+
+def _stores_by_name(node: cst.CSTNode) -> bool:
+    if not isinstance(node, cst.Call):
+        return False
+    return any(name.value in ("register_buffer", "setattr", "__dict__", "vars") for name in walk(node.func, cst.Name))
 
 
 def _needs_a_device(case: Case, node: cst.CSTNode) -> bool:

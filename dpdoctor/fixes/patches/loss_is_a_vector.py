@@ -17,7 +17,9 @@ from dpdoctor.fixes.moves import unmoved
 from dpdoctor.fixes.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, ways_to_join, without_targets
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit
-from dpdoctor.fixes.syntax.source import NoPatch, Source, keyword, last_name, root_of
+from dpdoctor.fixes.syntax.origins import origins
+from dpdoctor.fixes.syntax.source import NoPatch, Source, expressions_in, keyword, last_name, root_of, walk
+from dpdoctor.record.basics import Site
 from dpdoctor.record.passes import Result
 from dpdoctor.record.proof import Reduction
 
@@ -58,6 +60,20 @@ def _numbers(each: Inspected) -> list[Result]:
     return [r for r in each.seen.results if all(shape and math.prod(shape.sizes) == 1 for shape in r.shapes)]
 
 
+def _doubts_about_metrics(forward: list[flow.Place]) -> Iterator[str]:
+    """A metric has no graph to read. A plain mean or sum is taken on trust, but not one over some of the samples."""
+    for source, function in forward:
+        for node in expressions_in(function):
+            divisor = (
+                node.right if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Divide) else None
+            )
+            is_ratio = divisor is not None and "sum" in map(last_name, walk(divisor, cst.Call))
+            owner = node.func.value if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) else None
+            is_selected = last_name(node) == "mean" and owner is not None and any(walk(owner, cst.Subscript))
+            if is_ratio or is_selected:
+                yield f"{source.where(node)} may average over some of the samples, which no graph shows for a metric."
+
+
 class _Joiner:
     def __init__(
         self,
@@ -71,6 +87,7 @@ class _Joiner:
         self._case, self._each, self.edit, self._call = case, each, edit, call
         self._reductions, self._attempt = reductions, attempt
         self._unsafe: list[str] = []
+        self._joins_a_metric = False
         self.joined_in_place: list[cst.CSTNode] = []
         # The variables that are joined below a statement.
         self.joined_after: dict[cst.CSTNode, str] = {}
@@ -96,13 +113,24 @@ class _Joiner:
         """The way of joining rests on the graphs of this run, so nothing that makes the losses may change."""
         source, judge = self.edit.source, Doubts(self._case.sources, coverage)
         forward = coverage.callees(source, self._call, in_wrapper=True)
-        yield from judge.unrun(forward, "it may give a loss that must be joined in another way")
+        yield from judge.other_paths(forward, self._entry(), "another way through it may need another joining")
         yield from self._unsafe
         yield from judge.other_callees([(source, self._call), *forward])
         yield from judge.other_settings(forward)
         yield from judge.other_state(forward)
         yield from judge.unrun(judge.late_stores({"module"}), "it can put another model in the wrapper")
         yield from judge.unrun(self._readers_of_vectors(coverage), "it may expect one loss for each GPU")
+        if self._joins_a_metric:
+            yield from _doubts_about_metrics(forward)
+
+    def _entry(self) -> Site | None:
+        """Return where the model's forward begins, if the call always gives it the same arguments."""
+        case, source = self._case, self.edit.source
+        given = (origin for arg in self._call.args for _, origin in origins(case.sources, source, arg.value))
+        if any(arg.star for arg in self._call.args) or any(last_name(origin) in ("None", "get") for origin in given):
+            return None
+        sight = case.seen(self._call.func)
+        return sight.code_at if sight else None
 
     def _readers_of_vectors(self, coverage: Coverage) -> Iterator[flow.Place]:
         """Yield the code that did not run, and takes a joined value apart."""
@@ -160,6 +188,7 @@ class _Joiner:
         # With no graph it is a metric: a rate, or a count.
         guesses = [Reduction("scaled-sum" if is_float else "sum")]
         terms = self._reductions.get(result.path, guesses)
+        self._joins_a_metric |= terms is guesses
         ways = ways_to_join(self._case, terms)
         if ways is None:
             ways = [Reduction("mean"), *(term for term in terms if term.kind == "targets")]

@@ -67,8 +67,8 @@ def _keeping_places(places: list[int]) -> list[str]:
     """The others become None. Whatever else the model may come to return is passed on as it is."""
     is_kept = f"place == {places[0]}" if len(places) == 1 else f"place in {tuple(places)}"
     return [
-        "if type(outputs) not in (tuple, list):\n    return outputs",
-        f"return type(outputs)(value if {is_kept} else None for place, value in enumerate(outputs))",
+        "if not isinstance(outputs, (tuple, list)):\n    return outputs",
+        f"return tuple(value if {is_kept} else None for place, value in enumerate(outputs))",
     ]
 
 
@@ -81,11 +81,10 @@ def _by_key(case: Case, edit: Edit, call: cst.Call, typical: Call) -> list[str]:
             raise NoPatch(f"`{source.code(part)}` feeds other code, at {source.where(part)}.")
     places = sorted({key for key in parts.values() if isinstance(key, int)})
     if places and all(isinstance(key, int) for key in parts.values()):
-        if sight is not None and sight.name in ("builtins.tuple", "builtins.list"):
-            return _keeping_places(places)
-        # A named tuple, or a model output of Hugging Face's.
-        is_indexed = f"isinstance(outputs, tuple) or hasattr(outputs, {edit.literal('to_tuple')})"
-        return [f"if {is_indexed}:\n    outputs = outputs[:]", *_keeping_places(places)]
+        # Hugging Face's model outputs are dicts that can be read by place.
+        to_tuple = f"if hasattr(outputs, {edit.literal('to_tuple')}):\n    outputs = outputs.to_tuple()"
+        is_builtin = sight is not None and sight.name.startswith("builtins.")
+        return [*[to_tuple] * (not is_builtin), *_keeping_places(places)]
     if places or large.isdigit():
         raise NoPatch(f"The outputs of {source.where(call)} are read both by name and by place.")
     kept = f"{{key: value for key, value in outputs.items() if key != {edit.literal(large)}}}"

@@ -87,6 +87,8 @@ def _as_backward_is(case: Case, site: Site) -> graphs.Block | None:
         line = _statement_at(source, site)
     except NoPatch:
         return None
+    if graphs.carries_over(case, source, line):
+        return None
     later = source.siblings(line)[1]
     for outer in source.around_in_body(line):
         later = [*later, *source.siblings(outer)[1]] if isinstance(outer, cst.With) else later

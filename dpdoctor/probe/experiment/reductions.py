@@ -42,6 +42,8 @@ def _reduction(term: Term, is_alone: bool) -> Reduction:
     if reduction is None or any(factor is not None and factor.is_cuda for factor in map(constant_of, term.scalings)):
         return Reduction("other")
     if reduction == "sum":
+        if any(op_of(scaling) == "Div" for scaling in term.scalings) and _looks_across_samples(node):
+            return Reduction("other")
         # Only values tell whether such a sum is a mean, and a small weight would hide it among the other terms.
         if not is_alone and any(op_of(scaling) == "Mul" for scaling in term.scalings):
             return Reduction("other" if any(op_of(scaling) == "Div" for scaling in term.scalings) else "sum")
