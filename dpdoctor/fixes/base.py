@@ -12,7 +12,8 @@ from dpdoctor.fixes.coverage import Coverage
 from dpdoctor.fixes.project import Files
 from dpdoctor.fixes.survey import Survey
 from dpdoctor.fixes.syntax.editing import Edit, Replacement
-from dpdoctor.fixes.syntax.source import NoPatch, Source
+from dpdoctor.fixes.syntax.origins import origins
+from dpdoctor.fixes.syntax.source import NoPatch, Source, last_name
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import WITNESS
 from dpdoctor.record.run import Run
@@ -84,6 +85,17 @@ class Case:
     def calls_wrapper(self, call: cst.CSTNode) -> bool:
         sight = self.seen(call.func) if isinstance(call, cst.Call) else None
         return sight is not None and sight.kind == "wrapper"
+
+    def steady_entry(self, source: Source, call: cst.Call) -> Site | None:
+        """Return where the called function begins, unless the call gives it an argument that is None only at times."""
+        for arg in (arg for arg in call.args if last_name(arg.value) != "None"):
+            sight = self.seen(arg.value)
+            is_none = sight is not None and sight.name == "builtins.NoneType"
+            given = (last_name(origin) for _, origin in origins(self.sources, source, arg.value))
+            if arg.star or is_none or not {"None", "get"}.isdisjoint(given):
+                return None
+        sight = self.seen(call.func)
+        return sight.code_at if sight else None
 
 
 # Yields patches to try in turn, or raises NoPatch.

@@ -11,7 +11,7 @@ from dpdoctor.fixes.base import Case
 from dpdoctor.fixes.doubts import hooks_in
 from dpdoctor.fixes.moves import is_move, unmoved, without_device
 from dpdoctor.fixes.syntax import flow
-from dpdoctor.fixes.syntax.source import NoPatch, Source, expressions_in, key_of, keyword, last_name, root_of
+from dpdoctor.fixes.syntax.source import NoPatch, Source, expressions_in, key_of, keyword, last_name, root_of, walk
 from dpdoctor.fixes.wrapping import is_always_wrapped
 
 # As good on the host: views and casts, and what tells of a tensor without saying where it is.
@@ -129,6 +129,8 @@ class Uploads:
         elif isinstance(parent, cst.Subscript) and not source.is_stored(parent):
             if late is not None and key_of(parent) is not None and self._is_small(parent):
                 late.append(parent)
+            elif self._may_index_from_a_gpu(parent):
+                yield source, parent
             else:
                 yield from self._ends(source, parent, None)
         elif last_name(user) in _CHEAP:
@@ -147,6 +149,15 @@ class Uploads:
                 yield from self._ends_of_variable(other, parameters[0].name, late if other is self._source else None)
         elif last_name(user) not in _FACTS:
             yield source, user
+
+    def _may_index_from_a_gpu(self, node: cst.Subscript) -> bool:
+        """A tensor on the host takes no index from a GPU, and an index that did not run may be one."""
+        for index in (part.slice.value for part in node.slice if isinstance(part.slice, cst.Index)):
+            sight = self._case.seen(index)
+            is_written_out = all(name.value == "None" for name in walk(index, cst.Name))
+            if not is_written_out and (sight is None or sight.device is not None):
+                return True
+        return False
 
     def _ends_of_variable(self, source: Source, name: cst.Name, late: list[cst.CSTNode] | None) -> Iterator[flow.Place]:
         for read in flow.readers(source, name):

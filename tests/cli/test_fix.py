@@ -156,7 +156,8 @@ def test_a_term_that_compares_samples_is_caught_however_small_its_weight(tmp_pat
     done, result = fix(script.parent, "--write", "--unsafe", "train.py")
     assert (done.returncode, result["patch"], script.read_text()) == (0, "", original)
     said = " ".join(done.stdout.split())
-    assert "No safe patch. A patch was tried, and computes something else." in said and "Fix by hand:" in said
+    assert "No safe patch. A patch was tried, and computes something else." in said
+    assert [found["fix"] for found in result["after"]["findings"] if found["rule"] == "loss-on-output-device"] == [""]
 
 
 @pytest.mark.parametrize("unsafe", [False, True])

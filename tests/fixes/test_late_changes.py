@@ -131,6 +131,10 @@ RIGHT = {
         "        return F.cross_entropy(out, y)",
         "    return F.cross_entropy(out[mask], y[mask])",
     ])),
+    "mask_cast_twice": (LOSS, with_term(
+        "F.cross_entropy(out[padded.cuda().to(torch.bool)], y.cuda()[padded.cuda().to(torch.bool)])",
+        "pass", "padded = y % 2",
+    )),
     "own_loss_left_alone": (LOSS, with_criterion("pass", "Own()", OWN_LOSS)),
     "hook_reads_the_outputs": (OUTPUT, loop(
         PACKING, "model.register_forward_hook(lambda m, args, out: (out[0] + out[1].mean(), None))", TRIMMED
@@ -200,6 +204,14 @@ UNSAFE = {
         "        loss = loss / len(y)",
         "    return loss",
     ])),
+    "argument_given_later": (LOSS, "losses.topk", with_term("own(out, y.cuda(), hardest)", """
+def own(out, y, hardest=None):
+    losses = F.cross_entropy(out, y, reduction="none")
+    if hardest is not None:
+        losses = losses.topk(hardest).values
+    return losses.mean()
+
+hardest = None""", "hardest = 2")),
     "centred_later": (LOSS, "how the batch is split", with_term(
         "F.cross_entropy(out - strength * out.detach().mean(0), y.cuda())"
     )),
@@ -253,6 +265,11 @@ class Net(nn.Module):
 model.module = Net()
 model.module.net, model.module.explains = net, False
 """ + TRAIN + "out = model(x)"),
+    "layer_added_later": (VALIDATION, "requires_grad_", TRAIN + """
+class Forces(nn.Module):
+    def forward(self, x):
+        return torch.autograd.grad(x.requires_grad_().square().sum(), x)[0]
+""" + loop([], "net.append(Forces())", ["out = model(x)"])),
     "weights_for_a_criterion": (CHECKPOINT, "gives part of the checkpoint", loop(
         [*SAVE, "criterion = nn.CrossEntropyLoss()", 'criterion.weight = state["weights"]'],
         "criterion(model(x), y.cuda())", STEP,
@@ -277,7 +294,9 @@ model.module.net, model.module.explains = net, False
     "exact_class": (AUTOCAST, "exact class", loop([], "said = type(model) is nn.DataParallel", BFLOAT16)),
 }  # fmt: skip
 
-SUMMED_UP = """
+# For each: what the refusal must say.
+REFUSED = {
+    "summed_up": (VALIDATION, "no condition beside it says when", """
 total = 0
 for is_last in (True, False):
     model.train(is_last)
@@ -285,18 +304,30 @@ for is_last in (True, False):
     if is_last:
         total.backward()
         total = 0
-"""
+"""),
+    "trained_through_an_alias": (VALIDATION, "can reach the backward pass", TRAIN + """
+def score():
+    return model(x).sum()
+""" + loop(["objectives = [score]"], "objectives[0]().backward()", ["said = score().item()"])),
+    "trained_through_an_object": (VALIDATION, "can reach the backward pass", TRAIN + """
+class Score:
+    def __call__(self):
+        return model(x).sum()
+""" + loop(["score = Score()"], "score().backward()", ["said = score().item()"])),
+    "shuffled_on_the_gpu": (INPUT, "uses the batch on the GPU too", "\n".join(IMAGES) + """
+for step in STEPS:
+    batch = x.cuda()  # here
+    if step == 2:
+        batch = batch[torch.randperm(11).cuda()]
+    F.cross_entropy(model(batch), y.cuda()).backward()
+"""),
+}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
 def workshop(tmp_path_factory):
     # Only the first passes of a run are inspected, and these two rules need that.
-    cases = dict(
-        sorted(
-            (RIGHT | UNSAFE | {"summed_up": (VALIDATION, SUMMED_UP)}).items(),
-            key=lambda item: item[1][0] not in (VECTOR, AUTOCAST),
-        )
-    )
+    cases = dict(sorted((RIGHT | UNSAFE | REFUSED).items(), key=lambda item: item[1][0] not in (VECTOR, AUTOCAST)))
     rules, scripts = ({name: case[place] for name, case in cases.items()} for place in (0, -1))
     return Workshop(tmp_path_factory.mktemp("late"), rules, scripts)
 
@@ -312,8 +343,13 @@ def test_what_the_proof_did_not_see_makes_a_patch_unsafe_and_is_named(workshop, 
     assert workshop.text(name) and UNSAFE[name][1] in (workshop.doubts[name] or "")
 
 
-def test_gradients_do_not_follow_a_backward_pass_that_sums_up_several_turns(workshop):
-    assert "no condition beside it says when" in workshop.refusals["summed_up"]
+@pytest.mark.parametrize("name", REFUSED)
+def test_there_is_no_patch_where_a_later_line_needs_what_it_would_take_away(workshop, name):
+    assert REFUSED[name][1] in workshop.refusals[name]
+
+
+def test_a_value_that_the_loss_converts_twice_is_passed_once(workshop):
+    assert "def forward(self, x, padded, y):" in workshop.text("mask_cast_twice")
 
 
 def test_a_whole_loop_loses_its_gradients_only_if_nothing_in_it_can_need_them(workshop):

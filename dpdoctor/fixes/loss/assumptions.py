@@ -97,7 +97,7 @@ def doubts(
 ) -> Iterator[str]:
     source, judge = found.source, Doubts(case.sources, coverage)
     calls = list(_calls_inside(found, carrier))
-    own = {call: sight.code_at for call in calls if (sight := case.seen(call.func)) and sight.code_at is not None}
+    own = [call for call in calls if (sight := case.seen(call.func)) and sight.code_at is not None]
     # The model's forward is not among them: it runs in the replicas as it did.
     callees = [place for call in own for place in coverage.callees(source, call, in_wrapper=False)]
     moved: list[Place] = [*((source, part) for part in found.code), *dict.fromkeys(callees)]
@@ -105,9 +105,8 @@ def doubts(
     for part in found.code:
         missed = (node for node in coverage.missed(source, part) if carrier.is_inside(node))
         yield from judge.unrun(((source, node) for node in missed), why)
-    for call, entry in own.items():
-        is_steady = not any(arg.star for arg in call.args)
-        yield from judge.other_paths(coverage.callees(source, call, False), entry if is_steady else None, why)
+    for call in own:
+        yield from judge.other_paths(coverage.callees(source, call, False), case.steady_entry(source, call), why)
     yield from filter(None, (term.unsafe for term in terms.values()))
 
     unchecked = [(source, call) for call in calls if not _is_checked(case, call)]

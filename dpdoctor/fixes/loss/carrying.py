@@ -31,6 +31,7 @@ _PER_CLASS = ("weight", "pos_weight")
 _STATISTICS = set(
     "sum mean max min amax amin std var norm median quantile prod any all count_nonzero bincount histc unique".split()
 ) | {"item"}
+_CONVERSIONS = {"cuda", "to", "float", "double", "half", "long", "bool"}
 _OF_A_MODULE = {"self", "model", "training", "forward", "train", "eval", "type", "float", "half", "to", "apply"}
 
 
@@ -241,7 +242,11 @@ class Carrier:
 
     def _identity(self, node: cst.BaseExpression) -> object:
         """The same for two expressions that surely have the same value."""
-        plain = unmoved(node)
+        plain = node
+        while (
+            isinstance(plain, cst.Call) and isinstance(plain.func, cst.Attribute) and last_name(plain) in _CONVERSIONS
+        ):
+            plain = plain.func.value
         return self._source.code(node) if root_of(plain) else node
 
     def _add_argument(self, node: cst.BaseExpression, otherwise: str, code: str) -> None:

@@ -17,9 +17,7 @@ from dpdoctor.fixes.moves import unmoved
 from dpdoctor.fixes.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, ways_to_join, without_targets
 from dpdoctor.fixes.syntax import flow
 from dpdoctor.fixes.syntax.editing import Edit
-from dpdoctor.fixes.syntax.origins import origins
 from dpdoctor.fixes.syntax.source import NoPatch, Source, expressions_in, keyword, last_name, root_of, walk
-from dpdoctor.record.basics import Site
 from dpdoctor.record.passes import Result
 from dpdoctor.record.proof import Reduction
 
@@ -113,7 +111,8 @@ class _Joiner:
         """The way of joining rests on the graphs of this run, so nothing that makes the losses may change."""
         source, judge = self.edit.source, Doubts(self._case.sources, coverage)
         forward = coverage.callees(source, self._call, in_wrapper=True)
-        yield from judge.other_paths(forward, self._entry(), "another way through it may need another joining")
+        entry = self._case.steady_entry(source, self._call)
+        yield from judge.other_paths(forward, entry, "another way through it may need another joining")
         yield from self._unsafe
         yield from judge.other_callees([(source, self._call), *forward])
         yield from judge.other_settings(forward)
@@ -122,15 +121,6 @@ class _Joiner:
         yield from judge.unrun(self._readers_of_vectors(coverage), "it may expect one loss for each GPU")
         if self._joins_a_metric:
             yield from _doubts_about_metrics(forward)
-
-    def _entry(self) -> Site | None:
-        """Return where the model's forward begins, if the call always gives it the same arguments."""
-        case, source = self._case, self.edit.source
-        given = (origin for arg in self._call.args for _, origin in origins(case.sources, source, arg.value))
-        if any(arg.star for arg in self._call.args) or any(last_name(origin) in ("None", "get") for origin in given):
-            return None
-        sight = case.seen(self._call.func)
-        return sight.code_at if sight else None
 
     def _readers_of_vectors(self, coverage: Coverage) -> Iterator[flow.Place]:
         """Yield the code that did not run, and takes a joined value apart."""

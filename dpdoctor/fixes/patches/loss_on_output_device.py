@@ -17,7 +17,7 @@ from dpdoctor.fixes.syntax.source import NoPatch, Source, expressions_in, last_n
 from dpdoctor.fixes.wrapping import Helper, rewrapped
 
 _PURPOSE = "Computes the loss on each GPU, so that the outputs are not gathered on one."
-_WIDEST_CHECK = 100
+_WIDEST = 100
 _JUMPS = (cst.Continue, cst.Break, cst.Return)
 
 
@@ -59,7 +59,7 @@ def _patch(case: Case, found: Slice, attempt: int) -> Patch:
     names |= {call: edit.name(f"{term.prefix or 'batch_'}loss") for call, term in terms.items() if call not in own}
     joined = {call: _joined(edit, term) for call, term in terms.items()}
     gathered = ", ".join(name for parts, _ in joined.values() for name in parts)
-    split = [f"{gathered} = {wrapper}({', '.join(code for code, _ in carrier.arguments.values())})"]
+    split = [_call(source, f"{gathered} = {wrapper}", [code for code, _ in carrier.arguments.values()])]
     split += [f"{names[call]} = {code}" for call, (_, code) in joined.items()]
     whole = [_as_written(found, part, names) for part in found.code]
     checks = [check, *assumptions.checks(case, edit, found, carrier)]
@@ -110,9 +110,14 @@ def _as_written(
     return line.with_changes(leading_lines=comments)
 
 
+def _call(source: Source, start: str, arguments: list[str]) -> str:
+    line = f"{start}({', '.join(arguments)})"
+    return line if len(line) <= _WIDEST else f"{start}(\n{source.module.default_indent}{', '.join(arguments)}\n)"
+
+
 def _choice(source: Source, checks: list[str], split: list[str], whole: list[cst.BaseStatement]) -> cst.If:
     test = " and ".join(checks)
-    if len(test) > _WIDEST_CHECK:
+    if len(test) > _WIDEST:
         indent = source.module.default_indent
         test = f"(\n{indent}" + f"\n{indent}and ".join(checks) + "\n)"
     choice = cst.ensure_type(cst.parse_statement(f"if {test}: pass"), cst.If)

@@ -167,7 +167,7 @@ def _next_places(sources: list[Source], source: Source, node: cst.CSTNode) -> It
         yield from _readers_of(sources, source, parent.target)
     elif isinstance(parent, cst.Return | cst.Yield):
         if isinstance(function := source.body_of(parent), cst.FunctionDef):
-            yield from callers(sources, function, source)
+            yield from _uses(sources, function, source)
     elif not isinstance(parent, cst.BaseStatement | cst.BaseSmallStatement):
         yield source, parent
     if isinstance(node, cst.Arg) and isinstance(parent, cst.Call):
@@ -176,6 +176,26 @@ def _next_places(sources: list[Source], source: Source, node: cst.CSTNode) -> It
         for other, function in definitions(sources, parent):
             for parameter in parameters_for(function, parent, node):
                 yield from ((other, name) for name in readers(other, parameter.name))
+
+
+def _uses(sources: list[Source], function: cst.FunctionDef, home: Source) -> Iterator[Place]:
+    """Yield the function's calls, and whatever can be called in its place: an alias, or an object of its class."""
+    yield from callers(sources, function, home)
+    classes = (outer.name.value for outer in home.around_in_body(function) if isinstance(outer, cst.ClassDef))
+    owner, name = next(classes, None), function.name.value
+    for source in sources:
+        if name in ("__call__", "forward"):
+            yield from ((source, call) for call in source.calls if last_name(call) == owner)
+        attributes = (node for node in source.attributes if node.attr.value == name)
+        uses: list[cst.BaseExpression] = [node for node in attributes if owner or source.imported_name(node)]
+        uses += [node for node in source.variables if node.value == name and not owner]
+        yield from ((source, node) for node in uses if _is_taken_as_a_value(source, node))
+
+
+def _is_taken_as_a_value(source: Source, node: cst.BaseExpression) -> bool:
+    is_called = getattr(source.parent(node), "func", None) is node
+    is_imported = any(isinstance(outer, cst.ImportAlias) for outer in source.around(node))
+    return not (is_called or is_imported or source.is_stored(node))
 
 
 def parameters_for(function: cst.FunctionDef, call: cst.Call, arg: cst.Arg) -> list[cst.Param]:
