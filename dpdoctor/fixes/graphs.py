@@ -134,7 +134,8 @@ def doubts(case: Case, blocks: list[Block], coverage: Coverage) -> Iterator[str]
     # Any container can take in such a layer later, with no change to a name that the block reads.
     layers = ((source, found) for source in case.sources for found in source.functions if found.name.value == "forward")
     for source, use in requests(case, (place for place in layers if not coverage.was_called(place[1]))):
-        yield from judge.unrun([(source, use)], "a module that uses autograd can come to run without gradients")
+        why = "a module that uses autograd can come to run without gradients"
+        yield from judge.unrun([(source, source.statement_of(use))], why)
 
     results: list[Place] = [(source, call) for source, node in statements for call in walk(node, cst.Call)]
     for source, node in dict.fromkeys(_readers(case, results)):

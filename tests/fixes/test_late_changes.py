@@ -265,7 +265,7 @@ class Net(nn.Module):
 model.module = Net()
 model.module.net, model.module.explains = net, False
 """ + TRAIN + "out = model(x)"),
-    "layer_added_later": (VALIDATION, "requires_grad_", TRAIN + """
+    "layer_added_later": (VALIDATION, "return torch.autograd.grad", TRAIN + """
 class Forces(nn.Module):
     def forward(self, x):
         return torch.autograd.grad(x.requires_grad_().square().sum(), x)[0]

@@ -38,8 +38,9 @@ import builtins, importlib, json, os, sys
 
 builtins.STEPS = range(int(sys.argv.pop(1)))
 
-# A new module in the place of a failed one would pass for the next turn of a loop.
-errors = []
+# New code at the address of a finished module's would pass for the next turn of a loop.
+kept = []
+sys.addaudithook(lambda event, args: event == "exec" and kept.append(args))
 for name in sys.argv[2:]:
     torch.manual_seed(0)
     try:
@@ -48,7 +49,7 @@ for name in sys.argv[2:]:
         left = [n for tensor in tensors if tensor is not None for n in tensor.flatten().tolist()]
         left = {"numbers": left, "keys": list(module.model.state_dict()), "said": str(getattr(module, "said", ""))}
     except Exception as error:
-        errors.append(error)
+        kept.append(error)
         left = {"error": repr(error)}
     descriptor = os.open(f"{sys.argv[1]}/{name}.json", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.write(descriptor, json.dumps(left).encode())
@@ -117,7 +118,6 @@ def _only(run, file):
 
 
 def assert_same(old, new, rel=1e-4):
-
     assert "error" not in old and "error" not in new, (old.get("error"), new.get("error"))
     assert any(old["numbers"])
     assert new["numbers"] == pytest.approx(old["numbers"], rel=rel, abs=rel / 100)
