@@ -44,7 +44,7 @@ def patched(tmp_path_factory):
     return results, printed
 
 
-@pytest.mark.parametrize(("name", "count"), zip(LATE, (12, 6, 4), strict=True))
+@pytest.mark.parametrize(("name", "count"), list(zip(LATE, (12, 6, 4), strict=True)))
 def test_the_patch_is_proved_and_the_whole_run_is_the_scripts_own(patched, name, count):
     results, printed = patched
     assert [attempt["outcome"] for attempt in results[name]["attempts"]] == ["proved"]
