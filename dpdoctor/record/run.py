@@ -24,8 +24,8 @@ class Script:
     argv: list[str]
     error: ScriptError | None = None
     ending: Literal["finished", "stopped", "failed", "interrupted", "timed-out", "obstructed"] = "finished"
-    # For an arm of `compare`: the unchanged script ends with the same error.
-    fails_as_written: bool = False
+    # For an arm of `compare` that ended with an error: what the unchanged script does, where its run tells.
+    as_written: Literal["runs", "fails-alike"] | None = None
 
 
 @dataclass
@@ -55,6 +55,8 @@ class Setup:
     real_values: bool = False
     shorten: int | None = None
     ignored_rules: list[str] = field(default_factory=list)
+    # The name of the real GPU, where it is not in the table and `gpu_model` stands in for it.
+    unlisted_gpu: str | None = None
     # None in a file from before they were recorded.
     options: RunOptions | None = None
     # What `compare` changed the script to.
@@ -185,8 +187,9 @@ class Run:
     downloads: list[str] = field(default_factory=list)
     excerpts: list[Excerpt] = field(default_factory=list)
     processes: list[Trace] = field(default_factory=list)
-    # Filled in for programs that read the file. dpdoctor asks `problem_of`, which also serves older files.
+    # These two are filled in for programs that read the file. dpdoctor works them out, which also serves older files.
     problem: Problem | None = None
+    not_reached: list[str] = field(default_factory=list)
 
     @property
     def memory_basis(self) -> Basis:
