@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from dpdoctor.record.codec import encode
 from tests.cases import score
 from tests.support import CASES, ROOT, profile_file
 
