@@ -7,11 +7,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import profile
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Run
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import profile
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = ROOT / "tests" / "cases"

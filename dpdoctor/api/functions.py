@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from dpdoctor.api.result import Result
+from dpdoctor.commands import profile as workflow
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.project import read_settings
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.files import load_run
-from dpdoctor.workflows import profile as workflow
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.project import read_settings
 
 
 def profile(

@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterator
 
 from dpdoctor.api.result import Result
+from dpdoctor.commands.assemble import assemble
+from dpdoctor.commands.plan import Options, check_platform, make_plan
 from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.runner import Outcome
 from dpdoctor.launch.sandbox.changes import Writes
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.visibility import visible_cards
-from dpdoctor.workflows.assemble import assemble
-from dpdoctor.workflows.plan import Options, check_platform, make_plan
 
 
 @contextlib.contextmanager
@@ -23,9 +23,9 @@ def watch() -> Iterator[Result]:
     Nothing is stopped and no write is held back. The allocator's peak counters are reset.
     """
     check_platform()
-    from dpdoctor.probe import in_process
-    from dpdoctor.probe.ending import new_trace
     from dpdoctor.rules.engine import diagnose
+    from dpdoctor.tracker import in_process
+    from dpdoctor.tracker.ending import new_trace
 
     in_process.check_can_watch()
     nvml, result, target = Nvml(), Result(None), Target(["dpdoctor.watch()"], [""])

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpdoctor.hooks.patch import Function, replace, wrap
+from dpdoctor.compat.patch import Function, replace, wrap
 from dpdoctor.record.basics import Shape
 
 

@@ -5,8 +5,8 @@ import os
 import select
 import sys
 
+from dpdoctor.commands.interruption import interruptible
 from dpdoctor.errors import ExitCode
-from dpdoctor.workflows.interruption import interruptible
 
 __all__ = ["main"]
 

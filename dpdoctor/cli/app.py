@@ -13,8 +13,8 @@ from dpdoctor.cli import check, compare, fit, fix, profile, report, rules
 from dpdoctor.cli.invocation import with_run_options
 from dpdoctor.cli.output import complain, undelivered, write
 from dpdoctor.cli.target import CommandGroup, TargetCommand
+from dpdoctor.commands.interruption import was_interrupted
 from dpdoctor.errors import BadInput, DpdoctorError, ExitCode, gravest, is_debugging
-from dpdoctor.workflows.interruption import was_interrupted
 
 app = typer.Typer(
     cls=CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None

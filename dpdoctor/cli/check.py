@@ -7,12 +7,12 @@ import typer
 
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import Outputs, ProgressLines, complain, show, write
+from dpdoctor.commands.check import plan_checks
+from dpdoctor.commands.project import read_settings
+from dpdoctor.commands.targets import refuse_bad_model
 from dpdoctor.errors import BadInput, ExitCode, gravest
 from dpdoctor.record.results import Judgement
 from dpdoctor.reports import formats, gate
-from dpdoctor.workflows.check import plan_checks
-from dpdoctor.workflows.project import read_settings
-from dpdoctor.workflows.targets import refuse_bad_model
 
 
 def command(

@@ -38,7 +38,7 @@ def command(
         show(changes.render(first, load_run(first), second, load_run(second)), sys.stdout)
         return
     # Imported late: it loads pandas, which `--help` and `report` can do without.
-    from dpdoctor.workflows.compare import Choices, compare, exit_code
+    from dpdoctor.commands.compare.runs import Choices, compare, exit_code
 
     if not request.words and request.model is None:
         progress(f"no script was named, so taking {_DEFAULT_SCRIPT}")

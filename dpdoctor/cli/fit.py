@@ -13,7 +13,7 @@ def command(given: Invocation) -> None:
     --backend cuda is given.
     """
     # Imported late: it loads pandas, which `--help` and `report` can do without.
-    from dpdoctor.workflows.fit import exit_code_of, fit
+    from dpdoctor.commands.fit import exit_code_of, fit
 
     result = fit(given.request, given.options, ProgressLines())
     given.find_usage_slips(result.run)

@@ -6,8 +6,8 @@ import typer
 
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
+from dpdoctor.commands.profile import exit_code
 from dpdoctor.errors import ExitCode
-from dpdoctor.workflows.profile import exit_code
 
 
 def command(
@@ -21,7 +21,7 @@ def command(
     profiled again, and both versions must compute the same losses and gradients.
     """
     # Imported late: it loads LibCST and pandas, which `--help` and `report` can do without.
-    from dpdoctor.workflows.fix import NotWritten, fix
+    from dpdoctor.commands.fix import NotWritten, fix
 
     try:
         repair = fix(given.request, given.options, ProgressLines(), write, unsafe)

@@ -12,10 +12,10 @@ import typer
 from dpdoctor.cli import options as opt
 from dpdoctor.cli.output import Outputs, ProgressLines
 from dpdoctor.cli.target import OWN_OPTIONS, TARGET, TYPED_OPTIONS
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.project import read_settings
+from dpdoctor.commands.targets import Request, hint_at_misplaced_options, refuse_bad_model
 from dpdoctor.record.run import Run
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.project import read_settings
-from dpdoctor.workflows.targets import Request, hint_at_misplaced_options, refuse_bad_model
 
 # Few scripts have options of these names, and many ignore the arguments that they do not know.
 _UNMISTAKABLE = {"--gpu-model", "--gpu-memory", "--allow-writes", "--write", "--max-imbalance", "--max-peak"}

@@ -4,7 +4,7 @@ import typer
 
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
-from dpdoctor.workflows.profile import exit_code, profile
+from dpdoctor.commands.profile import exit_code, profile
 
 
 def command(given: Invocation) -> None:

@@ -25,6 +25,6 @@ def command(
         deliver(load(files[0]), outputs, with_traceback=True)
     else:
         # Imported late: it loads pandas, which showing one run can do without.
-        from dpdoctor.workflows.merge import merge_nodes
+        from dpdoctor.commands.merge import merge_nodes
 
         deliver(merge_nodes([load_run(file) for file in files]), outputs, with_traceback=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dpdoctor.record.basics import Shape, Site
-from dpdoctor.record.passes import Pass
+from dpdoctor.strategies.dp.record import Pass
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The rules' own docstrings, for the terminal and for the manual."""
+"""The rules' pages, for the terminal and for the manual."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def _by_kind() -> list[Rule]:
 
 
 def _doc(rule: Rule) -> tuple[str, str]:
-    summary, _, body = (inspect.getdoc(inspect.getmodule(rule.check)) or "").partition("\n\n")
-    return summary, body
+    summary = inspect.getdoc(inspect.getmodule(rule.check)) or ""
+    return summary, (rule.folder / "page.md").read_text(encoding="utf-8").strip()
 
 
 def listing() -> list[RenderableType]:
@@ -40,7 +40,7 @@ def explanation(name: str) -> list[RenderableType]:
 
 def manual_page() -> str:
     parts = [
-        "# Rules\n\n<!-- Written by `make docs` from the docstrings in dpdoctor/rules/. -->\n\n"
+        "# Rules\n\n<!-- Written by `make docs` from the pages in dpdoctor/rules/. -->\n\n"
         "A rule fires on evidence from the run, never on how the source looks. "
         "`dpdoctor rules NAME` prints the same text."
     ]

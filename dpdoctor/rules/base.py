@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import importlib
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dpdoctor.analysis.devices import imbalance
 from dpdoctor.analysis.imbalance import Imbalance, imbalance_of
 from dpdoctor.analysis.problems import is_whole
-from dpdoctor.analysis.speed.estimate import Speed, speed_of
 from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Basis, Device, Kind, Run, Severity
+from dpdoctor.strategies.dp.speed.estimate import Speed, speed_of
 from dpdoctor.units import MIB
+
+if TYPE_CHECKING:
+    from dpdoctor.codemod.base import Author
 
 _LEAST_FOR_A_NOTE = 16 * MIB
 
@@ -86,5 +93,19 @@ class Rule:
     check: Callable[[Evidence], Iterable[Diagnosis]]
     # The cure rebuilds the job, so it is replayed after the cures that only adjust it.
     restructures: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return Path(inspect.getfile(self.check)).parent
+
+    @property
+    def has_codemod(self) -> bool:
+        return (self.folder / "fix.py").exists()
+
+    def load_codemod(self) -> Author:
+        """Return the `patches` function of the rule's fix.py. It is imported late, since LibCST is slow to load."""
+        codemod: Author = importlib.import_module(f"dpdoctor.rules.{self.folder.name}.fix").patches
+        return codemod
+
     # It reads the other rules' findings from the run.
     runs_last: bool = False

@@ -9,22 +9,20 @@ import pkgutil
 from collections.abc import Iterator
 
 from dpdoctor import rules
-from dpdoctor.analysis.speed.estimate import speed_up
 from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import usages
 from dpdoctor.errors import BadInput
 from dpdoctor.record.run import Finding, Outlook, Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.silencing import ignored_in
+from dpdoctor.strategies.dp.speed.estimate import speed_up
 
 _SEVERITIES = ("error", "warning", "note")
 
 
 def all_rules() -> list[Rule]:
-    modules = (
-        importlib.import_module(f"{rules.__name__}.{found.name}") for found in pkgutil.iter_modules(rules.__path__)
-    )
-    return [module.RULE for module in modules if hasattr(module, "RULE")]
+    folders = (found.name for found in pkgutil.iter_modules(rules.__path__) if found.ispkg)
+    return [importlib.import_module(f"{rules.__name__}.{folder}.check").RULE for folder in folders]
 
 
 def find_rule(name: str) -> Rule:

@@ -4,12 +4,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dpdoctor.analysis.decisions.gate import Limits, judge
+from dpdoctor.analysis.gate import Limits, judge
+from dpdoctor.commands.project import find_project
+from dpdoctor.commands.secrets import secrets_in
 from dpdoctor.errors import BadInput
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Finding, Run
-from dpdoctor.workflows.project import find_project
-from dpdoctor.workflows.secrets import secrets_in
 from tests.support import CASES, DATA, MIB, dpdoctor, write_script
 
 SAVED = gzip.decompress((DATA / "runs" / "format1_cuda.json.gz").read_bytes())

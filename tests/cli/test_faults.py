@@ -191,7 +191,7 @@ def test_an_interrupt_while_the_libraries_load(project, number):
 
 def test_an_interrupt_between_two_runs_starts_no_other_and_reports_the_first(project):
     write_script(project.folder, TRAINS)
-    before = signalled_before("dpdoctor.workflows.profile.assemble", signal.SIGTERM)
+    before = signalled_before("dpdoctor.commands.profile.assemble", signal.SIGTERM)
     code, printed = project.run("compare", "--json", "out.json", "train.py", before=before)
     runs = json.loads((project.folder / "out.json").read_text())["runs"]
     assert code == 130 and "Interrupted" in printed
@@ -200,7 +200,7 @@ def test_an_interrupt_between_two_runs_starts_no_other_and_reports_the_first(pro
 
 def test_an_interrupted_search_reports_the_largest_batch_that_fitted(project):
     write_script(project.folder, TRAINS)
-    before = signalled_before("dpdoctor.workflows.profile.assemble", signal.SIGINT)
+    before = signalled_before("dpdoctor.commands.profile.assemble", signal.SIGINT)
     code, printed = project.run("fit", "train.py", "{batch}", before=before)
     assert code == 130 and "The largest batch that had fitted" in printed and "GPU 0 peaks" in printed
 
@@ -280,7 +280,7 @@ def test_two_runs_in_one_folder_do_not_meet(project):
 @pytest.mark.parametrize(
     ("broken", "source"),
     [
-        ("probe.guard.diversion.policy.is_open", "try:\n    open('best.pt', 'w')\nexcept Exception:\n    pass"),
+        ("tracker.guard.diversion.policy.is_open", "try:\n    open('best.pt', 'w')\nexcept Exception:\n    pass"),
         ("record.exchange.to_json", "sys.exit('the end')"),
     ],
 )
@@ -310,7 +310,7 @@ def test_the_scripts_own_mistakes_and_exit_pass_through_the_guard_and_a_broken_p
             except (TypeError, ValueError, KeyError):
                 continue
             print("no error")
-        sys.modules["dpdoctor.probe.ending"].describe_error = None
+        sys.modules["dpdoctor.tracker.ending"].describe_error = None
         try:
             1 / 0
         except ZeroDivisionError:

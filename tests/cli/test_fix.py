@@ -7,10 +7,10 @@ import textwrap
 
 import pytest
 
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import Bench
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.proof import Experiment
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import Bench
 from tests.support import CASES, MIB, SPLITGPU, dpdoctor, write_script
 
 # Two faults in two files. The checkpoint matters only once the loss has moved.

@@ -5,12 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dpdoctor.backends.simulated.cudnn.convolution import (
-    Convolution,
-    Direction,
-    benchmark_bytes,
-    workspace_bytes,
-)
+from dpdoctor.backends.simulated.cudnn.convolution import Convolution, Direction, benchmark_bytes, workspace_bytes
 from tools.cudnn_sweep.records import ConvolutionPass, convolution_passes, read
 from tools.cudnn_sweep.report import (
     HOPPER,

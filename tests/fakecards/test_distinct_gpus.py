@@ -10,8 +10,8 @@ pytestmark = MARKS
 PLAN = """
 import dataclasses, json, sys
 from dpdoctor.launch.target import Target
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import Bench
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import Bench
 
 plan = Bench.prepare(Target([], [sys.executable]), Options(gpus=json.loads(sys.argv[1])), lambda text: None).plan
 print(json.dumps({"reason": plan.reason, **dataclasses.asdict(plan.settings)}))

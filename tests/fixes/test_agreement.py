@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from dpdoctor.fixes.agreement import compare, has_substance
-from dpdoctor.probe.experiment.conditions import uneven_chunks
-from dpdoctor.probe.experiment.values import digest
+from dpdoctor.codemod.agreement import compare, has_substance
 from dpdoctor.record.proof import Values
+from dpdoctor.tracker.experiment.conditions import uneven_chunks
+from dpdoctor.tracker.experiment.values import digest
 
 GRADIENT = torch.randn(300, 70, generator=torch.Generator().manual_seed(0))
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dpdoctor.codemod import writing
+from dpdoctor.codemod.diff import unified_diff
+from dpdoctor.codemod.project import Files, Project
+from dpdoctor.codemod.syntax.editing import Edit
+from dpdoctor.codemod.syntax.source import NoPatch, Source
 from dpdoctor.errors import BadInput, DpdoctorError
-from dpdoctor.fixes import writing
-from dpdoctor.fixes.diff import unified_diff
-from dpdoctor.fixes.project import Files, Project
-from dpdoctor.fixes.syntax.editing import Edit
-from dpdoctor.fixes.syntax.source import NoPatch, Source
 
 LINES = st.lists(st.sampled_from([b"a\n", b"b\r\n", b"\n", b"--- a\n", b"caf\xe9\n", b"\x0c\n", b"x\ry\n", b"end"]))
 

@@ -11,17 +11,17 @@ import textwrap
 import pytest
 
 from dpdoctor.analysis.usage import usages
-from dpdoctor.fixes.base import Case
-from dpdoctor.fixes.coverage import Coverage
-from dpdoctor.fixes.patches import AUTHORS
-from dpdoctor.fixes.project import Files, Project, texts_of
-from dpdoctor.fixes.survey import Survey
-from dpdoctor.fixes.syntax.source import NoPatch
+from dpdoctor.codemod.base import Case
+from dpdoctor.codemod.coverage import Coverage
+from dpdoctor.codemod.project import Files, Project, texts_of
+from dpdoctor.codemod.survey import Survey
+from dpdoctor.codemod.syntax.source import NoPatch
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import Bench
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import Conditions, Experiment
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import Bench
+from dpdoctor.rules.engine import find_rule
 from tests.support import line_of, write_script
 
 # 11 rows make chunks of 3, 3, 3 and 2. The last chunk of `padded` is all padding.
@@ -74,7 +74,9 @@ class Workshop:
             usage = next(usages(own), None)
             site = Site(str(path), line_of(path, "# here")) if "# here" in scripts[name] else usage.typical.site
             try:
-                for patch in AUTHORS[rules[name]](Case(own, site, usage, files, files.sources([path]), survey)):
+                for patch in find_rule(rules[name]).load_codemod()(
+                    Case(own, site, usage, files, files.sources([path]), survey)
+                ):
                     doubt = next(iter(patch.doubts(coverage)), None)
                     self.patches[name], self.doubts[name] = patch, doubt and doubt.replace(f"{folder}/", "")
                     if doubt is None or not patch.has_narrower:

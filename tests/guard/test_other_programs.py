@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dpdoctor.probe.guard.diversion.commands import may_write
+from dpdoctor.tracker.guard.diversion.commands import may_write
 from tests.guard.conftest import GROUP, USER, needs_root
 
 OVERLAYS = pytest.mark.parametrize(

@@ -8,14 +8,14 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
-from dpdoctor.analysis.decisions.gate import Limits, judge
+from dpdoctor.analysis.gate import Limits, judge
 from dpdoctor.cli.output import show
+from dpdoctor.commands.merge import merge_nodes
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import load, load_run
 from dpdoctor.record.results import Comparison, Fit, Repair
 from dpdoctor.record.run import Run
 from dpdoctor.reports import changes, comparison, fit, formats, gate, repair, terminal
-from dpdoctor.workflows.merge import merge_nodes
 from tests.support import DATA
 
 KINDS = {"run": Run, "compare": Comparison, "fit": Fit, "fix": Repair}

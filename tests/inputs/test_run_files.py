@@ -11,6 +11,7 @@ import sys
 import jsonschema
 import pytest
 
+from dpdoctor.commands.merge import merge_nodes
 from dpdoctor.errors import BadInput
 from dpdoctor.record import files, unpacking
 from dpdoctor.record.basics import Shape, Site
@@ -18,9 +19,8 @@ from dpdoctor.record.decoding import decode, json_schema
 from dpdoctor.record.encoding import to_json
 from dpdoctor.record.files import load, load_run
 from dpdoctor.record.limits import LARGEST_RUN_FILE, MOST_GPUS_IN_A_RUN
-from dpdoctor.record.passes import WholeArgument
 from dpdoctor.record.trace import Block, Trace
-from dpdoctor.workflows.merge import merge_nodes
+from dpdoctor.strategies.dp.record import WholeArgument
 from tests.inputs import damage
 from tests.inputs.damage import KINDS, changed, sample, sample_path
 from tests.support import DATA, ROOT, dpdoctor, environment

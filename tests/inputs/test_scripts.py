@@ -4,15 +4,15 @@ import os
 
 import pytest
 
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import profile
+from dpdoctor.commands.targets import refuse_bad_model
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.excerpts import read_excerpts, read_source
 from dpdoctor.launch.synthetic import synthetic_target
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.basics import Site
 from dpdoctor.record.limits import LARGEST_SOURCE_FILE
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import profile
-from dpdoctor.workflows.targets import refuse_bad_model
 from tests.support import dpdoctor, profile_file
 
 STATEMENT = "kept = torch.ones(\n    256, device='cuda')  # café"

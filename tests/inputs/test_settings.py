@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dpdoctor.commands.plan import Options, make_plan
+from dpdoctor.commands.project import find_project, read_settings
+from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.target import Target
 from dpdoctor.record.exchange import Exchange
 from dpdoctor.units import GIB, MIB, format_size, parse_size
-from dpdoctor.workflows.plan import Options, make_plan
-from dpdoctor.workflows.project import find_project, read_settings
-from dpdoctor.workflows.targets import Request
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 

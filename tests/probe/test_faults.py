@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from dpdoctor.hooks.frames import without_our_frames
-from dpdoctor.probe.ending import Ending, new_trace
-from dpdoctor.probe.session import Session
+from dpdoctor.compat.frames import without_our_frames
+from dpdoctor.tracker.ending import Ending, new_trace
+from dpdoctor.tracker.session import Session
 from tests.support import ROOT, dpdoctor
 
 

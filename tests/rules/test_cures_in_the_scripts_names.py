@@ -2,12 +2,12 @@
 
 import pytest
 
-from dpdoctor.analysis.advice.ddp_code import ddp_code, lean_ddp_code
 from dpdoctor.analysis.advice.loss_code import loss_inside_code
 from dpdoctor.analysis.advice.names import submodule
 from dpdoctor.analysis.advice.speed_code import one_gpu_code, wrap_rest_code
-from dpdoctor.analysis.memory.ddp_port import Port
 from dpdoctor.analysis.usage import usages
+from dpdoctor.strategies.ddp.memory import Port
+from dpdoctor.strategies.ddp.port import ddp_code, lean_ddp_code
 from tests.rules.curing import printed, run_source
 from tests.support import finding
 

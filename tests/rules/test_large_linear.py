@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from dpdoctor.analysis.speed import left_out
 from dpdoctor.analysis.usage import usages
+from dpdoctor.strategies.dp.speed import left_out
 from tests.rules.speed_support import rediagnosed, run_well, speed_rules, with_cures, write_and_run
 from tests.support import MIB, finding, line_of, peaks
 

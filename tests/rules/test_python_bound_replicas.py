@@ -1,8 +1,8 @@
 import pytest
 
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import profile
 from dpdoctor.launch.target import parse_target
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import profile
 from tests.rules.speed_support import rediagnosed, speed_rules, with_cures, write_and_run
 from tests.support import finding, line_of
 

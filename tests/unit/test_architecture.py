@@ -14,17 +14,17 @@ LEAVES = {"errors", "units", "hardware", "record"}
 ALLOWED = {
     **{leaf: set() for leaf in sorted(LEAVES)},
     "record": {"msgspec"},
-    "hooks": set(),
-    "backends": {"hooks", "torch"},
-    "probe": {"hooks", "backends", "torch"},
+    "compat": set(),
+    "backends": {"compat", "torch"},
+    "tracker": {"compat", "backends", "torch"},
     "launch": {"psutil", "pynvml"},
     "analysis": {"numpy", "pandas"},
     "rules": {"analysis", "numpy", "pandas"},
     "reports": {"analysis", "rules", "rich"},
-    "fixes": {"analysis", "libcst"},
-    "workflows": {"launch", "analysis", "rules", "fixes", "psutil", "tomli", "tomllib"},
-    "api": {"analysis", "workflows", "launch", "probe", "rules", "reports", "rich", "pandas"},
-    "cli": {"workflows", "reports", "rich", "typer"},
+    "codemod": {"analysis", "libcst"},
+    "commands": {"launch", "analysis", "rules", "codemod", "psutil", "tomli", "tomllib"},
+    "api": {"analysis", "commands", "launch", "tracker", "rules", "reports", "rich", "pandas"},
+    "cli": {"commands", "reports", "rich", "typer"},
 }
 # Each part of `analysis` may import these others, and the modules at its top. Those import no part.
 ANALYSIS_PARTS = {
@@ -125,7 +125,7 @@ def test_no_module_uses_anothers_private_names():
 
 def test_torchs_private_names_appear_only_where_the_manual_says():
     users = {module.split(".")[1] for module in FILES if private_names(module, "torch")}
-    assert users == {"probe", "backends"}
+    assert users == {"tracker", "backends"}
     paragraphs = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8").split("\n\n")
     said = " ".join(paragraph for paragraph in paragraphs if "private" in paragraph)
     assert all(f"`{package}/`" in said for package in users)

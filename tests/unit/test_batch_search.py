@@ -1,7 +1,7 @@
 import random
 import statistics
 
-from dpdoctor.analysis.decisions.batch_search import BatchSearch, Fullness
+from dpdoctor.analysis.batch_search import BatchSearch, Fullness
 
 
 def search(fullness, fits, cache=1.0):

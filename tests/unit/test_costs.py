@@ -3,14 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from dpdoctor.analysis.speed.estimate import FAST_HOST, Speed
-from dpdoctor.analysis.speed.workload import Ops, Pass, Workload
 from dpdoctor.backends.simulated.clock import Clock
 from dpdoctor.errors import BadInput
 from dpdoctor.hardware import costs
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.basics import Shape
 from dpdoctor.record.trace import Call, Layer, Transfer
+from dpdoctor.strategies.dp.speed.estimate import FAST_HOST, Speed
+from dpdoctor.strategies.dp.speed.workload import Ops, Pass, Workload
 from tests.support import MIB, ROOT
 
 H200 = costs.CostModel(MODELS["h200"], costs.LINKS["pcie5"])

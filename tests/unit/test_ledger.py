@@ -2,9 +2,9 @@ import random
 
 from dpdoctor.analysis.devices import blocks_at_peak
 from dpdoctor.backends.base import Allocation, Recognition, Release
-from dpdoctor.probe.ledger import Ledger
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Gpu, Span, Trace
+from dpdoctor.tracker.ledger import Ledger
 
 
 def described(ledger, devices=2):

@@ -5,10 +5,10 @@ from dpdoctor.rules.engine import all_rules
 from tests.support import ROOT, dpdoctor
 
 
-def test_the_rules_page_is_what_the_docstrings_say():
+def test_the_rules_page_is_what_the_rules_pages_say():
     page = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
     assert page == manual_page(), "run `make docs`"
-    assert re.findall(r"^### (.*)", page, re.M) == ["What it finds", "Why it matters", "Example", "Cure"] * len(
+    assert re.findall(r"^### (.*)", page, re.M) == ["What it finds", "Why it matters", "Example", "Fix"] * len(
         all_rules()
     )
 

@@ -1,17 +1,17 @@
-"""Every change to torch goes through `hooks/patch.py`, lies where a maintainer would look for it, and says why."""
+"""Every change to torch goes through `compat/patch.py`, lies where a maintainer would look for it, and says why."""
 
 import ast
 
 import pytest
 
-from dpdoctor.hooks.patch import replace, undone_afterwards
+from dpdoctor.compat.patch import replace, undone_afterwards
 from tests.support import ROOT
 
 PACKAGE = ROOT / "dpdoctor"
-MAY_PATCH_TORCH = ("probe/watchers/", "probe/strategy/", "probe/experiment/", "backends/")
-CHECKED = ("backends/", "probe/")
+MAY_PATCH_TORCH = ("tracker/watchers/", "tracker/strategy/", "tracker/experiment/", "backends/")
+CHECKED = ("backends/", "tracker/")
 # The guard stands in for Python's file functions, wherever they have been imported, by its own means.
-NOT_CHECKED = "probe/guard/"
+NOT_CHECKED = "tracker/guard/"
 
 PATCHERS = {"wrap", "replace", "wrap_tensor_method", "wrap_builtin"}
 # A docstring speaks for all the patches of a function that is no longer than this.
@@ -117,7 +117,7 @@ def test_the_source_keeps_the_rules():
         ("kinds = (torch.Tensor,)\nfor kind in kinds:\n    kind.to = None", "backends/a.py", ["bare change"]),
         ("def f(owner):\n    setattr(owner, 'to', None)", "backends/a.py", ["bare change"]),
         ("# Far away.\n\nreplace(torch, 'load', None)", "backends/a.py", ["no reason"]),
-        ("# Why.\nreplace(torch, 'load', None)", "probe/session.py", ["wrong place"]),
+        ("# Why.\nreplace(torch, 'load', None)", "tracker/session.py", ["wrong place"]),
         ("# Why.\n@wrap(torch, 'load')\ndef f(original, **k): ...", "backends/a.py", ["needs a /"]),
         ("@wrap(torch, 'load')\ndef f(original, /, **k):\n    'Why.'", "backends/a.py", []),
         ("def install():\n    'Why.'\n    replace(torch, 'load', None)", "backends/a.py", []),
@@ -125,7 +125,7 @@ def test_the_source_keeps_the_rules():
     ],
 )
 def test_each_fault_is_seen(code, place, expected):
-    text = f"import torch\nfrom dpdoctor.hooks.patch import replace, wrap\n\n{code}"
+    text = f"import torch\nfrom dpdoctor.compat.patch import replace, wrap\n\n{code}"
     assert [fault.rpartition(": ")[2] for fault in faults(text, place)] == expected
 
 

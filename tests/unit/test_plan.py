@@ -1,6 +1,7 @@
 import pytest
 
 from dpdoctor.backends.simulated.visibility import visible_cards
+from dpdoctor.commands.plan import Options, make_plan
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS, find_model, nearest_model
 from dpdoctor.launch import visibility
@@ -10,7 +11,6 @@ from dpdoctor.record.cards import Card
 from dpdoctor.record.run import Run, Script, Setup
 from dpdoctor.reports.caveats import caveats
 from dpdoctor.units import GIB, MIB
-from dpdoctor.workflows.plan import Options, make_plan
 from tests.support import ROOT
 
 CUDA, CPU = TorchBuild("2.11.0+cu130", True), TorchBuild("2.13.0+cpu", False)

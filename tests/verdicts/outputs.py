@@ -4,7 +4,7 @@ import html
 import io
 import re
 
-from dpdoctor.analysis.decisions.gate import Limits, judge
+from dpdoctor.analysis.gate import Limits, judge
 from dpdoctor.api.result import Result
 from dpdoctor.cli.output import show
 from dpdoctor.reports import formats, gate

@@ -7,15 +7,15 @@ import pytest
 
 from dpdoctor.analysis.imbalance import excesses
 from dpdoctor.analysis.problems import problem_of
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import profile
 from dpdoctor.launch.target import parse_target
-from dpdoctor.probe.ending import describe_error
-from dpdoctor.probe.error_origin import own_fault
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Finding, RunOptions
 from dpdoctor.record.trace import Guess, ScriptError
 from dpdoctor.reports import formats
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import profile
+from dpdoctor.tracker.ending import describe_error
+from dpdoctor.tracker.error_origin import own_fault
 from tests.reports import saved_runs
 from tests.support import dpdoctor, line_of, write_script
 from tests.verdicts.outputs import NO_UPDATE, one_line, outputs

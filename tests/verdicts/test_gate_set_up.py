@@ -5,14 +5,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dpdoctor.analysis.decisions.gate import unlike_baseline
+from dpdoctor.analysis.gate import unlike_baseline
+from dpdoctor.commands.baseline import settings_of
+from dpdoctor.commands.check import plan_checks
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.project import find_project
+from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import load_run
-from dpdoctor.workflows.baseline import settings_of
-from dpdoctor.workflows.check import plan_checks
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.project import find_project
-from dpdoctor.workflows.targets import Request
 from tests.support import DATA, MIB, dpdoctor, peaks
 from tests.verdicts.outputs import NO_UPDATE, one_line
 

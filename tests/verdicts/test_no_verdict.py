@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from dpdoctor.analysis.decisions.gate import Limits, judge
+from dpdoctor.analysis.gate import Limits, judge
 from dpdoctor.analysis.problems import problem_of
 from dpdoctor.api.result import Result
 from dpdoctor.record.trace import Optimizer, OutOfMemory, ScriptError

@@ -3,12 +3,12 @@
 import pytest
 
 from dpdoctor.analysis.problems import problem_of
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import Bench
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.launch import host_memory
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.trace import OutOfMemory, ScriptError
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import Bench
 from tests.reports import saved_runs
 from tests.support import MIB, profile_file, write_script
 from tests.verdicts.outputs import outputs

@@ -7,12 +7,12 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from dpdoctor.analysis.speed.estimate import speed_of
 from dpdoctor.analysis.usage import usages
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import profile
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.run import Run
-from dpdoctor.workflows.plan import Options
-from dpdoctor.workflows.profile import profile
+from dpdoctor.strategies.dp.speed.estimate import speed_of
 
 from .jobs import DATA, ROOT
 

@@ -15,7 +15,7 @@ from dpdoctor.analysis.advice.statements import (
     unparsed,
     without_moves,
 )
-from dpdoctor.analysis.correctness.inspected import Inspected
+from dpdoctor.strategies.dp.inspected import Inspected
 
 
 class PassCode:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from dpdoctor.analysis.advice.ddp_code import ddp_code
 from dpdoctor.analysis.advice.names import Construction, called_wrapper, construction, submodule, wrapper_name
 from dpdoctor.analysis.advice.second_wrappers import notes_on_devices, notes_on_unwrapping
 from dpdoctor.analysis.advice.statements import calls_in, statement_or_head_at, unparsed
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Layer, Loader
+from dpdoctor.strategies.ddp.port import ddp_code
 
 
 def _built_by_script(run: Run, usage: Usage) -> Construction | None:

@@ -17,9 +17,9 @@ from dpdoctor.backends.cuda.clocks import Clocks
 from dpdoctor.backends.cuda.history import History, settings_in
 from dpdoctor.backends.cuda.uuids import device_uuid
 from dpdoctor.backends.repeats import Readdressing
+from dpdoctor.compat import frames
+from dpdoctor.compat.patch import wrap
 from dpdoctor.errors import DpdoctorError
-from dpdoctor.hooks import frames
-from dpdoctor.hooks.patch import wrap
 from dpdoctor.record.exchange import Settings, release_of
 from dpdoctor.record.trace import Gpu, OutOfMemory, Trace
 

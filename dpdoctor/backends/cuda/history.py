@@ -13,7 +13,7 @@ from typing import Any
 
 from dpdoctor.backends.allocator_settings import AllocatorSettings
 from dpdoctor.backends.base import Allocation, MemoryEvent, Release
-from dpdoctor.hooks.frames import first_user_site
+from dpdoctor.compat.frames import first_user_site
 from dpdoctor.record.basics import Site
 from dpdoctor.units import MIB
 

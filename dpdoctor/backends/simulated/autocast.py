@@ -13,8 +13,8 @@ from dpdoctor.backends.simulated.facade.builtins import wrap_builtin
 from dpdoctor.backends.simulated.kernels.registry import find_op, library
 from dpdoctor.backends.simulated.kernels.signature import map_tensors, signature_of, tensors_among
 from dpdoctor.backends.simulated.tensors import is_virtual
-from dpdoctor.hooks.imports import when_imported
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.compat.imports import when_imported
+from dpdoctor.compat.patch import wrap
 
 _KEY = "AutocastPrivateUse1"
 _DEVICE = "privateuseone"

@@ -19,8 +19,8 @@ from dpdoctor.backends.simulated.tensors import new_like, virtual_device
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.contents import View, write
 from dpdoctor.backends.tensors import size_of
+from dpdoctor.compat.patch import replace
 from dpdoctor.hardware import costs
-from dpdoctor.hooks.patch import replace
 
 Tensor = torch.Tensor
 

@@ -22,7 +22,7 @@ from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.backends.simulated.tensors import CPU
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.tensors import size_of
-from dpdoctor.hooks.patch import replace, wrap
+from dpdoctor.compat.patch import replace, wrap
 
 Tensor = torch.Tensor
 

@@ -18,9 +18,9 @@ from dpdoctor.backends.base import Allocation, MemoryEvent, Release
 from dpdoctor.backends.simulated import allocator
 from dpdoctor.backends.simulated.clock import Clock
 from dpdoctor.backends.simulated.visibility import visible_cards
+from dpdoctor.compat import frames
 from dpdoctor.hardware.costs import LINKS, CostModel
 from dpdoctor.hardware.gpus import MODELS
-from dpdoctor.hooks import frames
 from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.exchange import Settings
 from dpdoctor.record.trace import Guess, OutOfMemory, ScriptError

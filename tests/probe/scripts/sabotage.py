@@ -6,8 +6,13 @@ import sys
 
 import dpdoctor
 
-_PROBE = os.path.join(os.path.dirname(dpdoctor.__file__), "probe")
-_MODULES = ("dpdoctor.probe.watchers.", "dpdoctor.probe.turns", "dpdoctor.hooks.frames", "dpdoctor.backends.tensors")
+_PROBE = os.path.join(os.path.dirname(dpdoctor.__file__), "tracker")
+_MODULES = (
+    "dpdoctor.tracker.watchers.",
+    "dpdoctor.tracker.turns",
+    "dpdoctor.compat.frames",
+    "dpdoctor.backends.tensors",
+)
 
 always = False
 # Unless `always` is set, each function fails once for each line that calls it, so that every round gets further.

@@ -27,7 +27,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 inputs, labels = inputs.pin_memory(), torch.randint(classes, (len(inputs),)).cuda()
 
 # The probe times two steps, which is too few for a median.
-if "--timed-until" in sys.argv and (probe := sys.modules.get("dpdoctor.probe.session")):
+if "--timed-until" in sys.argv and (probe := sys.modules.get("dpdoctor.tracker.session")):
     probe.TIMED_STEPS = range(probe.TIMED_STEPS[0], int(sys.argv[sys.argv.index("--timed-until") + 1]) + 1)
 if "--torch-profiler" in sys.argv:
     profiler = torch.profiler.profile(profile_memory=True, with_stack=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.jit import _builtins
 
-from dpdoctor.hooks.patch import Function, wrap
+from dpdoctor.compat.patch import Function, wrap
 
 
 def wrap_builtin(owner: Any, name: str) -> Callable[[Function], Function]:

@@ -9,8 +9,8 @@ import torch
 
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.tensors import wrap_tensor_method
-from dpdoctor.hooks.imports import when_imported
-from dpdoctor.hooks.patch import replace, wrap
+from dpdoctor.compat.imports import when_imported
+from dpdoctor.compat.patch import replace, wrap
 
 
 def install() -> None:

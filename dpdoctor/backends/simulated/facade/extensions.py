@@ -11,8 +11,8 @@ import torch
 
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.tensors import tensors_in
-from dpdoctor.hooks.imports import when_imported
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.compat.imports import when_imported
+from dpdoctor.compat.patch import wrap
 
 # A library names those that it links to near its start.
 _HEADER_BYTES = 4 << 20

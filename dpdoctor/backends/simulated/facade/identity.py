@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
+from dpdoctor.compat.patch import replace, wrap
 from dpdoctor.errors import DpdoctorError
-from dpdoctor.hooks.patch import replace, wrap
 
 _IMMUTABLE_TYPE = 1 << 8
 _FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)

@@ -16,7 +16,7 @@ import torch
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.values import uploads
 from dpdoctor.backends.tensors import size_of, wrap_tensor_method
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.compat.patch import wrap
 from dpdoctor.units import GIB
 
 _MOST_BYTES_IN_FULL = GIB

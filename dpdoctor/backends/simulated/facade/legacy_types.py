@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.tensors import wrap_tensor_method
-from dpdoctor.hooks.patch import replace, wrap
+from dpdoctor.compat.patch import replace, wrap
 
 _KINDS = "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()
 

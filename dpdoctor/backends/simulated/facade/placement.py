@@ -13,7 +13,7 @@ from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import virtual_device
 from dpdoctor.backends.simulated.values.randomness import Generator
 from dpdoctor.backends.tensors import wrap_tensor_method
-from dpdoctor.hooks.patch import replace
+from dpdoctor.compat.patch import replace
 
 _FACTORIES = """
     arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.autograd import profiler
 
-from dpdoctor.hooks.patch import wrap
+from dpdoctor.compat.patch import wrap
 
 
 def install() -> None:

@@ -14,8 +14,8 @@ from dpdoctor.backends.simulated.allocator import Gauge
 from dpdoctor.backends.simulated.kernels import cublas, recurrent
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.values.randomness import Generator
-from dpdoctor.hooks.imports import when_imported
-from dpdoctor.hooks.patch import replace, wrap
+from dpdoctor.compat.imports import when_imported
+from dpdoctor.compat.patch import replace, wrap
 
 _CUDNN_VERSION = 91900
 # Any width will do: the memory clock is worked out from it, so that together they give the card's bandwidth.

@@ -9,7 +9,7 @@ import torch
 from dpdoctor.backends.simulated.facade.placement import translate
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import new_tensor
-from dpdoctor.hooks.patch import replace, wrap
+from dpdoctor.compat.patch import replace, wrap
 
 
 def install() -> None:

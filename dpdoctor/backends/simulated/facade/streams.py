@@ -10,7 +10,7 @@ from torch.cuda._utils import _get_device_index
 
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import virtual_device
-from dpdoctor.hooks.patch import replace
+from dpdoctor.compat.patch import replace
 
 _PRIVATE_USE = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[call-overload]
 _stream_numbers = itertools.count(1)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.compat.patch import Function
 from dpdoctor.errors import print_if_debugging
-from dpdoctor.hooks.patch import Function
 
 DEVICE_KEY = "PrivateUse1"
 AUTOGRAD_KEY = "AutogradPrivateUse1"

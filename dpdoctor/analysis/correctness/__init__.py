@@ -1,1 +1,0 @@
-"""What went wrong in the passes that the probe inspected."""

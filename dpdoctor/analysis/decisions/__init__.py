@@ -1,1 +1,0 @@
-"""What `check`, `compare` and `fit` conclude from their runs."""

@@ -1,0 +1,102 @@
+"""What a patch is, and what its author is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import libcst as cst
+
+from dpdoctor.analysis.usage import Usage
+from dpdoctor.codemod.coverage import Coverage
+from dpdoctor.codemod.project import Files
+from dpdoctor.codemod.survey import Survey
+from dpdoctor.codemod.syntax.editing import Edit, Replacement
+from dpdoctor.codemod.syntax.origins import origins
+from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name
+from dpdoctor.record.basics import Site
+from dpdoctor.record.proof import WITNESS
+from dpdoctor.record.run import Run
+
+
+@dataclass(frozen=True)
+class Witnessed:
+    """Both versions, with the values that must agree passed through the witness.
+
+    A small weight would hide a wrong term in the whole loss, and a metric may not be read for many steps.
+    """
+
+    # Changes to the script as it is, which leave every line its number.
+    before: dict[cst.CSTNode, Replacement]
+    # The patched files, by real path.
+    after: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Patch:
+    # What it does, as a sentence.
+    summary: str
+    # New contents, by real path.
+    changes: dict[str, bytes]
+    # The step by which the patched code has run.
+    step: int = 1
+    # Given what the proof ran: why the patch may go wrong later. The first reason makes it unsafe.
+    doubts: Callable[[Coverage], Iterable[str]] = lambda coverage: ()
+    # The script's calls of modules still return the same, so those results are compared too.
+    keeps_outputs: bool = True
+    # It joins the chunks' losses, so the proof makes the chunks unequal.
+    joins_chunks: bool = False
+    witnessed: Witnessed | None = None
+    # The author's next patch affects less code, so it is worth trying if this one is unsafe.
+    has_narrower: bool = False
+
+
+def witnessed(edit: Edit, nodes: Sequence[cst.CSTNode], after: Mapping[cst.CSTNode, str]) -> Witnessed:
+    """Witness these expressions, and some code after these lines."""
+    before: dict[cst.CSTNode, Replacement] = dict.fromkeys(
+        nodes, lambda node: cst.Call(cst.Name(WITNESS), [cst.Arg(node)])
+    )
+    for line, code in after.items():
+        added = cst.Expr(cst.parse_expression(f"{WITNESS}({code})"))
+        before[line] = lambda line, added=added: line.with_changes(body=[*line.body, added])  # type: ignore[misc]
+    return Witnessed(before, edit.marked(WITNESS, nodes, after))
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Run
+    site: Site
+    usage: Usage | None
+    files: Files
+    # The user's files that the run imported.
+    sources: list[Source]
+    seen: Survey
+
+    def wrapper_call(self, site: Site | None) -> tuple[Source, cst.Call]:
+        if site is None:
+            raise NoPatch("The wrapper is called by a library, not by the script.")
+        source = self.files.source(site.file)
+        calls = [call for call in source.calls_at(site.line) if self.calls_wrapper(call)]
+        if len(calls) != 1:
+            how = "more than once" if calls else "through other code"
+            raise NoPatch(f"{site.file}:{site.line} calls the wrapper {how}.")
+        return source, calls[0]
+
+    def calls_wrapper(self, call: cst.CSTNode) -> bool:
+        sight = self.seen(call.func) if isinstance(call, cst.Call) else None
+        return sight is not None and sight.kind == "wrapper"
+
+    def steady_entry(self, source: Source, call: cst.Call) -> Site | None:
+        """Return where the called function begins, unless the call gives it an argument that is None only at times."""
+        for arg in (arg for arg in call.args if last_name(arg.value) != "None"):
+            sight = self.seen(arg.value)
+            is_none = sight is not None and sight.name == "builtins.NoneType"
+            given = (last_name(origin) for _, origin in origins(self.sources, source, arg.value))
+            if arg.star or is_none or not {"None", "get"}.isdisjoint(given):
+                return None
+        sight = self.seen(call.func)
+        return sight.code_at if sight else None
+
+
+# Yields patches to try in turn, or raises NoPatch.
+Author = Callable[[Case], Iterator[Patch]]

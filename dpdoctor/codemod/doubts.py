@@ -1,0 +1,318 @@
+"""Finds why a patch that passed its proof may still go wrong later in the run.
+
+A patch names the code that it affects. All of that must have run, and nothing that did not run may change what it
+calls or reads. Each function here yields sentences for the report, and the first makes the patch unsafe.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+import libcst as cst
+
+from dpdoctor.codemod.coverage import Coverage
+from dpdoctor.codemod.syntax import flow
+from dpdoctor.codemod.syntax.flow import Place
+from dpdoctor.codemod.syntax.origins import origins
+from dpdoctor.codemod.syntax.source import Loop, Source, expressions_in, key_of, last_name, root_of, walk
+from dpdoctor.record.basics import Site
+
+# Whether code is right with the patch whatever values it meets, so that it need not have run.
+Harmless = Callable[[Source, cst.CSTNode], bool]
+
+_PICKS = {"getattr", "get", "choice", "next", "pop", "eval"}
+_PRINTS = {"print", "format", "item", "len", "str", "round", "float", "int", "warn"}
+_READ_ONLY = {"True", "False", "None"}
+
+
+def only_reports(source: Source, node: cst.CSTNode) -> bool:
+    """Whether the line does no more than print or raise."""
+    if not isinstance(node, cst.SimpleStatementLine | cst.SimpleStatementSuite):
+        return (
+            isinstance(node, cst.BaseExpression)
+            and isinstance(source.statement_of(node), cst.SimpleStatementLine)
+            and only_reports(source, source.statement_of(node))
+        )
+    return all(
+        isinstance(part, cst.Raise | cst.Assert | cst.Pass)
+        or (isinstance(part, cst.Expr) and {last_name(call) for call in walk(part, cst.Call)} <= _PRINTS)
+        for part in node.body
+    )
+
+
+class Doubts:
+    def __init__(self, sources: list[Source], coverage: Coverage, harmless: Harmless = only_reports) -> None:
+        self._sources, self._coverage, self._harmless = sources, coverage, harmless
+
+    def with_callees(self, code: Iterable[Place], in_wrapper: bool | None = None) -> list[Place]:
+        """Return the code, and every function of the user's that ran beneath it."""
+        code = list(code)
+        return list(dict.fromkeys([*code, *(f for place in code for f in self._coverage.callees(*place, in_wrapper))]))
+
+    def unrun(self, code: Iterable[Place], why: str) -> Iterator[str]:
+        """`why` ends the sentence, and says what the patch does to the code."""
+        for source, node in code:
+            for part in self._coverage.missed(source, node):
+                if not self._harmless(source, part):
+                    yield f"{_named(source, part)} did not run in the proof, and {why}."
+
+    def other_paths(self, functions: list[Place], entry: Site | None, why: str) -> Iterator[str]:
+        """Yield each way through these functions that the proof did not take, be it only past an `if`.
+
+        `entry` is where the function begins that the patched call gives the same arguments every time.
+        """
+        for source, function in functions:
+            is_entry = (
+                entry is not None
+                and source.path == os.path.realpath(entry.file)
+                and _begins_at(source, function, entry.line)
+            )
+            settled, dead = self._settled_by_arguments(source, function) if is_entry else ([], [])
+            for part in self._coverage.missed(source, function):
+                if not any(source.holds(outer, part) for outer in dead):
+                    yield from self.unrun([(source, part)], why)
+            for choice in self._coverage.never_skipped(function):
+                lines = choice.body.body if isinstance(choice.body, cst.IndentedBlock) else [choice.body]
+                if choice not in settled and not all(only_reports(source, line) for line in lines):
+                    yield f"The test at {_named(source, choice.test)} never failed in the proof, and {why}."
+
+    def _settled_by_arguments(
+        self, source: Source, function: cst.CSTNode
+    ) -> tuple[list[cst.CSTNode], list[cst.CSTNode]]:
+        """Return the choices that ask only whether an argument was given, and the code that they rule out."""
+        choices: list[cst.If | cst.IfExp] = [*walk(function, cst.If), *walk(function, cst.IfExp)]
+        choices = [choice for choice in choices if _asks_for_an_argument(source, choice.test)]
+        dead: list[cst.CSTNode] = []
+        for choice in choices:
+            for side in filter(None, (choice.body, choice.orelse)):
+                first = next(expressions_in(side), None)
+                dead += [side] * (first is not None and not self._coverage.ran(source, first))
+            if choice in self._coverage.never_skipped(choice) and source.statement_of(choice) is choice:
+                returns = any(source.parent(source.parent(found)) is choice.body for found in walk(choice, cst.Return))
+                dead += source.siblings(choice)[1] if returns else []
+        return list(choices), dead
+
+    def other_callees(self, code: list[Place], calls: Iterable[tuple[Source, cst.Call]] | None = None) -> Iterator[str]:
+        """Yield the ways in which a call, by default any in the code, can come to run something else than it did."""
+        calls = [(s, call) for s, node in code for call in walk(node, cst.Call)] if calls is None else list(calls)
+        calls = [(source, call) for source, call in calls if self._coverage.ran(source, call)]
+        for source, call in calls:
+            if not source.imported_name(call.func) or isinstance(call.func, cst.Attribute):
+                yield from self.other_values(code, source, call.func)
+            if isinstance(call.func, cst.Attribute):
+                yield from self._other_methods(source, call)
+        if calls:
+            yield from self._late_hooks()
+
+    def other_values(self, code: list[Place], source: Source, node: cst.CSTNode) -> Iterator[str]:
+        """Yield the ways in which an expression that the code reads can get a value that the proof did not see."""
+        why = f"it can change `{_short(source, node)}` at {source.where(node)}"
+        seen = origins(self._sources, source, node, self._coverage.ran)
+        for other, origin in origins(self._sources, source, node):
+            if last_name(origin) == "None" or self._is_in_unused_constructor(other, origin):
+                continue
+            if (other, origin) not in seen:
+                if _is_torchs(other, origin) and self._harmless(other, origin):
+                    continue
+                yield f"{_named(other, origin)} did not {self._fate(other, origin)} in the proof, and {why}."
+            elif self._is_picked(code, other, origin):
+                yield f"{_named(other, origin)} can be another value each time, and {why}."
+            elif not isinstance(origin, cst.Name | cst.Attribute):
+                yield from self._unrun_choices(other, origin, why)
+            elif (loop := _loop_that_binds(other, origin)) is not None:
+                yield from self._late_entries(other, loop.iter, why)
+        if isinstance(node, cst.Attribute):
+            yield from self._unrun_stores(self.late_stores({node.attr.value}), why)
+        elif isinstance(node, cst.Subscript):
+            yield from self._late_entries(source, node.value, why)
+
+    def _unrun_choices(self, source: Source, origin: cst.CSTNode, why: str) -> Iterator[str]:
+        """An object that is built once has all its arguments for good."""
+        if not isinstance(origin, cst.Call):
+            yield from self._unrun_stores([(source, origin)], why)
+        elif _may_run_again(source, origin):
+            yield from self.unrun([(source, origin)], why)
+
+    def _fate(self, source: Source, origin: cst.CSTNode) -> str:
+        return "reach the patched code" if self._coverage.ran(source, origin) else "run"
+
+    def _is_picked(self, code: list[Place], source: Source, origin: cst.CSTNode) -> bool:
+        """Whether it is one of several values, which a key or a loop chooses without any branch."""
+
+        def is_within(node: cst.CSTNode) -> bool:
+            return any(other is source and source.holds(outer, node) for other, outer in code)
+
+        def turns_within(name: cst.Name) -> bool:
+            loops = (_loop_that_binds(source, store) for store in source.mentions(name) if source.is_stored(store))
+            return all(loop is not None and is_within(loop) for loop in loops)
+
+        if (loop := _loop_that_binds(source, origin)) is not None:
+            # A loop inside the code has made all its turns, unless it is over a part of something.
+            bounds = (name for part in walk(loop.iter, cst.Slice) for name in walk(part, cst.Name))
+            return not is_within(loop) or any(bounds)
+        if isinstance(origin, cst.Subscript) and key_of(origin) is None:
+            keys = [name for part in origin.slice for name in walk(part, cst.Name)]
+            is_whole = all(
+                name in source.variables and not source.is_global(name) and turns_within(name) for name in keys
+            )
+            return _may_run_again(source, origin) and not is_whole
+        return isinstance(origin, cst.Call) and last_name(origin) in _PICKS and _may_run_again(source, origin)
+
+    def _late_entries(self, source: Source, container: cst.CSTNode, why: str) -> Iterator[str]:
+        labels = {last_name(part) for part in expressions_in(container) if root_of(part)} - {"self", ""}
+        for other in self._sources:
+            adding = (call for call in other.calls if last_name(call) in flow.ADDERS)
+            changed: list[tuple[cst.CSTNode, cst.CSTNode]]
+            changed = [(call, call.func.value) for call in adding if isinstance(call.func, cst.Attribute)]
+            changed += [(node, node.value) for node in walk(other.module, cst.Subscript) if other.is_stored(node)]
+            for node, target in changed:
+                if last_name(target) in labels and not self._is_in_unused_constructor(other, node):
+                    yield from self._unrun_stores([(other, other.statement_of(node))], why)
+        yield from self._unrun_stores(self.late_stores(labels), why)
+
+    def _unrun_stores(self, lines: Iterable[Place], why: str) -> Iterator[str]:
+        """Such a line may be harmless in itself, and still store a function that is not."""
+        return Doubts(self._sources, self._coverage).unrun(lines, why)
+
+    def _other_methods(self, source: Source, call: cst.Call) -> Iterator[str]:
+        """Where one class's method ran, another's of the same name can take its place."""
+        receiver = cst.ensure_type(call.func, cst.Attribute).value
+        is_variable = root_of(receiver) and last_name(receiver) != "self" and not source.imported_name(receiver)
+        if is_variable and any(self._coverage.was_called(found) for _, found in flow.definitions(self._sources, call)):
+            yield from self.other_values([(source, source.body_of(call))], source, receiver)
+
+    def _late_hooks(self) -> Iterator[str]:
+        for source in self._sources:
+            for node in hooks_in(source):
+                if not self._coverage.ran(source, node) and not self._is_in_unused_constructor(source, node):
+                    yield f"{_named(source, node)} did not run in the proof, and can change what a module's call does."
+
+    def late_stores(self, labels: set[str]) -> Iterator[Place]:
+        """Yield the statements outside constructors that store an attribute of one of these names, on any object."""
+        for source in self._sources:
+            stores: list[cst.CSTNode] = [n for n in source.attributes if n.attr.value in labels and source.is_stored(n)]
+            for call in (call for call in source.calls if last_name(call) in ("setattr", "register_buffer")):
+                names = [text.raw_value for text in walk(call, cst.SimpleString)]
+                stores += [call] * bool(labels.intersection(names))
+            yield from ((source, source.statement_of(store)) for store in stores if not _constructor_of(source, store))
+
+    def other_state(self, code: list[Place]) -> Iterator[str]:
+        """Yield the stores that did not run, to what the code reads from outside. A number is no harm."""
+        why = "it changes a value that the patched code reads"
+        labels = {part.attr.value for _, node in code for part in walk(node, cst.Attribute)}
+        stores = list(self.late_stores(labels))
+        for source, node in code:
+            variables = set(source.variables).intersection(walk(node, cst.Name))
+            for name in {name.value: name for name in variables}.values():
+                outside = (n for n in source.mentions(name) if source.is_stored(n) and not source.holds(node, n))
+                lines = map(source.statement_of, outside)
+                stores += ((source, line) for line in lines if isinstance(line, cst.SimpleStatementLine))
+            for part in walk(node, cst.Subscript):
+                if isinstance(part.value, cst.Attribute) or (
+                    isinstance(part.value, cst.Name) and source.is_global(part.value)
+                ):
+                    yield from self._late_entries(source, part.value, why)
+        stores.sort(key=lambda place: (place[0].path, place[0].start(place[1])))
+        yield from self.unrun((place for place in stores if not _stores_a_number(place[1])), why)
+
+    def other_settings(self, code: list[Place]) -> Iterator[str]:
+        """Yield the ways in which a loss that is not taken apart can come to reduce its samples in another way."""
+        for source in self._sources:
+            for call in source.calls:
+                is_loss = any(word in last_name(call).lower() for word in ("loss", "entropy", "kl_div"))
+                is_affected = any(other is source and source.holds(outer, call) for other, outer in code)
+                if is_affected or (is_loss and last_name(call)[0].isupper()):
+                    yield from self._unsettled(source, call, is_loss)
+        for source, node in code:
+            for part in walk(node, cst.BinaryOperation):
+                divisors = origins(self._sources, source, part.right) if isinstance(part.operator, cst.Divide) else []
+                names = {last_name(call) for _, origin in divisors for call in walk(origin, cst.Call)}
+                # The graph takes such a number for a constant.
+                if names & {"item", "int", "float", "len"} and names & {"sum", "nonzero", "count_nonzero"}:
+                    yield f"{_named(source, part)} divides by a count that depends on the data."
+        for source, line in self.late_stores({"reduction", "ignore_index", "weight", "dim"}):
+            if not self._coverage.ran(source, line) or _may_run_again(source, line):
+                yield f"{_named(source, line)} can change how the loss joins its samples."
+
+    def _unsettled(self, source: Source, call: cst.Call, is_loss: bool) -> Iterator[str]:
+        for arg in call.args:
+            name = last_name(arg.keyword or arg)
+            found = origins(self._sources, source, arg.value) if arg.keyword else []
+            if name in ("reduction", "ignore_index"):
+                names = {part.value for _, origin in found for part in walk(origin, cst.Name)}
+                varies = len({other.code(origin) for other, origin in found}) > 1 or not names <= _READ_ONLY
+            elif is_loss and name == "weight":
+                is_picked = any(self._is_picked([], other, origin) for other, origin in found)
+                varies = is_picked or len({last_name(origin) == "None" for _, origin in found}) > 1
+            else:
+                varies = is_loss and arg.star == "**"
+            if varies:
+                yield f"It suits the loss as it was here, but {_named(source, arg.value)} can choose another way."
+
+    def _is_in_unused_constructor(self, source: Source, node: cst.CSTNode) -> bool:
+        """No object of that class exists, and the line that would make one is judged by itself."""
+        constructor = _constructor_of(source, node)
+        return constructor is not None and not self._coverage.was_called(constructor)
+
+
+def hooks_in(source: Source) -> Iterator[cst.CSTNode]:
+    """Yield the code that gives a module a hook, or another `forward`."""
+    for call in source.calls:
+        if last_name(call).startswith("register_") and last_name(call).endswith("_hook"):
+            yield from [call] * any(word in last_name(call) for word in ("forward", "backward"))
+    yield from (node for node in source.attributes if node.attr.value == "forward" and source.is_stored(node))
+
+
+def _begins_at(source: Source, function: cst.CSTNode, line: int) -> bool:
+    """Python counts a function's decorators among its lines."""
+    return any(source.lines(part)[0] == line for part in (function, *getattr(function, "decorators", ())))
+
+
+def _asks_for_an_argument(source: Source, test: cst.BaseExpression) -> bool:
+    match test:
+        case cst.Comparison(
+            left=cst.Name() as name,
+            comparisons=[cst.ComparisonTarget(operator=cst.Is() | cst.IsNot(), comparator=cst.Name(value="None"))],
+        ):
+            stores = [store for store in source.mentions(name) if source.is_stored(store)]
+            return len(stores) == 1 and isinstance(source.parent(stores[0]), cst.Param)
+    return False
+
+
+def _is_torchs(source: Source, node: cst.CSTNode) -> bool:
+    return source.imported_name(node.func if isinstance(node, cst.Call) else node).startswith("torch.nn.")
+
+
+def _constructor_of(source: Source, node: cst.CSTNode) -> cst.FunctionDef | None:
+    body = source.body_of(node)
+    return body if isinstance(body, cst.FunctionDef) and body.name.value == "__init__" else None
+
+
+def _loop_that_binds(source: Source, node: cst.CSTNode) -> cst.For | cst.CompFor | None:
+    loops = (outer for outer in source.around_in_body(node) if isinstance(outer, cst.For | cst.CompFor))
+    return next((loop for loop in loops if source.holds(loop.target, node)), None)
+
+
+def _may_run_again(source: Source, node: cst.CSTNode) -> bool:
+    """False for what sets the script up: code outside loops in a constructor, in `main` or at the top level."""
+    body = source.body_of(node)
+    sets_up = body is source.module or (isinstance(body, cst.FunctionDef) and body.name.value in ("__init__", "main"))
+    return not sets_up or any(isinstance(outer, Loop | cst.BaseComp) for outer in source.around_in_body(node))
+
+
+def _stores_a_number(line: cst.CSTNode) -> bool:
+    match line:
+        case cst.SimpleStatementLine(body=[cst.Assign(value=value) | cst.AugAssign(value=value)]):
+            return isinstance(value, cst.Integer | cst.Float)
+    return False
+
+
+def _short(source: Source, node: cst.CSTNode) -> str:
+    lines = (line.strip() for line in source.code(node).splitlines())
+    code = next((line for line in lines if line and not line.startswith("#")), "").removesuffix(":")
+    return code if len(code) <= 60 else f"{code[:57]}..."
+
+
+def _named(source: Source, node: cst.CSTNode) -> str:
+    return f"{source.where(node)} (`{_short(source, node)}`)"

@@ -1,0 +1,67 @@
+"""The user's files: as they were when the script ran, and as some patches leave them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sysconfig
+import time
+import tokenize
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from dpdoctor.codemod.syntax.source import NoPatch, Source
+
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def texts_of(contents: Mapping[str, bytes]) -> dict[str, str]:
+    return {
+        path: data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0]) for path, data in contents.items()
+    }
+
+
+class Project:
+    """Make it before the first run, so that it can tell which files changed since. Paths are real ones."""
+
+    def __init__(self) -> None:
+        self._started = time.time_ns()
+        self.originals: dict[str, bytes] = {}
+        # Changed between the start and their first reading, so the run may have seen other text.
+        self.stale: set[str] = set()
+
+    def original(self, path: str) -> bytes:
+        if path not in self.originals:
+            self.originals[path] = Path(path).read_bytes()
+            if self._started < os.stat(path).st_ctime_ns <= time.time_ns():
+                self.stale.add(path)
+        return self.originals[path]
+
+
+class Files:
+    """One version of the project, parsed as it is asked for."""
+
+    def __init__(self, project: Project, patched: Mapping[str, bytes]) -> None:
+        self._project, self._patched = project, patched
+        self._parsed: dict[str, Source] = {}
+
+    def source(self, file: str) -> Source:
+        path = os.path.realpath(file)
+        if not _INSTALLED.isdisjoint(Path(path).parts) or Path(path).is_relative_to(sysconfig.get_path("stdlib")):
+            raise NoPatch(f"{file} belongs to an installed package, which is never patched.")
+        if path not in self._parsed:
+            try:
+                content = self._patched.get(path) or self._project.original(path)
+            except OSError as error:
+                raise NoPatch(f"{file} cannot be read: {error.strerror}.") from None
+            self._parsed[path] = Source(path, file, content)
+        return self._parsed[path]
+
+    def sources(self, files: Iterable[str]) -> list[Source]:
+        """Those that can be patched."""
+        found = []
+        for file in files:
+            with contextlib.suppress(NoPatch):
+                found.append(self.source(file))
+        return list(dict.fromkeys(found))

@@ -1,0 +1,63 @@
+"""Puts patched files in place: all of them or none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from dpdoctor.codemod.project import Project
+from dpdoctor.errors import BadInput, DpdoctorError
+
+_UNTOUCHED = "No file was changed."
+
+
+def write(project: Project, patched: Mapping[str, bytes]) -> None:
+    drafts: dict[str, str] = {}
+    # The old contents wait in drafts too, so that going back needs no free space.
+    spares: dict[str, str] = {}
+    done: list[str] = []
+    try:
+        for path, content in patched.items():
+            _draft(path, content, drafts)
+            _draft(path, project.originals[path], spares)
+        for path in patched:
+            _check(path, project)
+        for path, draft in drafts.items():
+            done.append(path)
+            os.replace(draft, path)
+    except BaseException as error:
+        for replaced in done:
+            with contextlib.suppress(OSError):
+                os.replace(spares[replaced], replaced)
+        if isinstance(error, OSError):
+            raise DpdoctorError(f"Cannot write {os.path.relpath(path)}: {error.strerror}.", _UNTOUCHED) from None
+        raise
+    finally:
+        for draft in (*drafts.values(), *spares.values()):
+            with contextlib.suppress(OSError):
+                os.remove(draft)
+
+
+def _check(path: str, project: Project) -> None:
+    name = os.path.relpath(path)
+    if path in project.stale or Path(path).read_bytes() != project.originals[path]:
+        raise BadInput(f"{name} has changed since it was run.", f"{_UNTOUCHED} Run `dpdoctor fix` again.")
+    if not os.access(path, os.W_OK) or not os.stat(path).st_mode & 0o222:
+        raise BadInput(f"Cannot write {name}: it is read-only.", _UNTOUCHED)
+
+
+def _draft(path: str, content: bytes, drafts: dict[str, str]) -> None:
+    descriptor, drafts[path] = tempfile.mkstemp(".part", ".dpdoctor-", os.path.dirname(path))
+    with open(descriptor, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(descriptor)
+    shutil.copymode(path, drafts[path])
+    if hasattr(os, "chown"):
+        status = os.stat(path)
+        with contextlib.suppress(PermissionError):
+            os.chown(drafts[path], status.st_uid, status.st_gid)

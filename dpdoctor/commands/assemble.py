@@ -1,0 +1,151 @@
+"""Builds a run out of what the launcher collected."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import io
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import dpdoctor
+from dpdoctor.analysis.card_usage import add_card_usage
+from dpdoctor.analysis.devices import imbalance, merge_devices
+from dpdoctor.analysis.phases import summarise_phases
+from dpdoctor.commands.plan import Plan
+from dpdoctor.commands.secrets import mask_secrets
+from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.launch.excerpts import read_excerpts
+from dpdoctor.launch.runner import Outcome
+from dpdoctor.launch.synthetic import SCRIPT_NAME
+from dpdoctor.launch.target import Target
+from dpdoctor.record.basics import Site
+from dpdoctor.record.run import FORMAT, Run, Script, Setup
+from dpdoctor.record.trace import Block, ScriptError, Trace
+
+_MOST_WRITES_LISTED = 1000
+
+
+def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
+    settings = plan.settings
+    traces = sorted(outcome.traces, key=lambda trace: (trace.rank is None, trace.rank, trace.pid))
+    run = Run(FORMAT, settings.backend, _script(target, outcome, traces), setup_of(plan))
+    run.processes = [trace for trace in traces if trace.gpus or (trace.obstacle and run.script.ending == "obstructed")]
+    run.steps = max((trace.steps for trace in run.processes), default=0)
+    run.notes = list(dict.fromkeys(note for trace in traces for note in trace.notes))
+    run.diverted_writes = [
+        dataclasses.replace(write, path=_shown(write.path)) for write in outcome.writes.diverted[:_MOST_WRITES_LISTED]
+    ]
+    run.setup.guard, run.refused_commands = outcome.writes.guard, outcome.writes.refused_commands
+    run.downloads = list(map(_shown, outcome.writes.downloads[:_MOST_WRITES_LISTED]))
+    _shorten_paths(run, target, outcome.generated_path, settings.experiment.sources if settings.experiment else {})
+    mask_secrets(run)
+    run.devices = merge_devices(run.processes)
+    run.imbalance = imbalance([d.peak_allocated_bytes for d in run.devices], [d.in_job for d in run.devices])
+    run.phases = summarise_phases(run)
+    if run.backend == "cuda":
+        add_card_usage(run, outcome.usage)
+    else:
+        for device in run.devices:
+            users = sum(run.processes[p].gpus[index].peak_reserved_bytes > 0 for p, index in device.seen_as.items())
+            device.context_bytes = users * MODELS[settings.gpu_model].context_bytes
+    return run
+
+
+def setup_of(plan: Plan) -> Setup:
+    settings = plan.settings
+    strategy = settings.strategy.kind if settings.strategy else "as-written"
+    return Setup(
+        dpdoctor.__version__,
+        settings.gpu_model,
+        settings.link,
+        plan.reason,
+        settings.write_guard,
+        settings.real_values,
+        settings.shorten,
+        strategy=None if strategy == "as-written" else strategy,
+        unlisted_gpu=settings.unlisted_gpu,
+    )
+
+
+def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
+    if outcome.ending != "exited":
+        return Script(target.argv, None, outcome.ending)
+    if outcome.exit_status == 0 and not any(_failed_unnoticed(trace, outcome) for trace in traces):
+        return Script(target.argv, None, "finished")
+    if any(trace.obstacle for trace in traces):
+        return Script(target.argv, None, "obstructed")
+    own = next((trace.error for trace in traces if trace.pid == outcome.root_pid), None)
+    # The first to fail: the others then fail in their collectives.
+    in_order = sorted(traces, key=lambda trace: trace.saved_at)
+    ranks = next((trace.error for trace in in_order if trace.error and trace.error.file and trace.torch), None)
+    error = dataclasses.replace(own or ranks or _from_status(outcome.exit_status, outcome.last_words))
+    if error.type == "KeyboardInterrupt":
+        return Script(target.argv, None, "interrupted")
+    if ranks is not None and own is not ranks and not any(t.gpus and t.error is own and t.steps for t in traces):
+        # A launcher only passes the news on. The line that matters is the rank's.
+        error.file, error.line = ranks.file, ranks.line
+    return Script(target.argv, error, "failed")
+
+
+def _failed_unnoticed(trace: Trace, outcome: Outcome) -> bool:
+    """Return whether training died in a thread, or in a process whose exit status was lost, as before `| tee`."""
+    if trace.error is None:
+        return False
+    used_a_gpu = any(gpu.peak_allocated_bytes for gpu in trace.gpus)
+    return trace.error_in_thread or (trace.pid != outcome.root_pid and used_a_gpu and trace.error.file is not None)
+
+
+def _from_status(status: int, last_words: str) -> ScriptError:
+    if status > 0:
+        return ScriptError("SystemExit", f"exit status {status}" + (f": {last_words}" if last_words else ""))
+    name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
+    return ScriptError(name, f"the process was killed: {signal.strsignal(-status)}")
+
+
+def _shown(path: str) -> str:
+    """Relative to the working folder if it lies inside it."""
+    inside = os.path.join(os.getcwd(), "")
+    return path.removeprefix(inside)
+
+
+def _change_sites(value: Any, change: Callable[[Site], Site]) -> Any:
+    """Changes every site in a record, in place where it can."""
+    if isinstance(value, Site):
+        return change(value)
+    if isinstance(value, list):
+        value[:] = [_change_sites(item, change) for item in value]
+    elif isinstance(value, Block):
+        # There are many, and each has one site.
+        value.site = value.site and change(value.site)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _change_sites(getattr(value, field.name), change))
+    return value
+
+
+def _shorten_paths(run: Run, target: Target, generated_path: str | None, patched: dict[str, str]) -> None:
+    """Takes the excerpts while the paths are still absolute. `patched` is the text that ran, by real path."""
+
+    def shown(path: str) -> str:
+        return SCRIPT_NAME if path == generated_path else _shown(path)
+
+    sites: set[Site] = set()
+
+    @functools.cache
+    def shorten(site: Site) -> Site:
+        sites.add(site)
+        return Site(shown(site.file), site.line)
+
+    _change_sites(run.processes, shorten)
+    for error in [run.script.error, *(e for trace in run.processes for e in (trace.error, trace.obstacle))]:
+        if error is not None and error.file is not None and error.line is not None:
+            sites.add(Site(error.file, error.line))
+            error.file = shown(error.file)
+    texts = {generated_path: target.generated} if generated_path and target.generated else {}
+    for file in {site.file for site in sites} if patched else ():
+        if text := patched.get(os.path.realpath(file)):
+            texts[file] = io.StringIO(text, None).read()
+    run.excerpts = [dataclasses.replace(found, file=shown(found.file)) for found in read_excerpts(sites, texts)]

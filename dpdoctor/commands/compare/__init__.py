@@ -1,0 +1,1 @@
+"""Runs one script under several strategies, and says which to take."""

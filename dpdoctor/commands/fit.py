@@ -1,0 +1,110 @@
+"""Finds the largest batch that fits."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from dpdoctor.analysis.batch_search import BatchSearch, Fullness
+from dpdoctor.analysis.endings import exit_code, idle_optimizer, obstacle_of, ran
+from dpdoctor.analysis.problems import exit_code_without_verdict
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import Bench, Progress
+from dpdoctor.commands.targets import BATCH, Request
+from dpdoctor.errors import BadInput, ExitCode
+from dpdoctor.record.exchange import Strategy
+from dpdoctor.record.results import Fit, Trial
+from dpdoctor.record.run import FORMAT, Device, Run
+from dpdoctor.units import GIB
+
+_MOST_TRIALS = 12
+
+
+def fit(request: Request, options: Options, progress: Progress) -> Fit:
+    if not request.takes_batch:
+        raise BadInput(
+            f"fit needs {BATCH} among the script's arguments, to know where the batch size goes.",
+            f"For example: dpdoctor fit train.py --batch-size {BATCH}",
+        )
+    if options.backend == "auto":
+        options = dataclasses.replace(options, backend="simulated")
+    bench = Bench.prepare(request.target(options, 1), options, progress)
+    gpus, search = bench.plan.gpus, BatchSearch()
+    runs: dict[int, Run] = {}
+    trials: list[Trial] = []
+    samples_a_unit = 0.0
+    while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
+        job = bench.job(request.target(options, each * gpus), "discard", strategy=Strategy("as-written"))
+        run = runs[each] = bench.observe(job)
+        # A peak without the optimizer's state would approve a batch that does not fit.
+        lacks_update = idle_optimizer(run) is not None
+        fits = ran(run) and not (run.met_out_of_memory or obstacle_of(run) or (lacks_update and search.best is None))
+        is_interrupted = run.script.ending == "interrupted"
+        if is_interrupted and search.best is not None:
+            # The largest that fitted says more than a trial that was cut short.
+            run = runs[search.best]
+            run.script.ending = "interrupted"
+        if is_interrupted or not (fits or run.met_out_of_memory):
+            return Fit(FORMAT, None, bench.diagnose(run, job), trials)
+        # The first batch shows how many samples one unit of the script's argument stands for.
+        taken = _largest_batch_taken(run) / (each * gpus)
+        samples_a_unit = samples_a_unit or taken
+        stepped_before = search.best is not None and runs[search.best].steps > 0
+        short = (
+            fits
+            and search.best is not None
+            and (taken < samples_a_unit or lacks_update or (stepped_before and not run.steps))
+        )
+        fits = fits and not short
+        trials.append(Trial(each * gpus, fits, run.highest_peak, short))
+        progress(f"batch {each * gpus}: {trials[-1].outcome}")
+        if len(trials) == 1 and fits and (used := _gpus_sharing_a_batch(run)) != gpus:
+            # The script uses fewer GPUs than it sees, or gives each rank the whole number.
+            runs, search, each, gpus = {each * gpus // used: run}, BatchSearch(), each * gpus // used, used
+        search.note(each, _fullness(run) if fits else None)
+
+    best = search.best
+    run = runs[best or 1]
+    bench.diagnose(run, bench.job(request.target(options, (best or 1) * gpus), "discard"))
+    cured = _cured_batch(runs, search)
+    return Fit(FORMAT, best and best * gpus, run, trials, cured and cured * gpus, search.unbounded)
+
+
+def exit_code_of(result: Fit) -> ExitCode:
+    return exit_code_without_verdict(result.run) if result.batch is None else exit_code(result.run)
+
+
+def _largest_batch_taken(run: Run) -> int:
+    return sum(max(trace.samples_by_step.values(), default=0) for trace in run.processes)
+
+
+def _gpus_sharing_a_batch(run: Run) -> int:
+    splits = [len(wrapper.devices) for trace in run.processes for wrapper in trace.wrappers if trace.rank is None]
+    return max(splits, default=max(1, sum(trace.rank is not None for trace in run.processes)))
+
+
+def _fullness(run: Run) -> Fullness:
+    return Fullness(
+        [device.peak_allocated_bytes / _room(device) for device in run.devices],
+        [device.peak_reserved_bytes / _room(device) for device in run.devices],
+    )
+
+
+def _room(device: Device) -> int:
+    outside = (device.context_bytes or 0) + (device.other_programs_bytes or 0)
+    return device.limit_bytes or device.total_bytes - outside
+
+
+def _cured_batch(runs: dict[int, Run], search: BatchSearch) -> int | None:
+    """The cured peak, as a part that does not grow and a part that grows with the batch, scaled up to today's."""
+    if search.best is None or (run := runs[search.best]).outlook is None:
+        return None
+    top = max(run.devices, key=lambda device: device.peak_allocated_bytes)
+    if len({_room(device) // GIB for device in run.devices}) > 1:
+        # A cure moves memory between GPUs, so among unequal ones the highest peak does not tell the limit.
+        return None
+    fixed = sum(row.bytes for row in top.at_peak if row.category in ("parameter", "buffer", "workspace", "gradient"))
+    if not any(f.rule == "optimizer-state-on-gpu0" and f.severity == "warning" for f in run.findings):
+        fixed += sum(row.bytes for row in top.at_peak if row.category == "optimizer-state")
+    growing = run.outlook.peak_allocated_bytes - fixed
+    cured = int(search.best * (run.highest_peak - fixed) / growing) if growing > 0 else 0
+    return cured if cured > search.best else None

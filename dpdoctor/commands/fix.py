@@ -1,0 +1,79 @@
+"""Profiles a script, has it patched, and writes the files if asked to."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator
+
+from dpdoctor.codemod import diff, writing
+from dpdoctor.codemod.project import Project
+from dpdoctor.commands.interruption import was_interrupted
+from dpdoctor.commands.patching import Fixer
+from dpdoctor.commands.plan import Options
+from dpdoctor.commands.profile import Bench, Progress
+from dpdoctor.commands.targets import Request
+from dpdoctor.errors import BadInput, DpdoctorError
+from dpdoctor.record.results import Repair
+from dpdoctor.record.run import FORMAT, Run
+from dpdoctor.rules.engine import evidence_of
+from dpdoctor.rules.loss_on_output_device.check import losses_across_samples
+
+
+def fix(request: Request, options: Options, progress: Progress, write: bool, unsafe: bool) -> Repair:
+    if request.model is not None:
+        raise BadInput("fix patches a training script, and --model has none.", "Name the script.")
+    if options.allow_writes:
+        raise BadInput("fix runs the script many times, so the write guard stays on.", "Leave out --allow-writes.")
+    project, target = Project(), request.target(options)
+    bench = Bench.prepare(target, options, progress)
+    job = bench.job(target, "discard")
+    before = bench.diagnose(bench.observe(job), job)
+    repair = Repair(FORMAT, before, before, "", interrupted=before.script.ending == "interrupted")
+    if before.script.ending not in ("finished", "stopped", "failed"):
+        return repair
+    fixer = Fixer(bench, target, project, unsafe)
+    try:
+        fixer.work(repair)
+        repair.interrupted = was_interrupted()
+    except KeyboardInterrupt:
+        repair.interrupted = True
+    repair.after = _without_rejected_code(repair)
+    repair.patch = diff.unified_diff(project.originals, fixer.patched)
+    repair.notes = list(_notes(repair, project, fixer.patched))
+    if write and fixer.patched and not repair.interrupted:
+        try:
+            writing.write(project, fixer.patched)
+            repair.written = sorted(map(os.path.relpath, fixer.patched))
+        except DpdoctorError as error:
+            raise NotWritten(error, repair) from None
+    return repair
+
+
+class NotWritten(Exception):
+    """The patch stands, and is still worth showing."""
+
+    def __init__(self, error: DpdoctorError, repair: Repair) -> None:
+        self.error, self.repair = error, repair
+
+
+def _without_rejected_code(repair: Repair) -> Run:
+    """Return the run after, with no code for a finding whose patch was left out: it would make the same change."""
+    rejected = {(attempt.rule, attempt.file, attempt.line) for attempt in repair.attempts if not attempt.applied}
+    findings = [
+        dataclasses.replace(found, fix="") if (found.rule, found.file, found.line) in rejected else found
+        for found in repair.after.findings
+    ]
+    return dataclasses.replace(repair.after, findings=findings)
+
+
+def _notes(repair: Repair, project: Project, patched: dict[str, bytes]) -> Iterator[str]:
+    if patched and (folder := diff.folder_for(patched)) != os.path.realpath(os.getcwd()):
+        yield f"The diff's paths start from {os.path.relpath(folder)}."
+    for path in sorted(project.stale.intersection(patched)):
+        yield f"{os.path.relpath(path)} changed while it was run."
+    for site in losses_across_samples(evidence_of(repair.after)) if repair.after.highest_peak else ():
+        yield (
+            f"The loss on the outputs of {site.file}:{site.line} compares samples across the batch, so it cannot move "
+            "into the replicas. By hand: reduce what is gathered, or compute the loss in blocks."
+        )

@@ -1,0 +1,204 @@
+"""Runs a target, and diagnoses what was seen."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from dpdoctor.analysis.endings import ended_well, obstacle_of
+from dpdoctor.analysis.endings import exit_code as exit_code
+from dpdoctor.analysis.problems import problem_of
+from dpdoctor.analysis.refusals import is_refused
+from dpdoctor.commands.assemble import assemble
+from dpdoctor.commands.plan import Options, Plan, check_platform, make_plan
+from dpdoctor.errors import DpdoctorError
+from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.launch import host_memory, runner
+from dpdoctor.launch.excerpts import read_source
+from dpdoctor.launch.nvml import Nvml
+from dpdoctor.launch.sandbox import tiers
+from dpdoctor.launch.target import Target
+from dpdoctor.launch.torch_build import installed_torch
+from dpdoctor.launch.visibility import visible_cards
+from dpdoctor.record.proof import Answers
+from dpdoctor.record.run import Run, RunOptions
+from dpdoctor.rules.silencing import ignored_in
+from dpdoctor.units import counted
+
+Progress = Callable[[str], None]
+
+# A script that grows its batch until memory runs out would never end.
+_SECONDS_WITH_NO_LIMIT = 600
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """The machine and the plan for it, settled once for all of a command's runs."""
+
+    options: Options
+    plan: Plan
+    nvml: Nvml
+    progress: Progress
+
+    @classmethod
+    def prepare(cls, target: Target, options: Options, progress: Progress) -> Bench:
+        check_platform()
+        build = installed_torch() if target.uses_our_python else None
+        if target.uses_our_python and build is None:
+            raise DpdoctorError(
+                "torch is not installed beside dpdoctor.", "Install dpdoctor in the script's environment."
+            )
+        _check_ignored_rules(target, options)
+        nvml = Nvml()
+        plan = make_plan(options, target, None if nvml.problem else visible_cards(nvml.cards()), build)
+        progress(_announcement(plan))
+        if plan.settings.write_guard:
+            tiers.set_up(plan.settings)
+            if plan.settings.guard != "overlay":
+                progress(tiers.announcement(plan.settings))
+        return cls(options, plan, nvml, progress)
+
+    def job(self, target: Target, output: runner.Output, **settings: Any) -> runner.Job:
+        changed = dataclasses.replace(self.plan.settings, user_paths=target.user_paths, **settings)
+        return runner.Job(target, changed, self.plan.environment, output, self.options.timeout)
+
+    def run_options(self) -> RunOptions:
+        options, settings = self.options, self.plan.settings
+        return RunOptions(
+            self.plan.gpus,
+            options.gpus is not None,
+            list(options.gpu_memory),
+            settings.steps,
+            options.steps is not None,
+            copied_free_memory=bool(settings.limits) and not options.gpu_memory,
+        )
+
+    def observe(self, job: runner.Job) -> Run:
+        """The run's figures, with no findings yet."""
+        return self.experiment(job)[0]
+
+    def experiment(self, job: runner.Job) -> tuple[Run, list[Answers]]:
+        run, answers = self._run(job)
+        if job.settings.guard == "overlay" and is_refused(run) and not tiers.why_not("landlock", job.settings):
+            for settings in (job.settings, self.plan.settings):
+                settings.guard, settings.guard_reason = "landlock", "the copy-on-write view could not take a write"
+            self.progress(f"running again; {tiers.announcement(job.settings)}")
+            return self._run(job)
+        return run, answers
+
+    def _run(self, job: runner.Job) -> tuple[Run, list[Answers]]:
+        measures = job.settings.backend == "cuda"
+        quiet = job.output == "discard"
+        with ThreadPoolExecutor(1) as meanwhile:
+            # Done long before the script has imported torch. Should it fail, it fails again where it is needed.
+            meanwhile.submit(_load_rules)
+            outcome = runner.run(
+                job, self.nvml if measures else None, lambda n: None if quiet else self.progress(f"step {n} done")
+            )
+        run = assemble(job.target, dataclasses.replace(self.plan, settings=job.settings), outcome)
+        run.setup.ignored_rules = list(self.options.ignore)
+        run.setup.options = self.run_options()
+        if measures and self.nvml.problem:
+            run.notes.append(
+                f"NVML is not available ({self.nvml.problem}), so contexts and other programs are unknown."
+            )
+        return run, sorted(outcome.answers, key=lambda answers: answers.rank or 0)
+
+    def diagnose(self, run: Run, job: runner.Job) -> Run:
+        unlimited = None
+        if job.settings.backend == "simulated" and job.settings.write_guard and _needs_a_second_run(run):
+            self.progress("out of memory; running again with no limit, to see how much the step needs")
+            unlimited = self._without_limits(run, job)
+        _diagnose(run, unlimited)
+        return run
+
+    def _without_limits(self, run: Run, job: runner.Job) -> Run | None:
+        """Return the same run with no limit on the GPUs. If that goes wrong, `run` gets a note and stands as it is."""
+        # Two steps past the failure are enough: the optimizer's state has met the activations by then.
+        steps = min(job.settings.steps or run.steps + 3, run.steps + 3)
+        job = dataclasses.replace(
+            job,
+            settings=dataclasses.replace(job.settings, unlimited=True, steps=steps),
+            output="discard",
+            timeout=job.timeout or _SECONDS_WITH_NO_LIMIT,
+            host_memory_cap=host_memory.available() // 2,
+        )
+        try:
+            unlimited = self.observe(job)
+        except Exception as error:
+            reason = str(error) if isinstance(error, DpdoctorError) else f"dpdoctor itself failed: {error!r}."
+        else:
+            if unlimited.script.ending == "interrupted":
+                run.script.ending = "interrupted"
+            problem = problem_of(unlimited)
+            if ended_well(unlimited) and not obstacle_of(unlimited) and len(unlimited.devices) == len(run.devices):
+                return unlimited
+            reason = problem.headline if problem else "It used other GPUs."
+            if unlimited.script.ending in ("interrupted", "timed-out"):
+                reason = "It was interrupted." if run.script.ending == "interrupted" else "It took too long."
+        run.notes.append(f"A second run, with no limit on the GPUs, did not show what the whole step needs. {reason}")
+        return None
+
+
+def _needs_a_second_run(run: Run) -> bool:
+    return run.ran_out_of_memory or (run.met_out_of_memory and ended_well(run))
+
+
+def profile(target: Target, options: Options, progress: Progress, output: runner.Output = "inherit") -> Run:
+    bench = Bench.prepare(target, options, progress)
+    job = bench.job(target, output)
+    return bench.diagnose(bench.observe(job), job)
+
+
+def _load_rules() -> None:
+    """This file imports the rules late, here and below: they need pandas, and a bad option should not wait for it."""
+    from dpdoctor.rules.engine import all_rules
+
+    all_rules()
+
+
+def check_rule_names(names: Iterable[str]) -> None:
+    for name in names:
+        from dpdoctor.rules.engine import find_rule
+
+        find_rule(name)
+
+
+def _check_ignored_rules(target: Target, options: Options) -> None:
+    check_rule_names(options.ignore)
+    for path in filter(os.path.isfile, target.user_paths):
+        if next(ignored_in(source := read_source(path)), None):
+            from dpdoctor.rules.engine import check_comments
+
+            check_comments(os.path.relpath(path), source)
+
+
+def _diagnose(run: Run, unlimited: Run | None) -> None:
+    from dpdoctor.rules.engine import diagnose
+
+    if unlimited is None:
+        diagnose(run)
+        return
+    # A cure is judged on the whole step, not on the part that fitted.
+    for device, roomy in zip(run.devices, unlimited.devices, strict=True):
+        device.needed_bytes = roomy.needed_bytes = roomy.peak_allocated_bytes
+        roomy.limit_bytes = device.limit_bytes
+    unlimited.script, unlimited.setup = run.script, run.setup
+    for trace, roomy_trace in zip(run.processes, unlimited.processes, strict=False):
+        roomy_trace.out_of_memory, roomy_trace.error = trace.out_of_memory, trace.error
+    diagnose(unlimited)
+    run.findings, run.silenced, run.outlook = unlimited.findings, unlimited.silenced, unlimited.outlook
+    run.excerpts += [excerpt for excerpt in unlimited.excerpts if excerpt not in run.excerpts]
+    run.notes += [note for note in unlimited.notes if note not in run.notes]
+
+
+def _announcement(plan: Plan) -> str:
+    settings = plan.settings
+    if settings.backend == "cuda":
+        return "measuring on this machine's GPUs"
+    because = f", because {plan.reason}" if plan.reason else ""
+    name = settings.unlisted_gpu or MODELS[settings.gpu_model].name
+    return f"simulating {counted(settings.gpus, 'GPU')} ({name}){because}"

@@ -1,0 +1,81 @@
+"""The step waits for its DataLoader."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dpdoctor.analysis.advice.speed_code import loader_code
+from dpdoctor.record.basics import Site
+from dpdoctor.record.trace import Loader, Trace
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
+from dpdoctor.units import counted, format_seconds
+
+# Fetching from memory takes a few milliseconds too, and workers would not shorten that.
+_LEAST_SECONDS = 10e-3
+# The rest of the step may be an estimate, so the wait must stand out against this much more.
+_MARGIN = 1.5
+_USUAL_WORKERS = (4, 8)
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    run = evidence.run
+    if run.script.argv[:1] == ["--model"]:
+        # The loader is dpdoctor's own.
+        return
+    speed = evidence.speed
+    rest = sum(phase.seconds for phase in run.phases if phase.name != "data")
+    if speed is not None:
+        rest = speed.data_parallel() if run.shares_one_card else max(rest, speed.data_parallel())
+    # Ranks run the same lines. The one that waits least shows what is the loader's doing and not the host's.
+    found: dict[Site | None, list[tuple[float, Loader]]] = defaultdict(list)
+    for trace in run.processes:
+        for loader in trace.loaders:
+            found[loader.site].append((_wait(trace, loader), loader))
+    for ranks in found.values():
+        wait, loader = min(ranks, key=lambda pair: pair[0])
+        severity = time_severity(wait, wait + _MARGIN * rest)
+        if severity is None or wait < _LEAST_SECONDS or not rest:
+            continue
+        workers = _enough_workers(loader, wait, rest)
+        how = f"has {counted(loader.workers, 'worker')}" if loader.workers else "loads in the training process"
+        message = (
+            f"Each step waits about {format_seconds(wait)} for this loader, which {how}; the rest of the step takes "
+            f"about {format_seconds(rest)}, so the GPUs are idle {wait / (wait + rest):.0%} of the time. The wait was "
+            "timed on the machine that ran dpdoctor, and will differ with other CPUs and disks."
+        )
+        left = max(0.0, _loading(loader, wait, rest) / workers - rest)
+        fix, site = loader_code(run, loader, workers), loader.built_at or loader.site
+        yield Diagnosis(severity, site, message, fix, saves_seconds=wait - left, basis="estimated")
+
+
+def _wait(trace: Trace, loader: Loader) -> float:
+    """In a training step after the loader's first. One slow fetch, such as a new epoch's, is not a pattern."""
+    trained = {span.step for span in trace.spans if span.phase == "backward"}
+    by_step: dict[int, float] = defaultdict(float)
+    for span in trace.spans:
+        if span.phase == "data" and span.site == loader.site and span.step in trained:
+            by_step[span.step] += span.seconds
+    waits = sorted(list(by_step.values())[1:])
+    # A validation loader is fetched from in few of the steps.
+    if len(waits) < 2 or len(by_step) < len(trained) / 2:
+        return 0.0
+    if not loader.workers:
+        return statistics.median_low(waits)
+    # Workers deliver in bursts, so most steps may not wait at all.
+    return statistics.fmean([*waits[:-1], waits[-2]])
+
+
+def _loading(loader: Loader, wait: float, rest: float) -> float:
+    """How long one process takes to make a batch."""
+    return loader.workers * (wait + rest) if loader.workers else wait
+
+
+def _enough_workers(loader: Loader, wait: float, rest: float) -> int:
+    least, most = _USUAL_WORKERS
+    return max(least, 2 * loader.workers, min(most, math.ceil(_loading(loader, wait, rest) / rest)))
+
+
+RULE = Rule("input-pipeline-bound", "speed", check)

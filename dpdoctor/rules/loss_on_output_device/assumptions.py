@@ -1,0 +1,210 @@
+"""What a moved loss assumes: the checks that it makes as it runs, and the doubts about what it cannot check."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping
+
+import libcst as cst
+
+from dpdoctor.codemod.base import Case
+from dpdoctor.codemod.coverage import Coverage
+from dpdoctor.codemod.doubts import Doubts
+from dpdoctor.codemod.moves import unmoved
+from dpdoctor.codemod.syntax.editing import Edit
+from dpdoctor.codemod.syntax.flow import Place
+from dpdoctor.codemod.syntax.origins import origins
+from dpdoctor.codemod.syntax.source import NoPatch, Source, keyword, last_name, root_of, walk
+from dpdoctor.codemod.wrapping import plainness
+from dpdoctor.record.proof import Sight
+from dpdoctor.rules.loss_on_output_device.carrying import Carrier
+from dpdoctor.rules.loss_on_output_device.slicing import Slice
+from dpdoctor.rules.loss_on_output_device.terms import Term
+
+# Operations along a dimension: that dimension's place after the tensor, and its default. None is all of them.
+_ALONG: dict[str, tuple[int, int | None]] = {
+    **dict.fromkeys("sum mean max min amax amin std var median prod logsumexp cumsum flip".split(), (0, None)),
+    **dict.fromkeys("softmax log_softmax sort argsort".split(), (0, -1)),
+    **dict.fromkeys(("topk", "kthvalue"), (1, -1)),
+    **dict.fromkeys(("roll", "quantile", "norm"), (1, None)),
+    "normalize": (1, 1),
+}
+_RANDOM = ("rand", "dropout", "bernoulli", "normal_", "multinomial", "gumbel")
+
+
+def checks(case: Case, edit: Edit, found: Slice, carrier: Carrier) -> list[str]:
+    """Return the conditions on which the loss may be split, besides that on the wrapper."""
+    for call in _calls_inside(found, carrier):
+        sight = case.seen(call.func)
+        if sight is not None and sight.code_at is not None and sight.does_more:
+            raise NoPatch(f"The function called at {found.source.where(call)} keeps or reports something.")
+    return list(
+        dict.fromkeys([*_checks_of_values(case, edit, found, carrier), *_checks_of_devices(case, found, carrier)])
+    )
+
+
+def _checks_of_values(case: Case, edit: Edit, found: Slice, carrier: Carrier) -> Iterator[str]:
+    assert case.usage is not None
+    source, dim = found.source, case.usage.wrapper.dim
+    inputs = (unmoved(arg.value) for arg in found.call.args)
+    batch = next((node for node in inputs if root_of(node) and (s := case.seen(node)) and carrier.is_batch(s)), None)
+    for node, sight in carrier.values.items():
+        code = source.code(node := unmoved(node))
+        if sight.reduction is not None and sight.name.startswith("torch."):
+            kind = f"{edit.library('torch.nn')}.{sight.short_name}"
+            yield plainness(edit, found.call, code, kind, reduction=sight.reduction)
+            if sight.short_name.startswith("BCE"):
+                # Its weights may be one for each sample, and would not be split.
+                rank = max((len(s.shape.sizes) for s in _arguments_of(case, source, node) if s.shape), default=1)
+                yield f"({code}.weight is None or {code}.weight.dim() < {rank} or len({code}.weight) == 1)"
+        elif root_of(node) is None or not _has_several_origins(case, source, node):
+            continue
+        elif sight.kind == "plain":
+            # A tensor would be split like a batch, or stay on the first GPU.
+            yield f"not {edit.library('torch')}.is_tensor({code})"
+        elif carrier.is_batch(sight) and batch is not None and source.code(batch) != code:
+            rows = f".shape[{dim or ''}:{dim + 1}]"
+            yield f"{edit.library('torch')}.is_tensor({code}) and {code}{rows} == {source.code(batch)}{rows}"
+
+
+def _arguments_of(case: Case, source: Source, function: cst.CSTNode) -> list[Sight]:
+    call = next((outer for outer in source.around(function) if isinstance(outer, cst.Call)), None)
+    return list(filter(None, (case.seen(arg.value) for arg in call.args))) if call else []
+
+
+def _has_several_origins(case: Case, source: Source, node: cst.BaseExpression) -> bool:
+    stores = (n for s in case.sources for n in s.attributes if s.is_stored(n) and last_name(n) == last_name(node))
+    is_set_elsewhere = isinstance(node, cst.Attribute) and any(last_name(store.value) != "self" for store in stores)
+    return is_set_elsewhere or isinstance(node, cst.Subscript) or len(origins(case.sources, source, node)) > 1
+
+
+def _checks_of_devices(case: Case, found: Slice, carrier: Carrier) -> Iterator[str]:
+    """Class weights that come later lie on the output device, and a wrapper copies only from its first."""
+    assert case.usage is not None
+    is_chosen = any(b"output_device" in source.content for source in case.sources)
+    if is_chosen or case.usage.wrapper.output_device != case.usage.home:
+        home = f"{found.source.code(found.call.func)}.src_device_obj"
+        for member in carrier.members:
+            code, sight = found.source.code(member.value), case.seen(member.value)
+            if sight is not None and sight.kind == "module":
+                yield f"all(buffer.device == {home} for buffer in {code}.buffers())"
+            elif "register_buffer" in member.setup[0]:
+                yield f"({code} is None or {code}.device == {home})"
+
+
+def doubts(
+    case: Case, found: Slice, carrier: Carrier, terms: Mapping[cst.Call, Term], coverage: Coverage
+) -> Iterator[str]:
+    source, judge = found.source, Doubts(case.sources, coverage)
+    calls = list(_calls_inside(found, carrier))
+    own = [call for call in calls if (sight := case.seen(call.func)) and sight.code_at is not None]
+    # The model's forward is not among them: it runs in the replicas as it did.
+    callees = [place for call in own for place in coverage.callees(source, call, in_wrapper=False)]
+    moved: list[Place] = [*((source, part) for part in found.code), *dict.fromkeys(callees)]
+    why = "the patch has each GPU run it on its own chunk"
+    for part in found.code:
+        missed = (node for node in coverage.missed(source, part) if carrier.is_inside(node))
+        yield from judge.unrun(((source, node) for node in missed), why)
+    for call in own:
+        yield from judge.other_paths(coverage.callees(source, call, False), case.steady_entry(source, call), why)
+    yield from filter(None, (term.unsafe for term in terms.values()))
+
+    unchecked = [(source, call) for call in calls if not _is_checked(case, call)]
+    beneath = [(other, call) for other, function in callees for call in walk(function, cst.Call)]
+    yield from judge.other_callees(moved, [*unchecked, *beneath])
+    for node, sight in carrier.values.items():
+        is_constant = sight.kind == "tensor" and any(member.value is node for member in carrier.members)
+        if is_constant and root_of(unmoved(node)):
+            yield from judge.other_values([(source, source.module)], source, unmoved(node))
+    yield from judge.other_state(callees)
+    is_opaque = bool(callees) or any(term.is_inferred for term in terms.values())
+    if is_opaque or any(keyword(call, "reduction") for call in calls if call not in terms):
+        yield from judge.other_settings(moved)
+    for other, call in (*((source, call) for call in calls if call not in terms), *beneath):
+        if _depends_on_split(case, found, other, call):
+            yield f"The result of {other.where(call)} can depend on how the batch is split, though it did not here."
+    yield from _sliced_batches(case, found)
+    yield from _passed_lines(found, judge)
+    casts = (s.where(call) for s in case.sources for call in s.calls if last_name(call) == "half" and not call.args)
+    yield from (f"A sum of losses can overflow in float16, which {where} can bring in." for where in casts)
+
+
+def _calls_inside(found: Slice, carrier: Carrier) -> Iterator[cst.Call]:
+    calls = (call for part in found.code for call in walk(part, cst.Call))
+    return (call for call in calls if call is not found.call and carrier.is_inside(call))
+
+
+def _is_checked(case: Case, call: cst.Call) -> bool:
+    """Whether it calls one of torch's criteria, which the patch checks, or a tensor's method."""
+    sight = case.seen(call.func)
+    owner = case.seen(call.func.value) if isinstance(call.func, cst.Attribute) else None
+    is_criterion = sight is not None and sight.reduction is not None and sight.name.startswith("torch.")
+    return is_criterion or (owner is not None and owner.kind == "tensor")
+
+
+def _depends_on_split(case: Case, found: Slice, source: Source, call: cst.Call) -> bool:
+    """Whether it draws random numbers or works across samples. A weight of zero hides both from the proof."""
+    assert case.usage is not None
+    name, sight = last_name(call), case.seen(call.func)
+    if name.startswith(_RANDOM) or (sight is not None and sight.depends_on_split):
+        return True
+    if source.imported_name(call.func) in ("builtins.max", "builtins.min"):
+        # A choice between tensors that leaves no trace in the graph.
+        return not any(source.holds(part, call) for part in found.code if source is found.source)
+    if name not in _ALONG or not isinstance(call.func, cst.Attribute):
+        return False
+    place, default = _ALONG[name]
+    is_function = bool(source.imported_name(call.func))
+    given = keyword(call, "dim", place + is_function) or keyword(call, "dims") or keyword(call, "axis")
+    values = case.seen(call.args[0].value if is_function and call.args else call.func.value)
+    is_moved_line = source is found.source and any(source.holds(part, call) for part in found.code)
+    if is_moved_line and not found.depends_on_outputs(call):
+        return False
+    try:
+        dims = ast.literal_eval(source.code(given.value)) if given else default
+    except (ValueError, SyntaxError):
+        # As in `torch.max(a, b)`.
+        return name not in ("max", "min") and is_moved_line
+    if dims is None:
+        # A function of the user's ends in such a reduction, and its graph was read.
+        return is_moved_line or name not in ("sum", "mean", "norm")
+    rank = len(values.shape.sizes) if values and values.shape else 1 if name in ("topk", "sort") else 0
+    batch = {0} if rank == 1 else {case.usage.wrapper.dim}
+    return any(dim in batch or (rank and dim + rank in batch) for dim in ([dims] if isinstance(dims, int) else dims))
+
+
+def _sliced_batches(case: Case, found: Slice) -> Iterator[str]:
+    assert case.usage is not None
+    dim = case.usage.wrapper.dim
+    for node in (node for part in found.code for node in walk(part, cst.Subscript)):
+        sight, index = case.seen(node.value), node.slice[dim].slice if dim < len(node.slice) else None
+        is_cut = isinstance(index, cst.Slice) and any((index.lower, index.upper, index.step))
+        is_cut = is_cut or (not dim and isinstance(index, cst.Index) and isinstance(index.value, cst.Integer))
+        if is_cut and sight is not None and sight.kind == "tensor" and found.depends_on_outputs(node.value):
+            yield f"{found.source.where(node)} takes part of the batch, and with the patch part of each chunk."
+
+
+def _passed_lines(found: Slice, judge: Doubts) -> Iterator[str]:
+    """The call and the loss come together, so one of them moves past each line that stood between them."""
+    source, first = found.source, found.lines[0]
+    last = source.statement_of(found.terms[-1])
+    between = [(source, line) for line in found.lines[1 : found.lines.index(last)] if line not in found.moved]
+    staying = [place for place in between if not any(source.holds(place[1], term) for term in found.terms)]
+    code = judge.with_callees(staying)
+    yield from judge.unrun(code, "the patch moves the loss or the model's call past it")
+    for other, node in code:
+        stores = [part for part in walk(node, cst.Attribute) if other.is_stored(part)]
+        for store in (*stores, *walk(node, cst.Global), *walk(node, cst.Nonlocal)):
+            yield f"{other.where(store)} changes a value between the model's call and its loss."
+    for line in (*found.moved, *map(source.statement_of, found.terms)):
+        managers = [{o for o in source.around_in_body(node) if isinstance(o, cst.With)} for node in (first, line)]
+        for item in (item for block in managers[0] ^ managers[1] for item in block.items):
+            if not _is_fixed(source, item.item):
+                yield f"The patch moves the loss across the `with` at {source.where(item)}, whose effect can change."
+
+
+def _is_fixed(source: Source, manager: cst.BaseExpression) -> bool:
+    """Whether it is a library's context manager with no arguments but constants."""
+    if not isinstance(manager, cst.Call) or not source.imported_name(manager.func):
+        return False
+    return all(source.imported_name(arg.value) or not any(walk(arg.value, cst.Name)) for arg in manager.args)

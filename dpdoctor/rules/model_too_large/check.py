@@ -1,0 +1,148 @@
+"""The model does not fit on a GPU even with one sample."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from dpdoctor.analysis.advice.names import wrapped_module, wrapper_name
+from dpdoctor.analysis.advice.second_wrappers import notes_on_sharding
+from dpdoctor.analysis.batch import batch_of
+from dpdoctor.analysis.endings import is_cut_short
+from dpdoctor.analysis.memory.graphs import unused_graphs, without_graphs
+from dpdoctor.analysis.memory.growth import piles, without_piles
+from dpdoctor.analysis.memory.optimizers import state_bytes
+from dpdoctor.analysis.timeline import Blocks, scaled
+from dpdoctor.analysis.usage import Usage, under_trainer
+from dpdoctor.record.basics import Site
+from dpdoctor.record.run import Basis, died_of_memory
+from dpdoctor.record.trace import Trace
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.strategies.ddp.memory import port_of
+from dpdoctor.strategies.ddp.port import lean_ddp_code
+from dpdoctor.strategies.dp.memory.chunks import per_batch, per_chunk, with_chunks
+from dpdoctor.strategies.dp.memory.room import SAFELY_FULL, peak_of, room_on
+from dpdoctor.units import counted, format_size
+
+_PLACED = """\
+# In place of the wrapper, and of any .cuda() on the whole model:
+{start}total, placed = sum(p.numel() for p in {model}.parameters()), 0
+for layer in {model}:
+    gpu = min(placed * {gpus} // total, {last})
+    layer.cuda(gpu).register_forward_pre_hook(lambda _, args, gpu=gpu: args[0].cuda(gpu))
+    placed += sum(p.numel() for p in layer.parameters())
+{model}.register_forward_hook(lambda _, args, output: output.cuda(0))
+# Or shard it with FSDP, which keeps every GPU busy at once."""
+
+_SHARDED = """\
+# Launch with torchrun --nproc-per-node {gpus}. Leave the model on the host: FSDP moves it.
+import os
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+torch.distributed.init_process_group("nccl")
+{model} = FullyShardedDataParallel(
+    {module}, device_id=torch.cuda.current_device(),
+    auto_wrap_policy=lambda **found: size_based_auto_wrap_policy(**found, min_num_params=10**6))"""
+
+_FOR_TRAINER = """\
+# Launch with torchrun --nproc-per-node {gpus}.
+TrainingArguments(..., fsdp="full_shard auto_wrap")"""
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    run = evidence.run
+    room = max(map(room_on, run.devices), default=0)
+    for process, trace in enumerate(run.processes):
+        if not died_of_memory(trace) and all(gpu.peak_allocated_bytes <= room for gpu in trace.gpus):
+            continue
+        blocks = evidence.timeline.blocks[evidence.timeline.blocks["process"] == process]
+        usages = [usage for usage in evidence.usages if usage.process == process]
+        usage = max(usages, key=lambda usage: usage.trainable_bytes, default=None)
+        weights, trained = _weights(blocks, trace, room)
+        copies = 2 if any(len(wrapper.devices) > 1 or trace.rank is not None for wrapper in trace.wrappers) else 1
+        floor = _with_one_sample(blocks, process, trace, usage)
+        if is_cut_short(trace):
+            floor = max(floor, weights + copies * trained + state_bytes(trace))
+        if floor <= room:
+            continue
+        model = weights + trained + state_bytes(trace)
+        message = (
+            f"With one sample, a GPU would need {'at least' if is_cut_short(trace) else 'about'} {format_size(floor)}, "
+            f"and the roomiest has {format_size(room)}. The weights take {format_size(weights)}, their gradients "
+            f"{format_size(copies * trained)} and the optimizer's state {format_size(state_bytes(trace))}. "
+        )
+        advice, fix = _advice(evidence, trace, usage, model, floor)
+        basis: Basis | None = "estimated" if is_cut_short(trace) else None
+        yield Diagnosis("error", _site(blocks, trace, usage), message + advice, fix, basis=basis)
+        return
+
+
+def _weights(blocks: Blocks, trace: Trace, room: int) -> tuple[int, int]:
+    """Their bytes on the fullest GPU, and how many of those are trained."""
+    placed = int(max(blocks[blocks["category"] == "parameter"].groupby("device")["requested"].sum(), default=0))
+    failure = trace.out_of_memory
+    if failure and all(span.step == 0 for span in trace.spans) and placed + failure.requested_bytes > 0.8 * room:
+        # It ran out while the model was on its way to the GPU.
+        return trace.parameter_bytes, trace.trainable_bytes
+    if not (trace.optimizers or any(span.phase == "backward" for span in trace.spans)):
+        return placed, 0
+    optimized = sum(sum(optimizer.parameter_sizes) for optimizer in trace.optimizers)
+    return placed, min(placed, optimized or trace.trainable_bytes)
+
+
+def _with_one_sample(blocks: Blocks, process: int, trace: Trace, usage: Usage | None) -> float:
+    """The highest peak with one row a GPU, less what other rules would have the script let go."""
+    blocks = without_piles(blocks, piles(blocks, process, trace))
+    blocks = without_graphs(blocks, process, trace, {graphs.call for graphs in unused_graphs(trace)})
+    # What was there before the first step, other than the model, is data or a checkpoint.
+    is_model = blocks["category"].isin(["parameter", "buffer", "optimizer-state", "ddp-bucket"])
+    blocks = blocks[is_model | ((blocks["step"] > 0) & ~blocks["category"].isin(["checkpoint", "other"]))]
+    split = batch_of(usage.typical) if usage else None
+    if usage and split:
+        blocks = with_chunks(usage, split, dict.fromkeys(split.chunks, 1))(blocks)
+    else:
+        # Where the batch's size is unknown, its blocks count for nothing.
+        rows = max((call.shape.sizes[0] for call in trace.direct_calls if call.shape and call.shape.sizes), default=0)
+        blocks = scaled(blocks, per_batch(blocks) | per_chunk(blocks, trace), 1 / rows if rows else 0)
+    return max((peak_of(group) for _, group in blocks.groupby("device")), default=0)
+
+
+def _site(blocks: Blocks, trace: Trace, usage: Usage | None) -> Site | None:
+    if usage or trace.wrappers:
+        return (usage.wrapper if usage else trace.wrappers[0]).site
+    placed = blocks[(blocks["category"] == "parameter") & (blocks["line"] > 0)].nlargest(1, "size")
+    if len(placed):
+        return Site(placed["file"].iloc[0], int(placed["line"].iloc[0]))
+    return trace.out_of_memory.site if trace.out_of_memory else None
+
+
+def _advice(evidence: Evidence, trace: Trace, usage: Usage | None, model: int, floor: float) -> tuple[str, str]:
+    run, port = evidence.run, port_of(evidence.usages)
+    smallest, gpus = min(map(room_on, run.devices)), len(run.devices)
+    if port and not is_cut_short(trace) and not under_trainer(trace):
+        peak = max(evidence.timeline.peaks(port.sharded))
+        if peak < SAFELY_FULL * smallest:
+            how = "a sharded optimizer" if port.optimizer else "gradient_as_bucket_view"
+            advice = f"No batch size helps under DataParallel, but DDP with {how} would fit, at {format_size(peak)}."
+            return advice, lean_ddp_code(run, port, sharded=port.optimizer is not None)
+    advice = "Data parallelism copies all that to each GPU, so it cannot help: split the model. "
+    needed = max(2, math.ceil(model / (SAFELY_FULL * smallest)))
+    if needed > gpus:
+        advice += f"That takes at least {counted(needed, 'GPU')} like these."
+    else:
+        advice += f"Spread over {counted(gpus, 'GPU')}, it takes about {format_size(model / gpus)} of each."
+    if model < floor / 2:
+        advice += " Most of the need is one sample's activations, which torch.utils.checkpoint would cut."
+    gpus = max(gpus, needed)
+    if under_trainer(trace):
+        return advice, _FOR_TRAINER.format(gpus=gpus)
+    name, module = (wrapper_name(run, usage), wrapped_module(run, usage)) if usage else ("model", "model")
+    code = _SHARDED.format(gpus=gpus, model=name, module=module)
+    if usage and usage.wrapper.module_type == "Sequential" and len(usage.wrapper.children) >= 2 * gpus:
+        start = "" if module == name else f"{name} = {module}\n"
+        code = _PLACED.format(start=start, model=name, gpus=gpus, last=gpus - 1)
+    return advice, "\n".join([code, *(notes_on_sharding(run, usage) if usage else [])])
+
+
+RULE = Rule("model-too-large", "memory", check)

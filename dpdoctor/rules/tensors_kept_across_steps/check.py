@@ -1,0 +1,87 @@
+"""Tensors from earlier steps stay on the GPU, so memory grows with every step."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Iterator
+
+from dpdoctor.analysis.advice.statements import assigned, statement_at
+from dpdoctor.analysis.memory.growth import Pile, piles, without_piles
+from dpdoctor.analysis.timeline import Blocks
+from dpdoctor.analysis.usage import under_trainer
+from dpdoctor.record.run import Run
+from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.strategies.dp.memory.room import room_on
+from dpdoctor.units import MIB, format_size
+
+_LEAST_GROWTH = MIB // 2
+# A script that was stopped early is taken to run for at least this long.
+_STEPS_FORESEEN = 100
+
+
+def check(evidence: Evidence) -> Iterator[Diagnosis]:
+    run = evidence.run
+    every = [
+        pile for place, trace in enumerate(run.processes) for pile in piles(evidence.timeline.blocks, place, trace)
+    ]
+    for evaluating in (False, True):
+        found = [pile for pile in every if pile.evaluating == evaluating]
+        if found:
+            yield from _diagnose(evidence, found)
+
+
+def _diagnose(evidence: Evidence, found: list[Pile]) -> Iterator[Diagnosis]:
+    def cure(blocks: Blocks) -> Blocks:
+        return without_piles(blocks, found)
+
+    run, rates = evidence.run, Counter[tuple[int, int]]()
+    for pile in found:
+        rates[pile.process, pile.device] += round(pile.bytes_a_round)
+    place, rate = rates.most_common(1)[0]
+    if rate < _LEAST_GROWTH:
+        return
+    pile = max((pile for pile in found if (pile.process, pile.device) == place), key=lambda pile: pile.bytes_a_round)
+    is_open_ended = run.script.ending != "finished" and not pile.evaluating
+    cost = max(evidence.timeline.saving(cure), rate * _STEPS_FORESEEN if is_open_ended else 0)
+    severity = evidence.memory_severity(cost) or (None if pile.evaluating else "note")
+    if severity is None:
+        return
+    device = evidence.device(*place)
+    unit, units = ("batch", "batches") if pile.evaluating else ("step", "steps")
+    last = pile.rounds + max(0, room_on(device) - device.peak_allocated_bytes) // rate + 1
+    message = (
+        f"What this line makes is kept: {pile.rounds} {units}' worth was alive at once, and GPU {device.index} grows "
+        f"by {format_size(rate)} a {unit}. If nothing limits it, that GPU's {format_size(room_on(device))} run out at "
+        f"about {unit} {last:,}."
+    )
+    yield Diagnosis(severity, pile.site, message, _fix(run, pile), cure)
+
+
+def _fix(run: Run, pile: Pile) -> str:
+    if pile.evaluating and under_trainer(run.processes[pile.process]):
+        return "TrainingArguments(..., eval_accumulation_steps=1)"
+    statement = statement_at(run, pile.site)
+    if pile.category == "activation" and any(wrapper.calls for wrapper in run.processes[pile.process].wrappers):
+        return (
+            "# A stored loss or output keeps its graph, and a hook may keep a layer's output.\n"
+            "# Store loss.item(), or:\noutput.detach().cpu()"
+        )
+    match statement:
+        case ast.Expr(value=ast.Call(func=ast.Attribute(attr="append") as append, args=[kept])):
+            return f"# line {pile.site.line}\n{ast.unparse(append)}({_on_host(kept)})"
+        case ast.Assign(value=ast.Call(args=[ast.List(elts=[_, *added]) | ast.Tuple(elts=[_, *added]), *_])) if (
+            added and ast.unparse(statement.value).startswith(("torch.cat(", "torch.vstack(", "torch.hstack("))
+        ):
+            return f"# Collect the parts on the host, and join them after the loop.\nparts.append({_on_host(added[0])})"
+    name = assigned(statement) or "output"
+    first = name.strip("()").partition(",")[0]
+    return f"# Wherever `{name}` is stored for later, store this, or only what you need of it:\n{first}.detach().cpu()"
+
+
+def _on_host(value: ast.expr) -> str:
+    text = ast.unparse(ast.Attribute(value, "detach")).replace(".detach().detach", ".detach")
+    return f"{text}().cpu()"
+
+
+RULE = Rule("tensors-kept-across-steps", "memory", check)

@@ -1,0 +1,1 @@
+"""One folder for each way of spreading training over GPUs."""

@@ -1,0 +1,1 @@
+"""DDP's hooks, which run inside the script."""

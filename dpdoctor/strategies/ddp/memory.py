@@ -1,0 +1,101 @@
+"""The move from DataParallel to DDP, and what each part of it would save."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from dpdoctor.analysis.memory.optimizers import largest_shard, optimizer_scaled, with_most_state
+from dpdoctor.analysis.timeline import NEVER, Blocks, Change, Timeline, freed_by, joined
+from dpdoctor.analysis.usage import Usage, is_trained
+from dpdoctor.record.trace import Optimizer
+from dpdoctor.strategies.dp.memory.inputs import inputs_from_host
+from dpdoctor.strategies.dp.memory.loss import loss_inside
+
+# Of the highest peak. A smaller gain is not worth the time that replaying the whole port takes.
+_NEGLIGIBLE = 0.02
+
+
+@dataclass(eq=False)
+class Port:
+    """The job's trained wrappers, the largest first, and the optimizer with the most state."""
+
+    usages: list[Usage]
+    optimizer: Optimizer | None
+
+    @property
+    def usage(self) -> Usage:
+        return self.usages[0]
+
+    @cached_property
+    def plain(self) -> Change:
+        return as_ddp(self.usages)
+
+    @cached_property
+    def settled(self) -> Change:
+        return as_ddp(self.usages, settled=True)
+
+    def sharded(self, blocks: Blocks) -> Blocks:
+        share = largest_shard(self.optimizer, self.usage.replicas)
+        return self.plain(optimizer_scaled(self.usage, share)(blocks))
+
+    def gain_of_sharding(self, timeline: Timeline) -> int:
+        """DDP also splits the loss and the inputs, which are other rules' to claim."""
+        if (
+            self.optimizer is None
+            or timeline.saving(optimizer_scaled(self.usage, 0)) < _NEGLIGIBLE * timeline.run.highest_peak
+        ):
+            return 0
+        saving = timeline.saving(self.sharded)
+        return min(saving, saving - timeline.saving(self.plain))
+
+    def gain_of_buckets(self, timeline: Timeline, settled: bool = False) -> int:
+        def without_second_copy(blocks: Blocks) -> Blocks:
+            return blocks[~(self.usage.rows(blocks) & (blocks["phase"] == "reduce"))]
+
+        most = timeline.saving(without_second_copy)
+        if most < _NEGLIGIBLE * timeline.run.highest_peak:
+            return 0
+        return min(most, timeline.saving(self.settled if settled else self.plain))
+
+
+def port_of(usages: Sequence[Usage]) -> Port | None:
+    trained = sorted((u for u in usages if is_trained(u.typical)), key=lambda usage: -usage.trainable_bytes)
+    if not trained:
+        return None
+    lead = trained[0]
+    return Port([usage for usage in trained if usage.process == lead.process], with_most_state(lead.trace))
+
+
+def as_ddp(all_usages: Sequence[Usage], settled: bool = False) -> Change:
+    """DDP with `gradient_as_bucket_view`: every rank runs what the first GPU ran, on its own chunk.
+
+    `settled` leaves out the second set of buckets that only the second step has.
+    """
+    first = all_usages[0]
+
+    def change(blocks: Blocks) -> Blocks:
+        for usage in all_usages:
+            blocks = inputs_from_host(usage)(loss_inside(usage)(blocks))
+        rank = blocks[first.rows(blocks, first.home) & ~blocks["phase"].isin(["replicate", "reduce", "gather"])]
+        rank = moved_into_buckets(rank, rank["category"] == "replica-gradient")
+        buckets = sum(usage.trainable_bytes for usage in all_usages)
+        bucket = rank.iloc[:1].assign(size=float(buckets), born=0.0, died=NEVER, category="ddp-bucket", call=-1)
+        # NCCL holds the first step's bucket until the second step's gradients begin to arrive.
+        second = rank[rank["step"] == min(2, rank["step"].max())]
+        start = second.loc[second["phase"] == "apply", "born"].min()
+        end = second.loc[second["category"] == "replica-gradient", "born"].min() + 0.5
+        rank = joined(rank, bucket, *([] if settled else [bucket.assign(born=start, died=end)]))
+        devices = first.typical.devices
+        others = blocks[~(first.rows(blocks) & blocks["device"].isin(devices))]
+        return joined(others, *(rank.assign(device=device) for device in devices))
+
+    return change
+
+
+def moved_into_buckets(blocks: Blocks, gradients: pd.Series[bool]) -> Blocks:
+    """With `gradient_as_bucket_view`, a gradient is copied into its bucket as soon as it is made, and then freed."""
+    return freed_by(blocks, gradients, blocks["born"] + 1.5)

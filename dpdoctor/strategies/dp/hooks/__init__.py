@@ -1,0 +1,1 @@
+"""DataParallel's hooks, which run inside the script."""

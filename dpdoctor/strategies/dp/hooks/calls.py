@@ -1,0 +1,184 @@
+"""Strings DataParallel's phases together into calls, and records what each one moved."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._utils import _get_device_index
+
+from dpdoctor.backends.tensors import gpu_of, shape_of, size_of, tensors_in
+from dpdoctor.compat import frames
+from dpdoctor.record.trace import Call, Transfer
+from dpdoctor.strategies.dp.hooks.arguments import Arguments
+from dpdoctor.strategies.dp.hooks.inspection import Inspector
+from dpdoctor.tracker.session import Activity, Session
+from dpdoctor.tracker.watchers.base import Watcher
+from dpdoctor.tracker.watchers.layers import Census, list_layers
+from dpdoctor.tracker.watchers.module_use import ModuleUse
+from dpdoctor.tracker.watchers.modules import Modules
+from dpdoctor.tracker.watchers.wrappers import Wrappers
+
+# From the autograd node of each gathered tensor. Weak, so an entry lives no longer than its graph.
+Gathered = weakref.WeakKeyDictionary[Any, tuple[Call, Transfer]]
+
+_MOST_TRANSFERS_IN_A_CALL = 64
+_ORDER = ["scatter", "replicate", "apply", "gather"]
+
+
+class Calls(Watcher):
+    """A method that is given a torch function's arguments has that function's names for them."""
+
+    def __init__(
+        self, session: Session, wrappers: Wrappers, modules: Modules, inspector: Inspector, use: ModuleUse
+    ) -> None:
+        super().__init__(session)
+        self._wrappers, self._modules = wrappers, modules
+        self._inspector, self._use = inspector, use
+        self.gathered: Gathered = weakref.WeakKeyDictionary()
+        self._call = Call(-1, 0, None, False)
+        self._done: set[str] = set(_ORDER)
+        self._paths: dict[int, str] = {}
+        self._counted: set[int] = set()
+
+    @property
+    def _is_bystander(self) -> bool:
+        """Wrappers inside replicas, and the same functions when the backward pass calls them."""
+        return self._session.within("apply", "backward", "loss-backward")
+
+    def enter(self, phase: str) -> Activity | None:
+        """None if the phase is not watched, or is open already."""
+        if self._session.current.phase == phase or self._is_bystander:
+            return None
+        self._advance(phase)
+        return self._session.enter(phase, call=self._call.id)
+
+    def failed(self, phase: str, error: Exception) -> None:
+        self._inspector.failed(phase, error)
+
+    def succeeded(self, phase: str) -> None:
+        if phase in ("apply", "gather"):
+            self._session.afterwards("loss", self._call.id)
+
+    def _advance(self, name: str) -> None:
+        # Subclasses scatter several times, or replicate first. Only applying ends a call's preparation.
+        if name != "gather" and ("apply" in self._done or not self._is_current(name)):
+            self._session.driver_thread = threading.get_ident()
+            self._session.reach_point()
+            stack = frames.user_stack()
+            site = stack[0] if stack else None
+            self._call = Call(self._call.id + 1, self._session.step, site, torch.is_grad_enabled(), stack=stack)
+            self._call.cudnn_benchmark = bool(torch.backends.cudnn.benchmark)
+            self._session.calls.append(self._call)
+            self._inspector.begin(self._call)
+            self._done = set()
+        self._done.add(name)
+
+    def _is_current(self, phase: str) -> bool:
+        """A wrapper with one device only scatters. One with several may still have just one chunk to apply."""
+        calls = self._session.calls
+        goes_on = len(self._call.devices) != 1 or "replicate" in {phase, *self._done}
+        return bool(calls) and calls[-1] is self._call and goes_on
+
+    def scattering(self, inputs: Any, kwargs: Any, target_gpus: Sequence[Any], dim: int = 0) -> None:
+        if not self._is_bystander:
+            self._paths = {id(t): path for path, t in (*tensors_in(inputs, "args"), *tensors_in(kwargs, "kwargs"))}
+            self._inspector.scattering((inputs, kwargs), target_gpus, dim)
+
+    def scattered(
+        self, chunks: Sequence[torch.Tensor], /, tensor: torch.Tensor, devices: Any = None, chunk_sizes: Any = None,
+        dim: int = 0, *_: Any, **__: Any,
+    ) -> None:  # fmt: skip
+        self._count_moved(chunks, gpu_of(tensor))
+        if self._session.current.phase == "scatter":
+            self._session.recognise([tensor], "input")
+            self._call.devices = self._call.devices or [chunk.get_device() for chunk in chunks]
+            if len(self._call.inputs) < _MOST_TRANSFERS_IN_A_CALL:
+                self._call.inputs.append(_transfer(self._paths.get(id(tensor), ""), tensor, dim, chunks))
+
+    def replicating(self, network: nn.Module, devices: Sequence[Any], *_: Any, **__: Any) -> None:
+        if self._is_bystander:
+            return
+        self._call.devices = [device if type(device) is int else _get_device_index(device, True) for device in devices]
+        self._inspector.replicating(network)
+        wrapper = self._wrappers.around(network, self._call.devices)
+        if wrapper is None:
+            return
+        self._call.wrapper = wrapper.id
+        wrapper.calls += 1
+        self._use.wrapper_called(network)
+        if self._needs_census():
+            wrapper.layers = list_layers(network, self._modules)
+
+    def applying(self, replicas: Sequence[Any], inputs: Any, keywords: Any) -> Arguments | None:
+        """Returns the inputs and keywords to use in place of these, if any."""
+        self._call.training = self._modules.take_wrappers_mode()
+        census = self._census(replicas)
+        self._modules.look_inside(self._session.shielded(census.count) if census else None)
+        return self._inspector.applying(replicas, inputs, keywords)
+
+    def apply_failed(self, inputs: Any, keywords: Any) -> None:
+        self._inspector.apply_failed(inputs, keywords)
+
+    def applied(self) -> None:
+        self._inspector.applied()
+        self._modules.look_outside()
+
+    def _needs_census(self) -> bool:
+        """Layers are counted in a wrapper's first training pass, when lazy and frozen ones are settled."""
+        return self._call.wrapper not in self._counted and self._call.with_gradients and not self._session.timed
+
+    def _census(self, replicas: Sequence[Any]) -> Census | None:
+        wrapper = self._call.wrapper
+        if wrapper is None or not self._needs_census():
+            return None
+        self._counted.add(wrapper)
+        modules = [replica for replica in replicas if isinstance(replica, nn.Module)]
+        return Census(self._session.trace.wrappers[wrapper].layers, modules)
+
+    def broadcast(self, copies: Sequence[Any], /, tensors: Sequence[torch.Tensor], *_: Any, **__: Any) -> None:
+        size = sum(map(size_of, tensors))
+        for copy in copies[1:] if tensors else ():
+            self._session.moved(copy[0].get_device(), size)
+
+    def joined(self, whole: torch.Tensor, /, tensors: Sequence[torch.Tensor], *_: Any, **__: Any) -> None:
+        self._count_moved(tensors, gpu_of(whole))
+
+    def gathering(self, outputs: Sequence[Any], target_device: Any, dim: int = 0) -> None:
+        if not self._is_bystander:
+            self._inspector.gathering(outputs)
+
+    def gather_failed(self, outputs: Sequence[Any], target_device: Any, dim: int = 0) -> None:
+        if not self._is_bystander:
+            self._inspector.gather_failed(outputs)
+
+    def returned(self, result: Any, /, outputs: Sequence[Any], target_device: Any, dim: int = 0) -> None:
+        if self._is_bystander:
+            return
+        shards = [dict(tensors_in(output)) for output in outputs]
+        for path, whole in list(tensors_in(result))[:_MOST_TRANSFERS_IN_A_CALL]:
+            transfer = _transfer(path, whole, dim, [shard[path] for shard in shards if path in shard])
+            self._call.outputs.append(transfer)
+            if isinstance(whole.grad_fn, torch.autograd.function.BackwardCFunction):
+                self.gathered[whole.grad_fn] = self._call, transfer
+
+    def reduced(self, gradients: Sequence[Sequence[torch.Tensor]], sums: Sequence[torch.Tensor]) -> None:
+        for replica in gradients:
+            self._session.recognise(replica, "replica-gradient")
+            if replica and sums and gpu_of(replica[0]) != gpu_of(sums[0]):
+                self._session.moved(replica[0].get_device(), sum(map(size_of, replica)))
+        self._session.recognise(sums, "gradient")
+
+    def _count_moved(self, chunks: Sequence[torch.Tensor], home: int | None) -> None:
+        for chunk in chunks:
+            if gpu_of(chunk) != home:
+                self._session.moved(chunk.get_device(), size_of(chunk))
+
+
+def _transfer(path: str, whole: torch.Tensor, dim: int, chunks: Sequence[torch.Tensor]) -> Transfer:
+    rows = {chunk.get_device(): chunk.shape[dim] if chunk.dim() else 1 for chunk in chunks}
+    return Transfer(path, shape_of(whole), size_of(whole), gpu_of(whole), dim, rows, whole.requires_grad)

@@ -1,0 +1,1 @@
+"""What each GPU would hold if a DataParallel job were changed."""

@@ -1,0 +1,141 @@
+"""Describes the values of a script's expressions, so that a patch rests on what they are and not on their names."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import inspect
+import itertools
+import numbers
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpdoctor.backends.tensors import gpu_of, shape_of, tensors_in
+from dpdoctor.compat import frames
+from dpdoctor.record.proof import SURVEYOR, Answers, Sight
+from dpdoctor.tracker.experiment.reductions import reductions_of
+
+_MOST_LOOKS = 200
+_MOST_TENSORS = 200
+_MOST_GPUS = 64
+_WRAPPERS_WORK = ("__init__", "__call__", "forward", "scatter", "replicate", "gather")
+_DEPEND_ON_SPLIT = nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd
+_STORES = {"STORE_ATTR", "STORE_GLOBAL"}
+# Calls that report or keep something, or that turn a tensor into a number which the graph then takes for a constant.
+_EFFECTS = {"print", "log", "info", "add_scalar", "update", "copy_", "add_", "lerp_", "item", "tolist", "backward"}
+
+
+def install(sights: dict[int, Sight]) -> None:
+    looks: Counter[int] = Counter()
+
+    def saw(number: int, value: Any) -> Any:
+        looks[number] += 1
+        if looks[number] <= _MOST_LOOKS and not torch.compiler.is_compiling():
+            try:
+                if number not in sights:
+                    sights[number] = _describe(value)
+                sights[number].varies |= _name_of(value) != sights[number].name
+            except Exception:
+                sights[number] = Sight("other", "", varies=True)
+        return value
+
+    vars(builtins)[SURVEYOR] = saw
+
+
+def list_files(answers: Answers) -> None:
+    paths = (inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values()))
+    answers.files = sorted(
+        {frames.user_file(path) or "" for path in paths if isinstance(path, str) and path.endswith(".py")} - {""}
+    )
+
+
+def _name_of(value: Any) -> str:
+    named = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+    return f"{getattr(named, '__module__', None)}.{named.__name__}"
+
+
+def _describe(value: Any) -> Sight:
+    sight = Sight("other", _name_of(value))
+    if isinstance(value, nn.DataParallel):
+        _describe_wrapper(value, sight)
+    elif isinstance(value, nn.Module):
+        sight.kind = "module"
+        sight.reduction = value.reduction if isinstance(value, nn.modules.loss._Loss) else None
+        sight.depends_on_split = any(isinstance(part, _DEPEND_ON_SPLIT) for part in value.modules())
+        _describe_code([part.forward for part in value.modules()], sight)
+        sight.does_more |= _has_hooks(value)
+    elif inspect.ismodule(value):
+        sight.kind = "library"
+    elif callable(value):
+        sight.kind = "callable"
+        _describe_code([value], sight)
+    elif _is_plain(value):
+        sight.kind = "plain"
+    else:
+        _describe_tensors(value, sight)
+    return sight
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return len(value) < 100 and all(map(_is_plain, value))
+    return value is None or isinstance(value, numbers.Number | str | torch.dtype | torch.device)
+
+
+def _describe_tensors(value: Any, sight: Sight) -> None:
+    if isinstance(value, torch.Tensor):
+        sight.kind, sight.shape, sight.device = "tensor", shape_of(value), gpu_of(value)
+        sight.requires_grad = value.requires_grad
+    for path, tensor in itertools.islice(tensors_in(value), _MOST_TENSORS):
+        if tensor.grad_fn is not None and tensor.numel() <= _MOST_GPUS:
+            sight.reductions[path] = reductions_of(tensor.grad_fn)
+
+
+def _describe_wrapper(wrapper: nn.DataParallel[nn.Module], sight: Sight) -> None:
+    sight.kind, sight.device = "wrapper", next(iter(wrapper.device_ids), None)
+    _describe_code([wrapper.module.forward], sight)
+    below = itertools.takewhile(lambda kind: kind is not nn.DataParallel, type(wrapper).__mro__)
+    sight.does_more = _has_hooks(wrapper) or any(name in vars(kind) for kind in below for name in _WRAPPERS_WORK)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _describe_code(functions: list[Any], sight: Sight) -> None:
+    seen: set[CodeType] = set()
+    for code in (code for function in functions for code in _users_code(function, seen)):
+        sight.code_at = sight.code_at or frames.first_user_site([(code.co_filename, code.co_firstlineno)])
+        stores = any(instruction.opname in _STORES for instruction in dis.get_instructions(code))
+        sight.does_more |= stores or not _EFFECTS.isdisjoint(code.co_names) or _appends_outside(code)
+    if not any(_users_code(functions[0], set())):
+        sight.code_at = None
+
+
+def _appends_outside(code: CodeType) -> bool:
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(use.argval == "append" and "FAST" not in owner.opname for owner, use in pairs)
+
+
+def _users_code(function: Any, seen: set[CodeType]) -> Iterator[CodeType]:
+    """A function's own code, and that of the user's functions and methods which it names."""
+    owner = getattr(function, "__self__", None)
+    function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    if not inspect.isroutine(function) and not inspect.isclass(function):
+        owner, function = function, function.__call__
+    code = getattr(function, "__code__", None)
+    if code is None or code in seen or frames.user_file(code.co_filename) is None:
+        return
+    seen.add(code)
+    yield code
+    for name in code.co_names:
+        for named in (function.__globals__.get(name), inspect.getattr_static(owner, name, None)):
+            if inspect.isfunction(named):
+                yield from _users_code(named, seen)

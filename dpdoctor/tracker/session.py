@@ -1,0 +1,266 @@
+"""The probe's state: which step and phase the script is in. The watchers report to it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from dpdoctor.backends.base import Backend, Recognition, Stamp
+from dpdoctor.backends.repeats import SkipsRepeats
+from dpdoctor.compat import frames
+from dpdoctor.record.basics import Site
+from dpdoctor.record.exchange import Settings
+from dpdoctor.record.trace import Call, Span
+from dpdoctor.tracker.ending import Ending
+from dpdoctor.tracker.ledger import Ledger
+from dpdoctor.tracker.timing import time_spans
+from dpdoctor.tracker.turns import OptimizerProgress, Turns, worth_another_step
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Past the warm-up, and early enough for a default run to end on a step that has stacks.
+TIMED_STEPS = (3, 4)
+# A loop that never trains is drained this often, so that nothing piles up.
+_MOST_SPANS_IN_A_WINDOW = 400
+_LEAST_SECONDS_BETWEEN_SAVES = 3.0
+_SECONDS_BETWEEN_ANNOUNCEMENTS = 0.2
+
+
+@dataclass(eq=False)
+class Activity:
+    phase: str
+    site: Site | None = None
+    call: int | None = None
+
+
+class Session:
+    def __init__(self, settings: Settings, backend: Backend, ending: Ending) -> None:
+        self.settings, self.backend, self.ending = settings, backend, ending
+        self.trace = ending.trace
+        self.turns = Turns()
+        self.step = 0
+        self.calls: list[Call] = []
+        # False in a child forked from a process that has started CUDA, such as a loader's worker.
+        self.active = True
+        self.driver_thread = threading.get_ident()
+        # Watchers add to these: what to do before each drain, and how far the optimizers have got.
+        self.before_drain: list[Callable[[], None]] = []
+        # And what to do with an object that was made before the probe came.
+        self.adopters: dict[type, Callable[[Any], object]] = {}
+        self.optimizers: Callable[[], Iterable[OptimizerProgress]] = list
+        self._ledger = Ledger()
+        self._lock = threading.RLock()
+        self._activities = [Activity("setup")]
+        self._spans: list[tuple[Stamp, Span]] = []
+        self._recognitions: list[Recognition] = []
+        self._skipper = backend if isinstance(backend, SkipsRepeats) else None
+        self._previous_step: object = None
+        self._next_save = 0.0
+        self._broken_step: int | None = None
+        self._next_announcement = 0.0
+        # The watchers enter and leave phases in the script's own calls.
+        self._user_site = self.shielded(frames.user_site)
+        self._open_span = self.shielded(self._start_span)
+        self._open_span()
+        ending.gather = self.shielded(self._gather)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    @property
+    def current(self) -> Activity:
+        return self._activities[-1]
+
+    @property
+    def timed(self) -> bool:
+        return self.step in TIMED_STEPS
+
+    def within(self, *phases: str) -> bool:
+        return any(activity.phase in phases for activity in self._activities)
+
+    def shielded(self, observe: Callable[P, R]) -> Callable[P, R | None]:
+        """A fault in an observer is noted in the report and never reaches the script."""
+
+        @functools.wraps(observe)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
+            if not self.active:
+                return None
+            try:
+                return observe(*args, **kwargs)
+            except Exception as error:
+                self.ending.note_failure(observe.__name__, error)
+                return None
+
+        return guarded
+
+    # Phases
+
+    def enter(self, phase: str, site: Site | None = None, call: int | None = None) -> Activity:
+        activity = Activity(phase, site or self._user_site() or self.current.site, call)
+        with self._lock:
+            self._activities.append(activity)
+            self._open_span()
+        return activity
+
+    def leave(self, activity: Activity) -> None:
+        with self._lock:
+            # A forked child starts its phases anew.
+            if activity in self._activities:
+                self._activities.remove(activity)
+            self._open_span()
+
+    @contextlib.contextmanager
+    def phase(self, phase: str, call: int | None = None) -> Iterator[Activity]:
+        activity = self.enter(phase, call=call)
+        try:
+            yield activity
+        except BaseException:
+            if phase in ("backward", "optimizer"):
+                self._broken_step = self.step
+            raise
+        finally:
+            self.leave(activity)
+
+    def afterwards(self, phase: str, call: int | None = None) -> None:
+        """Name what the script does once every phase that is open now has ended."""
+        self._activities[0] = Activity(phase, None, call)
+        if len(self._activities) == 1:
+            self._open_span()
+
+    def moved(self, device: int, size: int) -> None:
+        moved_bytes = self._spans[-1][1].moved_bytes
+        moved_bytes[device] = moved_bytes.get(device, 0) + size
+
+    def _start_span(self) -> None:
+        now = self.current
+        span = Span(now.phase, self.step, site=now.site, call=now.call, timed=self.timed)
+        self._spans.append((self.backend.stamp(), span))
+
+    # Memory
+
+    def recognise(self, tensors: Iterable[torch.Tensor | None], role: str) -> None:
+        """Say what these tensors' blocks are. Only addresses are kept, never the tensors."""
+        if not self.backend.started:
+            return
+        moment = self.backend.moment()
+        for tensor in tensors:
+            if tensor is None or torch.nn.parameter.is_lazy(tensor):
+                continue
+            if tensor.is_sparse:
+                self.recognise([tensor._values(), tensor._indices()], role)
+            elif tensor.is_cuda:
+                try:
+                    address = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+                except RuntimeError:
+                    # Some layouts and subclasses have no address.
+                    continue
+                self._recognitions.append(Recognition(moment, tensor.get_device(), int(address), role))
+
+    # Steps
+
+    def reach_point(self, looped_loader: object = None) -> None:
+        """The script is about to do something that a turn of its loop may begin with."""
+        if len(self._activities) > 1:
+            return
+        if self.turns.begins_anew(frames.stack_signature(), looped_loader):
+            self.trace.steps += 1
+            if self._seen_enough():
+                self.ending.stop(flush_files=not self.settings.write_guard)
+            self._begin_step()
+        elif self.step == 0:
+            self._begin_step()
+        elif len(self._spans) > _MOST_SPANS_IN_A_WINDOW or len(self._recognitions) > 500_000:
+            self._drain(last=False)
+            self._resume()
+            self._previous_step = None
+
+    def _seen_enough(self) -> bool:
+        steps, wanted = self.trace.steps, self.settings.steps
+        if wanted is None or steps < wanted:
+            return False
+        return not (self.settings.wait_for_optimizers and worth_another_step(steps, self.optimizers()))
+
+    def _begin_step(self) -> None:
+        self._activities[0] = Activity("other")
+        if self.timed and self.step + 1 in TIMED_STEPS:
+            self.step += 1
+            self._open_span()
+            return
+        started, repeats = time.monotonic(), self._repeats_the_previous_step()
+        if self.step <= TIMED_STEPS[-1] or started >= self._next_save:
+            # In case the process dies without warning.
+            self.ending.save()
+            self._next_save = started + max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - started))
+        else:
+            if repeats:
+                self._skip()
+            else:
+                self._drain(last=False)
+            if started >= self._next_announcement:
+                self.ending.announce()
+                self._next_announcement = started + _SECONDS_BETWEEN_ANNOUNCEMENTS
+        self.step += 1
+        self._resume()
+
+    def _repeats_the_previous_step(self) -> bool:
+        """The ledger would book such a step only to forget it."""
+        if self._skipper is None:
+            return False
+        step = [(span.phase, span.site) for _, span in self._spans], self._skipper.usage_since_resuming()
+        previous, self._previous_step = self._previous_step, step
+        return step == previous and self._ledger.has_its_first_steps
+
+    def _skip(self) -> None:
+        assert self._skipper is not None
+        with self._lock:
+            self.calls, self._recognitions = [], []
+            self._skipper.skip()
+
+    def save_now(self) -> None:
+        """For a process that is about to wait on others, and may be ended while it does."""
+        self.ending.save()
+        self._resume()
+
+    def _resume(self) -> None:
+        self.backend.resume(with_stacks=not self.timed)
+        self._spans.clear()
+        self._open_span()
+
+    def _drain(self, last: bool) -> None:
+        with self._lock:
+            end = self.backend.stamp()
+            for prepare in self.before_drain:
+                prepare()
+            spans, calls, recognitions = self._spans, self.calls, self._recognitions
+            self._spans, self.calls, self._recognitions = [], [], []
+            self._open_span()
+            time_spans([span for _, span in spans], self.backend.read([*(stamp for stamp, _ in spans), end]))
+            events = [*self.backend.drain(last), *recognitions]
+            if self._skipper is not None:
+                self._ledger.readdress(self._skipper.readdressing())
+            self._ledger.book([(stamp.moment, span) for stamp, span in spans], calls, events)
+
+    def _gather(self, last: bool) -> None:
+        if last and self.turns.trained and self._broken_step != self.step:
+            self.trace.steps += 1
+        self._drain(last)
+        self.backend.describe(self.trace)
+        self._ledger.describe(self.trace)
+        self.active = not last
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self.backend.started:
+            self.active = False
+        else:
+            self.driver_thread = threading.get_ident()
+            self._activities = [Activity("setup")]
+            self.ending.adopt_after_fork()

@@ -1,0 +1,77 @@
+"""Sets the probe up before the script's first line, and attaches it when the script imports torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from types import ModuleType
+
+from dpdoctor.compat import frames
+from dpdoctor.compat.imports import on_failure, when_imported
+from dpdoctor.errors import DpdoctorError
+from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
+from dpdoctor.tracker import guard, seeding
+from dpdoctor.tracker.ending import Ending, new_trace
+
+
+def start() -> None:
+    if "multiprocessing.resource_tracker" in sys.orig_argv[-1]:
+        # It tidies up after a stopped script, and would blame the script for the need.
+        warnings.filterwarnings("ignore", "resource_tracker")
+        return
+    exchange = Exchange(os.environ[FOLDER_VARIABLE])
+    settings = exchange.settings()
+    frames.count_as_users(settings.user_paths)
+    if settings.write_guard:
+        exempt = [exchange.probe_files, exchange.temp_folder(_rank()), *settings.compiler_caches.values()]
+        guard.install(settings.guard or "python", exchange.scratch(_rank()), exempt, exchange.read_only_file)
+    trace = new_trace()
+    ending = Ending(exchange, trace)
+    ending.launcher_pid = settings.launcher_pid
+    ending.watch()
+    on_failure(lambda module, error: ending.give_up(_explain(module, error)))
+    when_imported("torch", lambda torch: _attach(torch, settings, ending, exchange))
+    if settings.experiment is not None:
+        from dpdoctor.tracker.experiment import sources
+
+        sources.substitute(settings.experiment)
+    if settings.is_seeded:
+        # Ranks that share out a loader's batches must shuffle alike, and like the other strategies.
+        seeding.seed_process(0 if settings.strategy and settings.strategy.shard_loaders else _rank())
+    if settings.strategy is not None:
+        from dpdoctor.strategies.ddp.hooks import surroundings
+
+        surroundings.arrange(settings.strategy, _rank(), trace)
+
+
+def _rank() -> int:
+    return int(os.environ.get(RANK_VARIABLE, 0))
+
+
+def _explain(module: str, error: Exception) -> str:
+    return str(error) if isinstance(error, DpdoctorError) else f"dpdoctor cannot attach to {module}: {error!r}."
+
+
+def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exchange) -> None:
+    ending.trace.torch = str(torch.__version__)
+    check_torch(ending.trace.torch, settings.backend)
+    frames.count_as_library(torch.__path__[0])
+    # The hooks that torch.compile warns of are ours.
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+    from dpdoctor.backends.choice import install_backend
+    from dpdoctor.tracker import watchers
+    from dpdoctor.tracker.session import Session
+
+    session = Session(settings, install_backend(settings), ending)
+    watchers.install(session)
+    if settings.strategy is not None:
+        from dpdoctor.strategies.ddp.hooks import routing, sharding
+
+        routing.install(session, settings.strategy, _rank(), exchange.rendezvous)
+        if settings.strategy.shard_loaders:
+            sharding.install(_rank(), settings.strategy.ranks)
+    if settings.experiment is not None:
+        from dpdoctor.tracker.experiment.start import begin
+
+        begin(settings.experiment, session)

@@ -1,0 +1,131 @@
+"""DataLoaders: how they were built, and each fetch from one."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from dpdoctor.compat import frames
+from dpdoctor.compat.patch import wrap
+from dpdoctor.record.basics import Site
+from dpdoctor.record.trace import Loader
+from dpdoctor.tracker.session import Session
+from dpdoctor.tracker.watchers.base import Watcher, then_tell
+from dpdoctor.tracker.watchers.bytecode import current_instruction
+from dpdoctor.tracker.watchers.short_epochs import CutShort
+
+_MOST_LOADERS = 32
+
+
+@dataclass(eq=False)
+class Epoch:
+    """One iteration over a loader."""
+
+    loader: Loader
+    sampler: str
+    # What a shuffling DistributedSampler draws its order from.
+    seed: int | None
+    # The loader's place in the record, from the first fetch on.
+    place: int | None = None
+
+
+class Loaders(Watcher):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        # Told of each batch that the training loop's thread gets.
+        self.listeners: list[Callable[[Epoch, Any], None]] = []
+        self.latest: int | None = None
+        # By id: a subclass may have no hash.
+        self._built_at: dict[int, Site | None] = {}
+        self._epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
+
+    def built(self, loader: DataLoader[Any]) -> None:
+        self._built_at[id(loader)] = frames.user_site()
+        weakref.finalize(loader, self._built_at.pop, id(loader), None)
+
+    def began(self, iterator: Any, loader: DataLoader[Any]) -> None:
+        record = Loader(None, self._built_at.get(id(loader)), loader.num_workers, loader.pin_memory, None, None, False)
+        batches, sampler = loader.batch_sampler, loader.sampler
+        if type(batches) is BatchSampler:
+            sampler, record.batch_size, record.drop_last = batches.sampler, batches.batch_size, batches.drop_last
+            if not isinstance(loader.dataset, IterableDataset) and isinstance(sampler, Sized):
+                record.samples = len(sampler)
+        seed = None
+        if isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__:
+            seed = sampler.seed + sampler.epoch if sampler.shuffle else None
+        self._epochs[iterator] = Epoch(record, type(sampler).__name__, seed)
+
+    def fetching(self, iterator: Any) -> None:
+        frame = frames.user_frame()
+        is_a_for_loop = frame is not None and current_instruction(frame) == "FOR_ITER"
+        self._session.reach_point(iterator if is_a_for_loop else None)
+
+    def waited(self, seconds: float) -> None:
+        self._session.backend.waited(seconds)
+        self._session.afterwards("other")
+
+    def fetched(self, iterator: Any, site: Site | None, batch: Any) -> None:
+        epoch = self._epochs.get(iterator)
+        if epoch is None:
+            return
+        if epoch.place is None or epoch.loader.site != site:
+            epoch.loader = replace(epoch.loader, site=site)
+            epoch.place = self._place_of(epoch.loader)
+        self.latest = epoch.place
+        for listen in self.listeners:
+            listen(epoch, batch)
+
+    def ran_out(self, iterator: Any, end: StopIteration) -> None:
+        self._session.turns.loader_ran_out(iterator)
+        if isinstance(end, CutShort):
+            return
+        epoch, finished = self._epochs.get(iterator), self._session.trace.observations.finished_loaders
+        if epoch is not None and epoch.place is not None and epoch.place not in finished:
+            finished.append(epoch.place)
+
+    def _place_of(self, loader: Loader) -> int | None:
+        known = self._session.trace.loaders
+        if loader not in known and len(known) < _MOST_LOADERS:
+            known.append(loader)
+        return known.index(loader) if loader in known else None
+
+
+def watch(session: Session) -> Loaders:
+    loaders = Loaders(session)
+    # For the line that a change to the loader's options belongs on.
+    wrap(DataLoader, "__init__")(then_tell(loaders.built))
+
+    # Not the iterator's constructor: persistent workers keep one iterator for every epoch.
+    @wrap(DataLoader, "__iter__")
+    def begin(original: Any, loader: DataLoader[Any]) -> Any:
+        iterator = original(loader)
+        loaders.began(iterator, loader)
+        return iterator
+
+    # A fetch is a phase, and the surest sign that a turn of the loop begins.
+    @wrap(_BaseDataLoaderIter, "__next__")
+    def fetch(original: Any, iterator: Any) -> Any:
+        # A prefetching thread's waits are not the training loop's.
+        if not session.active or threading.get_ident() != session.driver_thread or session.within("data"):
+            return original(iterator)
+        loaders.fetching(iterator)
+        with session.phase("data") as activity:
+            started = time.perf_counter()
+            try:
+                batch = original(iterator)
+            except StopIteration as end:
+                loaders.ran_out(iterator, end)
+                raise
+            finally:
+                loaders.waited(time.perf_counter() - started)
+        loaders.fetched(iterator, activity.site, batch)
+        return batch
+
+    return loaders

@@ -1,0 +1,115 @@
+"""Forward passes outside the replicas: training that goes round a wrapper, and validation."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import weakref
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpdoctor.backends.tensors import shape_of, tensors_in
+from dpdoctor.compat import frames
+from dpdoctor.compat.patch import replace
+from dpdoctor.record.basics import Site
+from dpdoctor.record.observations import DirectUse
+from dpdoctor.record.trace import Wrapper
+from dpdoctor.tracker.session import Session
+from dpdoctor.tracker.watchers.base import Watcher
+from dpdoctor.tracker.watchers.loss_graph import lasting_node
+from dpdoctor.tracker.watchers.modules import Modules
+from dpdoctor.tracker.watchers.validation import Validation
+from dpdoctor.tracker.watchers.wrappers import Wrappers
+
+
+@dataclass(eq=False)
+class _Wrapped:
+    record: Wrapper
+    root: weakref.ref[nn.Module]
+    use: DirectUse
+    # The last steps in which the wrapper was called for training, and in which the module was trained without it.
+    called_in: int = -1
+    bypassed_in: int = -1
+    parts: weakref.WeakValueDictionary[int, nn.Module] = field(default_factory=weakref.WeakValueDictionary)
+
+
+class ModuleUse(Watcher):
+    def __init__(self, session: Session, wrappers: Wrappers, modules: Modules, validation: Validation) -> None:
+        super().__init__(session)
+        self._validation = validation
+        self._wrapped: dict[int, _Wrapped] = {}
+        wrappers.listeners.append(self.built)
+        modules.listeners.append(self.module_ran)
+
+        def get_attribute(wrapper: nn.Module, name: str) -> Any:
+            value = super(nn.DataParallel, wrapper).__getattr__(name)  # type: ignore[misc]
+            if name == "module" and not torch.compiler.is_compiling() and not session.timed:
+                self.unwrapped(value, sys._getframe(1).f_globals.get("__name__"))
+            return value
+
+        # Tells a script that reaches for `.module` from one that kept the bare model under another name.
+        replace(nn.DataParallel, "__getattr__", get_attribute)
+
+    def wrapper_called(self, root: nn.Module) -> None:
+        self._validation.module_ran(root)
+        if id(root) in self._wrapped and torch.is_grad_enabled():
+            self._wrapped[id(root)].called_in = self._session.step
+
+    def built(self, root: nn.Module, record: Wrapper) -> None:
+        is_distributed = record.kind == "DistributedDataParallel"
+        if (torch.distributed.get_world_size() if is_distributed else len(record.devices)) > 1:
+            self._wrapped = {key: known for key, known in self._wrapped.items() if known.root() is not None}
+            wrapped = self._wrapped[id(root)] = _Wrapped(record, weakref.ref(root), DirectUse(record.id, None))
+            wrapped.parts.update({id(part): part for part in root.modules()})
+
+    def unwrapped(self, root: object, by: str | None) -> None:
+        if id(root) in self._wrapped and not str(by).startswith(("torch.", "dpdoctor.")):
+            self._wrapped[id(root)].use.through_wrapper = True
+
+    def module_ran(self, module: nn.Module, args: Any, output: Any) -> None:
+        if module._parameters:
+            self._validation.module_ran(module)
+        step = self._session.step
+        if not torch.is_grad_enabled() or all(wrapped.called_in == step for wrapped in self._wrapped.values()):
+            return
+        owners = [wrapped for wrapped in self._wrapped.values() if id(module) in wrapped.parts]
+        if owners and all(owner.called_in != step for owner in owners) and not self._session.within("backward"):
+            self._follow(owners[-1], args, output)
+
+    def _follow(self, wrapped: _Wrapped, args: Any, output: Any) -> None:
+        """It is training only if a backward pass comes through."""
+        result = next((tensor for _, tensor in tensors_in(output) if tensor.grad_fn is not None), None)
+        root, use, step = wrapped.root(), wrapped.use, self._session.step
+        if result is None or root is None or wrapped.bypassed_in == step:
+            return
+        # The latest of the first two steps, for the first may be a one-off.
+        site = _calling_site(root) if use.steps < 2 and not self._session.timed else None
+        shape = next((shape_of(tensor) for _, tensor in tensors_in(args) if not tensor.is_nested), None)
+
+        def reached(gradients: Any) -> None:
+            if wrapped.called_in == step:
+                return
+            # Backward reaches the first layer last, and its input is the batch.
+            use.site, use.shape = site or use.site, shape or use.shape
+            if wrapped.bypassed_in != step:
+                wrapped.bypassed_in, use.steps = step, use.steps + 1
+                if use.steps == 1:
+                    self._session.trace.observations.direct_uses.append(use)
+
+        node = lasting_node(result)
+        if node is not None:
+            node.register_prehook(self._session.shielded(reached))
+
+
+def _calling_site(root: nn.Module) -> Site | None:
+    """The user's line that called into the module, whichever of its methods it called."""
+    kinds = {kind for part in {type(part) for part in root.modules()} for kind in part.__mro__} - {nn.Module}
+    codes = {member.__code__ for kind in kinds for member in vars(kind).values() if isinstance(member, FunctionType)}
+    # Not this frame: a list that it holds and that holds it would keep every caller's tensors alive.
+    stack = list(traceback.walk_stack(sys._getframe(1)))
+    outermost = max((depth for depth, (frame, _) in enumerate(stack) if frame.f_code in codes), default=0)
+    return frames.first_user_site((frame.f_code.co_filename, line) for frame, line in stack[outermost + 1 :])

@@ -1,0 +1,128 @@
+"""Optimizers: their steps, and the state that they keep."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from dpdoctor.backends.tensors import size_of, tensors_in
+from dpdoctor.compat import frames
+from dpdoctor.compat.patch import replace, wrap
+from dpdoctor.record import trace
+from dpdoctor.tracker.session import Session
+from dpdoctor.tracker.turns import OptimizerProgress
+from dpdoctor.tracker.watchers.base import Watcher, then_tell
+
+_MOST_RECORDS = 100
+
+
+class _Optimizers(Watcher):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._records: weakref.WeakKeyDictionary[Optimizer, trace.Optimizer] = weakref.WeakKeyDictionary()
+
+    def built(self, optimizer: Optimizer) -> None:
+        self._record_of(optimizer)
+
+    def _record_of(self, optimizer: Optimizer) -> trace.Optimizer:
+        if optimizer not in self._records:
+            record = trace.Optimizer(type(optimizer).__name__, frames.user_site(), delegates=False)
+            self._records[optimizer] = record
+            if len(self._session.trace.optimizers) < _MOST_RECORDS:
+                self._session.trace.optimizers.append(record)
+                self._session.trace.frameworks = sorted({*self._session.trace.frameworks, *_packages_on_stack()})
+        return self._records[optimizer]
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        self._session.afterwards("other")
+        record = self._record_of(optimizer)
+        record.steps += 1
+        record.step_site = record.step_site or frames.user_site()
+        if record.steps == 1:
+            for other, its_record in list(self._records.items()):
+                if not its_record.steps and getattr(other, "param_groups", None) is optimizer.param_groups:
+                    its_record.delegates = True
+
+    def progress(self) -> Iterator[OptimizerProgress]:
+        for optimizer, record in list(self._records.items()):
+            parameters = [parameter for parameter in _parameters(optimizer) if parameter.is_cuda]
+            if parameters:
+                in_use = record.steps > 0 or any(parameter.grad is not None for parameter in parameters)
+                yield OptimizerProgress(record.steps, in_use)
+
+    def recognise_state(self) -> None:
+        for optimizer, record in list(self._records.items()):
+            parameters = [p for p in _parameters(optimizer) if not torch.nn.parameter.is_lazy(p)]
+            state = [t for entry in getattr(optimizer, "state", {}).values() for _, t in tensors_in(entry)]
+            self._session.recognise(state, "optimizer-state")
+            self._session.recognise(parameters, "parameter")
+            record.parameter_sizes = [size_of(parameter) for parameter in parameters if parameter.requires_grad]
+            record.state_bytes = sum(size_of(tensor) for tensor in state if tensor.is_cuda)
+
+
+def _packages_on_stack() -> set[str]:
+    """Whoever builds the optimizer on the script's behalf runs the training loop too."""
+    packages = {
+        str(frame.f_globals.get("__name__")).partition(".")[0]
+        for frame, _ in traceback.walk_stack(sys._getframe(1))
+        if frames.user_file(frame.f_code.co_filename) is None
+    }
+    return packages - {"torch", "dpdoctor", "__main__", *sys.stdlib_module_names}
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def watch(session: Session) -> None:
+    optimizers = _Optimizers(session)
+    session.optimizers = optimizers.progress
+    session.adopters[Optimizer] = optimizers.built
+    session.before_drain.append(optimizers.recognise_state)
+    reach_point, note_training = session.shielded(session.reach_point), session.shielded(session.turns.note_training)
+    # A run goes on until each optimizer has stepped, so it must be known before its first step.
+    wrap(Optimizer, "__init__")(then_tell(optimizers.built))
+
+    # Many loops begin their turn with this.
+    @wrap(Optimizer, "zero_grad")
+    def zero_grad(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        reach_point()
+        original(*args, **kwargs)
+
+    # Torch passes every optimizer class's `step` through this. Its step hooks miss a step that raises.
+    @wrap(Optimizer, "profile_hook_step")
+    def watch_steps(original: Any, step: Any) -> Any:
+        hooked = original(step)
+
+        @functools.wraps(hooked)
+        def take_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            if not session.active or torch.compiler.is_compiling():
+                return hooked(optimizer, *args, **kwargs)
+            reach_point()
+            note_training()
+            with session.phase("optimizer"):
+                result = hooked(optimizer, *args, **kwargs)
+                optimizers.stepped(optimizer)
+                return result
+
+        return take_step
+
+
+def watch_existing_classes(base: type[Optimizer]) -> None:
+    """Torch wraps a class's `step` once, when the first of its kind is built, which may have been earlier."""
+    for kind in base.__subclasses__():
+        step = vars(kind).get("step")
+        if step is not None:
+            if getattr(step, "hooked", False):
+                step = Optimizer.profile_hook_step(step.__wrapped__)
+                step.hooked = True  # type: ignore[attr-defined]
+            # Also when unchanged, so that it is put back if torch wraps it through our hook.
+            replace(kind, "step", step)
+        watch_existing_classes(kind)

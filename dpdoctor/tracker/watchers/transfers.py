@@ -1,0 +1,52 @@
+"""Tensors that reach a GPU from the host or from a file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dpdoctor.backends.tensors import wrap_tensor_method
+from dpdoctor.compat.patch import wrap
+from dpdoctor.tracker.ledger import UPLOADED
+from dpdoctor.tracker.session import Session
+from dpdoctor.tracker.watchers.dropped_moves import DroppedMoves
+
+
+def watch(session: Session, dropped: DroppedMoves) -> None:
+    @session.shielded
+    def copied(tensor: torch.Tensor, moved: torch.Tensor) -> None:
+        if _left_the_host(tensor, moved):
+            session.recognise([moved], UPLOADED)
+        elif session.trace.rank is not None and _changed_gpu(tensor, moved):
+            session.recognise([moved], "peer-copy")
+        if not session.timed:
+            dropped.moved(tensor, moved)
+
+    def move(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        moved = original(tensor, *args, **kwargs)
+        if moved is not tensor and not torch.compiler.is_compiling():
+            copied(tensor, moved)
+        return moved
+
+    # The allocator cannot tell a copy from a result.
+    for name in ("to", "cuda"):
+        wrap_tensor_method(name)(move)
+
+    # A checkpoint's tensors land on the GPU that they were saved from, and may stay there.
+    @wrap(torch.serialization, "load", torch)
+    def load(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not session.active or session.within("data", "apply"):
+            return original(*args, **kwargs)
+        with session.phase("checkpoint"):
+            return original(*args, **kwargs)
+
+
+def _left_the_host(tensor: torch.Tensor, moved: object) -> bool:
+    # Subclasses may run code of their own for every attribute.
+    return type(moved) is torch.Tensor and not torch.nn.parameter.is_lazy(tensor) and tensor.is_cpu
+
+
+def _changed_gpu(tensor: torch.Tensor, moved: Any) -> bool:
+    is_plain = type(moved) is torch.Tensor and type(tensor) is torch.Tensor
+    return is_plain and tensor.is_cuda and moved.is_cuda and tensor.get_device() != moved.get_device()
