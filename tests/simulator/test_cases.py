@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from dpdoctor.record.encoding import to_json
 from tests.cases import score
 from tests.support import CASES, ROOT, profile_file
 
@@ -43,7 +44,8 @@ def test_the_readme_counts_these_cases():
 def test_predicted_peaks_and_findings_match_the_recorded_ones(folder, case):
     label = score.label(case)
     expected = json.loads((folder / "expected.json").read_text()).get(label, {})
-    run = encode(profile_file(folder / case["script"], *case["args"], gpus=case["gpus"], link=expected.get("link")))
+    profiled = profile_file(folder / case["script"], *case["args"], gpus=case["gpus"], link=expected.get("link"))
+    run = json.loads(to_json(profiled))
     assert run["script"]["error"] is None
     assert max(map(abs, score.peak_errors(case, run, "peak_allocated_bytes"))) <= claim()[0]
     assert max(map(abs, score.peak_errors(case, run, "peak_reserved_bytes"))) <= RESERVED_TOLERANCE.get(label, 0.15)
