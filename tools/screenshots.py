@@ -44,7 +44,7 @@ def load(path: Path) -> Run:
 def terminal_svg(run: Run) -> str:
     console = Console(record=True, width=COLUMNS, file=io.StringIO(), force_terminal=True, color_system="truecolor")
     for part in terminal.render(run, COLUMNS, with_traceback=False):
-        console.print(part)
+        console.print(part, crop=False)
     svg = console.export_svg(title="dpdoctor profile", unique_id="report")
     # Rich links to a font on the web; the reader's own monospace font serves as well.
     return re.sub(r"\s*@font-face\s*\{.*?\}", "", svg, flags=re.DOTALL)

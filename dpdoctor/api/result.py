@@ -101,7 +101,7 @@ class Result:
             return "<dpdoctor.Result, still watching>"
         text = io.StringIO()
         Console(file=text, width=80, color_system=None, force_jupyter=False).print(
-            *terminal.render(self._run, 80, True), sep="\n"
+            *terminal.render(self._run, 80, True), sep="\n", crop=False
         )
         return "\n".join(line.rstrip() for line in text.getvalue().replace("\xa0", " ").strip().split("\n"))
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from dpdoctor.cli.invocation import Invocation
-from dpdoctor.cli.output import Outputs, ProgressLines, complain, show, write
+from dpdoctor.cli.output import Outputs, ProgressLines, complain, show_report, write
 from dpdoctor.commands.check import plan_checks
 from dpdoctor.commands.project import read_settings
 from dpdoctor.commands.targets import refuse_bad_model
@@ -70,7 +70,7 @@ def command(
         lambda name: gate.junit(judgements) if name == "junit" else formats.text_of(judgements[0].run, name)
     ):
         for judgement in judgements:
-            show(gate.render(judgement), outputs.screen)
+            show_report(gate.report(judgement), outputs.screen)
             if os.environ.get("GITHUB_ACTIONS") == "true":
                 _tell_github(judgement, outputs)
     raise typer.Exit(gravest(judgement.exit_code for judgement in judgements))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dpdoctor.cli.invocation import Invocation
-from dpdoctor.cli.output import ProgressLines, deliver, show
+from dpdoctor.cli.output import ProgressLines, deliver, show_report
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import is_run_file_name, load_run
 from dpdoctor.reports import changes
@@ -35,7 +35,7 @@ def command(
         if len(request.words) != 2 or given.outputs.paths or dp or ddp or single:
             raise BadInput("Saved runs are compared two at a time, with no options.", "Write: compare A.json B.json")
         first, second = request.words
-        show(changes.render(first, load_run(first), second, load_run(second)), sys.stdout)
+        show_report(changes.report(first, load_run(first), second, load_run(second)), sys.stdout)
         return
     # Imported late: it loads pandas, which `--help` and `report` can do without.
     from dpdoctor.commands.compare.runs import Choices, compare, exit_code

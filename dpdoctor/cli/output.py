@@ -17,10 +17,11 @@ from rich.text import Text
 
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.record.encoding import write_whole
-from dpdoctor.record.results import Comparison, Fit, Repair
-from dpdoctor.record.run import Run
-from dpdoctor.reports import comparison, fit, formats, repair, terminal
-from dpdoctor.reports.text import as_encodable, defused, inert
+from dpdoctor.record.results import Repair, Saved
+from dpdoctor.reports import contents, formats, terminal
+from dpdoctor.reports.terminal import plain_text
+from dpdoctor.reports.text import as_encodable, escape_ci_commands
+from dpdoctor.reports.view import Part
 
 _WIDEST = 100
 _SECONDS_BETWEEN_STEP_LINES = 2.0
@@ -41,9 +42,13 @@ def show(parts: Iterable[RenderableType], stream: TextIO, wrap: bool = True) -> 
     with _writing_to(stream):
         with console.capture() as captured:
             for part in parts:
-                console.print(part, soft_wrap=not wrap)
+                console.print(part, soft_wrap=not wrap, crop=False)
         lines = (line.replace("\xa0", " ").rstrip(" ") for line in captured.get().split("\n"))
-        stream.write(as_encodable("\n".join(map(defused, lines)), console.encoding))
+        stream.write(as_encodable("\n".join(map(escape_ci_commands, lines)), console.encoding))
+
+
+def show_report(parts: Sequence[Part], stream: TextIO) -> None:
+    show(terminal.draw(parts, _console(stream).width), stream)
 
 
 def write(stream: TextIO, text: str | bytes) -> None:
@@ -72,7 +77,9 @@ def _writing_to(stream: TextIO) -> Iterator[None]:
 
 def complain(cause: str, way_out: str) -> None:
     show(
-        [Text("dpdoctor: ", "bold red") + inert(cause), *([inert(way_out)] if way_out else [])], sys.stderr, wrap=False
+        [Text("dpdoctor: ", "bold red") + plain_text(cause), *([plain_text(way_out)] if way_out else [])],
+        sys.stderr,
+        wrap=False,
     )
 
 
@@ -87,7 +94,7 @@ class ProgressLines:
             if time.monotonic() < self._next_step_line:
                 return
             self._next_step_line = time.monotonic() + _SECONDS_BETWEEN_STEP_LINES
-        show([inert(f"dpdoctor: {text}", "dim")], sys.stderr, wrap=False)
+        show([plain_text(f"dpdoctor: {text}", "dim")], sys.stderr, wrap=False)
 
 
 def _check_writable(path: str, inputs: Iterable[str]) -> None:
@@ -162,20 +169,13 @@ class Outputs:
 def _show_diff(patch: str, stream: TextIO) -> None:
     """A file or a pipe gets the very bytes, so that `git apply` takes them. It skips the report that follows."""
     if stream.isatty():
-        show(repair.diff_lines(patch), stream, wrap=False)
+        show(terminal.diff_lines(patch), stream, wrap=False)
     else:
         write(stream, patch.encode("utf-8", "surrogateescape"))
 
 
-def deliver(result: Run | Comparison | Fit | Repair, outputs: Outputs, with_traceback: bool = False) -> None:
+def deliver(result: Saved, outputs: Outputs, with_traceback: bool = False) -> None:
     with outputs.saving(lambda name: formats.text_of(result, name)):
-        width = _console(outputs.screen).width
-        if isinstance(result, Comparison):
-            show(comparison.render(result, width), outputs.screen)
-        elif isinstance(result, Fit):
-            show(fit.render(result, width), outputs.screen)
-        elif isinstance(result, Repair):
+        if isinstance(result, Repair):
             _show_diff(result.patch, outputs.screen)
-            show(repair.render(result, width), outputs.screen)
-        else:
-            show(terminal.render(result, width, with_traceback), outputs.screen)
+        show_report(contents.for_terminal(result, with_traceback), outputs.screen)

@@ -1,4 +1,4 @@
-"""What changed between two saved runs, on a terminal."""
+"""The parts of the report on what changed between two saved runs."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from rich.console import RenderableType
-
 from dpdoctor.analysis.devices import by_category
 from dpdoctor.analysis.problems import is_whole, problem_of
 from dpdoctor.record.run import Device, Run
-from dpdoctor.reports import tables, terminal, wording
-from dpdoctor.reports.terminal import Section
-from dpdoctor.reports.text import inert
+from dpdoctor.reports import wording
+from dpdoctor.reports.view import Part, Table, Verdict, paragraph, present
 from dpdoctor.units import MIB, format_size
 
 _MUST_AGREE: dict[str, Callable[[Run], object]] = {
@@ -27,12 +24,12 @@ _MUST_AGREE: dict[str, Callable[[Run], object]] = {
 
 
 def differences(before: Run, after: Run) -> list[str]:
-    """What would change the figures even if the code had not."""
+    """Return what would change the figures even if the code had not."""
     pairs = {name: (read(before), read(after)) for name, read in _MUST_AGREE.items()}
     return [f"{name} {a} against {b}" for name, (a, b) in pairs.items() if a != b and None not in (a, b)]
 
 
-def render(before_name: str, before: Run, after_name: str, after: Run) -> Iterator[RenderableType]:
+def report(before_name: str, before: Run, after_name: str, after: Run) -> list[Part]:
     unlike = differences(before, after)
     change = after.highest_peak - before.highest_peak
     summary = (
@@ -41,24 +38,22 @@ def render(before_name: str, before: Run, after_name: str, after: Run) -> Iterat
         else "The highest peak stays at"
     )
     named = ((before_name, before), (after_name, after))
-    problems: Section = [
-        inert(f"{name}: {found.headline}", "bold red") for name, run in named if (found := problem_of(run))
-    ]
+    problems = [f"{name}: {found.headline}" for name, run in named if (found := problem_of(run))]
     if problems:
         unlike.append("only a part of the job ran")
     pairs = list(itertools.zip_longest(before.devices, after.devices))
     peaks = [_row(f"GPU {(old or new).index}", _peak(old), _peak(new)) for old, new in pairs]
-    peaks.append(["imbalance", *("-" if run.imbalance is None else f"{run.imbalance:.2f}" for run in (before, after))])
-    return terminal.spaced(
-        [
-            [inert(f"{name}: {' · '.join(wording.heading(run)[:2])}") for name, run in named],
-            problems,
-            [inert(f"Warning: these runs are not comparable: {'; '.join(unlike)}.", "bold yellow")] if unlike else [],
-            [] if problems else [inert(f"{summary} {format_size(after.highest_peak)}.", "bold")],
-            tables.table("Peaks", ["", "before", "after", "change"], peaks, range(1, 4)),
-            *_categories(pairs),
-            _findings(before, after),
-        ]
+    imbalances = ["-" if run.imbalance is None else f"{run.imbalance:.2f}" for run in (before, after)]
+    peaks.append(["imbalance", *imbalances, ""])
+    warning = f"Warning: these runs are not comparable: {'; '.join(unlike)}." if unlike else ""
+    return present(
+        paragraph(*(f"{name}: {' · '.join(wording.heading(run)[:2])}" for name, run in named)),
+        paragraph(*problems, style="error"),
+        paragraph(warning, style="warning"),
+        None if problems else Verdict(f"{summary} {format_size(after.highest_peak)}."),
+        Table("Peaks", ["", "before", "after", "change"], peaks, range(1, 4)),
+        *_categories(pairs),
+        _findings(before, after),
     )
 
 
@@ -70,7 +65,7 @@ def _row(label: str, old: int, new: int) -> list[str]:
     return [label, format_size(old), format_size(new), f"{'+' if new > old else ''}{format_size(new - old)}"]
 
 
-def _categories(pairs: list[tuple[Device, Device]]) -> Iterator[Section]:
+def _categories(pairs: list[tuple[Device, Device]]) -> Iterator[Table]:
     """GPUs that changed alike share a table."""
     gpus: dict[tuple[tuple[str, ...], ...], list[str]] = {}
     for old_device, new_device in pairs:
@@ -80,10 +75,10 @@ def _categories(pairs: list[tuple[Device, Device]]) -> Iterator[Section]:
         if rows:
             gpus.setdefault(rows, []).append(str((old_device or new_device).index))
     for rows, numbers in gpus.items():
-        yield tables.table(f"At the peak of GPU {', '.join(numbers)}", [""] * 4, rows, range(1, 4))
+        yield Table(f"At the peak of GPU {', '.join(numbers)}", [""] * 4, rows, range(1, 4))
 
 
-def _findings(before: Run, after: Run) -> Section:
+def _findings(before: Run, after: Run) -> Table | None:
     # By rule and file, since an edit moves the lines.
     old, new = ({(finding.rule, finding.file): finding for finding in run.findings} for run in (before, after))
     absent = "gone" if is_whole(after) else "not seen"
@@ -95,4 +90,4 @@ def _findings(before: Run, after: Run) -> Section:
         ]
         for key, f in (old | new).items()
     ]
-    return tables.table("Findings", [""] * 3, rows, range(0)) if rows else []
+    return Table("Findings", [""] * 3, rows, location_column=2) if rows else None

@@ -1,57 +1,64 @@
-"""Strategies side by side, on a terminal."""
+"""The parts of `compare`'s report: strategies side by side."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-
-from rich.console import RenderableType
+from collections.abc import Callable
 
 from dpdoctor.analysis.phases import ORDER
 from dpdoctor.record.results import STRATEGIES, Arm, Comparison
 from dpdoctor.record.run import Run
-from dpdoctor.reports import tables, terminal, wording
-from dpdoctor.reports.caveats import caveats
-from dpdoctor.reports.terminal import Section
-from dpdoctor.reports.text import inert
+from dpdoctor.reports import profile, wording
+from dpdoctor.reports.view import Chart, Failure, Part, Section, Table, Verdict, present
 from dpdoctor.units import format_seconds, format_size
 
+_NOT_COMPARABLE = "These runs cannot be compared."
 
-def render(comparison: Comparison, width: int) -> Iterator[RenderableType]:
-    runs = comparison.runs
+
+def for_terminal(comparison: Comparison) -> list[Part]:
     lead = wording.lead(comparison)
-    if comparison.verdict is None and not comparison.refusal:
-        return terminal.render(lead, width, with_traceback=True)
-    failures = [section for name in runs for section in _failure(comparison, name, width)]
     if comparison.verdict is None:
-        refusal: Section = [inert("These runs cannot be compared.", "bold red"), inert(comparison.refusal or "")]
-        return terminal.spaced([*failures, refusal])
-    return terminal.spaced(
-        [
-            terminal.heading(wording.heading(lead), width),
-            _memory(comparison),
-            _ddp_options(comparison),
-            _time(comparison, lead),
-            *failures,
-            [inert(text, "dim") for text in caveats(*runs.values())],
-            _port(comparison),
-            [inert(comparison.verdict, "bold")],
-        ]
+        if comparison.refusal:
+            return [*_failures(comparison), Failure(_NOT_COMPARABLE, [comparison.refusal])]
+        return profile.for_terminal(lead)
+    return present(
+        profile.heading(lead),
+        *_figures(comparison),
+        *_failures(comparison),
+        profile.caveats_of(comparison.runs.values()),
+        _port(comparison),
+        Verdict(comparison.verdict),
     )
 
 
-def _failure(comparison: Comparison, name: str, width: int) -> list[Section]:
-    """Return why an arm gets no verdict. The script's output was hidden, so a crash comes with its traceback."""
-    run = comparison.runs[name]
-    ending = terminal.ending(run)
-    if not ending:
-        return []
-    is_repeated = run.script.as_written == "fails-alike" and "dp" in comparison.runs
-    causes = [terminal.finding_section(run, finding, width) for finding in wording.causes(run)]
-    return [
-        [inert(f"With {STRATEGIES[name]}:", "bold"), *ending],
-        [] if is_repeated or run.met_out_of_memory else terminal.traceback(run),
-        *causes,
-    ]
+def for_document(comparison: Comparison) -> list[Part]:
+    runs = comparison.runs
+    if comparison.refusal:
+        return [Failure(_NOT_COMPARABLE, [comparison.refusal]), *_failures(comparison)]
+    if comparison.verdict is None:
+        return profile.for_document(wording.lead(comparison))
+    in_full = (Section(STRATEGIES[name], profile.for_document(run), collapsed=True) for name, run in runs.items())
+    return present(
+        Verdict(comparison.verdict),
+        *_failures(comparison),
+        Chart("peaks-side-by-side", {STRATEGIES[name]: runs[name] for name in comparison.arms or runs}),
+        Section("", present(*_figures(comparison), _port(comparison))),
+        profile.caveats_of(runs.values()),
+        Section("Each run in full", list(in_full)),
+    )
+
+
+def _figures(comparison: Comparison) -> list[Part]:
+    return present(_memory(comparison), _ddp_options(comparison), _time(comparison, wording.lead(comparison)))
+
+
+def _failures(comparison: Comparison) -> list[Part]:
+    """Return why each run gets no verdict. The script's output was hidden, so a crash comes with its traceback."""
+    parts: list[Part] = []
+    for name, run in comparison.runs.items():
+        is_repeated = run.script.as_written == "fails-alike" and "dp" in comparison.runs
+        if failure := profile.failure(run, not (is_repeated or run.met_out_of_memory), f"With {STRATEGIES[name]}:"):
+            parts += [failure, *(profile.entry(run, finding) for finding in wording.causes(run))]
+    return parts
 
 
 class _Columns:
@@ -66,12 +73,12 @@ class _Columns:
         if any(cells):
             self._rows.append([label, *(str(text or "-") for text in cells)])
 
-    def table(self, title: str) -> Section:
+    def table(self, title: str) -> Table | None:
         headers = ["", *(STRATEGIES[name] for name in self._comparison.runs)]
-        return tables.table(title, headers, self._rows, range(1, 4)) if self._rows else []
+        return Table(title, headers, self._rows, range(1, 4)) if self._rows else None
 
 
-def _memory(comparison: Comparison) -> Section:
+def _memory(comparison: Comparison) -> Table | None:
     columns = _Columns(comparison)
     for place in range(max(len(run.devices) for run in comparison.runs.values())):
 
@@ -85,18 +92,18 @@ def _memory(comparison: Comparison) -> Section:
     return columns.table("Peak memory")
 
 
-def _ddp_options(comparison: Comparison) -> Section:
+def _ddp_options(comparison: Comparison) -> Table | None:
     if not comparison.ddp_options or "ddp" not in comparison.runs:
-        return []
+        return None
     plain = comparison.runs["ddp"].highest_peak
     rows = [
         [option, format_size(peak), f"frees {format_size(plain - peak)}" if peak < 0.998 * plain else "no change"]
         for option, peak in comparison.ddp_options.items()
     ]
-    return tables.table("DDP's highest peak with further options (replayed)", [""] * 3, rows, range(1, 2))
+    return Table("DDP's highest peak with further options (replayed)", [""] * 3, rows, range(1, 2))
 
 
-def _time(comparison: Comparison, lead: Run) -> Section:
+def _time(comparison: Comparison, lead: Run) -> Table | None:
     columns = _Columns(comparison)
     for name in ORDER if lead.backend == "cuda" else ORDER[1:]:
 
@@ -118,6 +125,6 @@ def _time(comparison: Comparison, lead: Run) -> Section:
     return columns.table(f"Time ({wording.time_basis(lead)})")
 
 
-def _port(comparison: Comparison) -> Section:
+def _port(comparison: Comparison) -> Table | None:
     rows = [[f"{number}.", step] for number, step in enumerate(comparison.port, 1)]
-    return tables.table("To port it to DDP", ["", ""], rows, range(1)) if rows else []
+    return Table("To port it to DDP", ["", ""], rows, range(1)) if rows else None

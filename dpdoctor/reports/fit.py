@@ -1,30 +1,35 @@
-"""What `fit` found, on a terminal."""
+"""The parts of `fit`'s report."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
-
-from rich.console import RenderableType
 
 from dpdoctor.analysis.devices import by_category
 from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.results import Fit
-from dpdoctor.reports import tables, terminal, wording
+from dpdoctor.reports import profile, wording
+from dpdoctor.reports.view import Part, Table, Verdict, present
 from dpdoctor.units import format_size
 
 
-def render(fit: Fit, width: int) -> Iterator[RenderableType]:
-    """The report of the run that decided it, and then the answer, where the eye lands."""
-    yield from terminal.render(fit.run, width, with_traceback=not fit.run.ran_out_of_memory)
-    yield from terminal.spaced([trials(fit), terminal.answer(answer_of(fit))])
+def for_terminal(fit: Fit) -> list[Part]:
+    """Return the report of the run that decided it, and then the answer."""
+    answer, *reasons = _answer(fit)
+    report = profile.for_terminal(fit.run, with_traceback=not fit.run.ran_out_of_memory)
+    return present(*report, _trials(fit), Verdict(answer, reasons))
 
 
-def trials(fit: Fit) -> terminal.Section:
+def for_document(fit: Fit) -> list[Part]:
+    """Return the answer first, unless it rests on the run's failure."""
+    answer, *reasons = _answer(fit)
+    search, report = present(Verdict(answer, reasons), _trials(fit)), profile.for_document(fit.run)
+    return report + search if fit.batch is None else search + report
+
+
+def _trials(fit: Fit) -> Table | None:
     rows = [[str(trial.batch), trial.outcome] for trial in sorted(fit.trials, key=lambda trial: trial.batch)]
-    return tables.table("Batches tried", ["", ""], rows, range(1)) if rows else []
+    return Table("Batches tried", ["", ""], rows, range(1)) if rows else None
 
 
-def answer_of(fit: Fit) -> list[str]:
+def _answer(fit: Fit) -> list[str]:
     run = fit.run
     if run.script.ending == "interrupted":
         fitted = [trial.batch for trial in fit.trials if trial.fits]

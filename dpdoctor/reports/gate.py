@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from xml.etree import ElementTree
-
-from rich.console import RenderableType
 
 from dpdoctor.analysis.problems import not_reached
 from dpdoctor.errors import ExitCode
 from dpdoctor.record.results import Judgement
-from dpdoctor.reports import markdown, terminal, wording
-from dpdoctor.reports.text import indented, inert, visible
+from dpdoctor.reports import markdown, wording
+from dpdoctor.reports.text import visible
+from dpdoctor.reports.view import Paragraph, Part, Sentence, Style
 from dpdoctor.units import counted
 
 
@@ -31,23 +30,22 @@ def _not_reached(judgement: Judgement) -> list[str]:
     return [stopped] * (run.script.ending == "stopped" and bool(judgement.passed)) + not_reached(run)
 
 
-def render(judgement: Judgement) -> Iterator[RenderableType]:
+def report(judgement: Judgement) -> list[Part]:
     run = judgement.run
     where = f" ({wording.heading(run)[0]})" if run.devices else ""
-    style = "bold red" if judgement.breaches else "bold green"
-    lines: terminal.Section = [inert(_outcome(judgement), style) + inert(f" {_name(judgement)}{where}")]
+    style: Style = "error" if judgement.breaches else "good"
+    lines = [Sentence(f"{_name(judgement)}{where}", label=_outcome(judgement), label_style=style)]
     for breach in judgement.breaches:
         place = (
             f"At {wording.place(breach.file, breach.line)}."
             if breach.file and breach.file not in breach.message
             else ""
         )
-        lines.append(indented(inert(f"{breach.limit}: ", "bold") + inert(breach.message)))
-        texts = filter(None, [breach.cause, place])
-        lines += [indented(indented(inert(text))) for text in texts]
-    lines += [indented(inert(f"{limit}: ok, {text}", "dim")) for limit, text in judgement.passed.items()]
-    lines += [indented(inert("not reached: ", "bold") + inert(text)) for text in _not_reached(judgement)]
-    return terminal.spaced([lines])
+        lines.append(Sentence(breach.message, label=f"{breach.limit}:", depth=1))
+        lines += [Sentence(text, depth=2) for text in (breach.cause, place) if text]
+    lines += [Sentence(f"{limit}: ok, {text}", "aside", depth=1) for limit, text in judgement.passed.items()]
+    lines += [Sentence(text, label="not reached:", depth=1) for text in _not_reached(judgement)]
+    return [Paragraph(lines)]
 
 
 def github_annotations(judgement: Judgement, prefix: str) -> str:

@@ -1,65 +1,54 @@
-"""What `fix` did, on a terminal."""
+"""The parts of `fix`'s report."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-from rich.text import Text
-
 from dpdoctor.analysis.devices import full_peak
 from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.results import Attempt, Repair
-from dpdoctor.reports import tables, terminal, wording
-from dpdoctor.reports.text import indented, inert
+from dpdoctor.reports import profile, wording
+from dpdoctor.reports.view import Entry, Heading, Part, Table, Verdict, paragraph, present
 from dpdoctor.units import format_size
 
-_STYLES = {"proved": "bold green", "unsafe": "bold yellow", "unverified": "bold yellow"}
-_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
-
-def diff_lines(patch: str) -> list[RenderableType]:
-    """For the eye. Control characters are spelled out, so this is not for `git apply`."""
-    lines = (line.removesuffix("\r").expandtabs(4) for line in patch.removesuffix("\n").split("\n") if patch)
-    return [inert(line, _DIFF_STYLES.get(line[:1], "")) for line in lines]
-
-
-def render(repair: Repair, width: int) -> Iterator[RenderableType]:
-    if not repair.attempts and (repair.before.script.error or not repair.before.highest_peak):
-        yield from terminal.render(repair.before, width, with_traceback=True)
-    yield from terminal.spaced(_sections(repair, width))
-
-
-def _sections(repair: Repair, width: int) -> Iterator[terminal.Section]:
-    after = repair.after
+def for_terminal(repair: Repair) -> list[Part]:
+    before, after = repair.before, repair.after
+    parts = []
+    if not repair.attempts and (before.script.error or not before.highest_peak):
+        parts += profile.for_terminal(before)
     if repair.attempts or (after.highest_peak and not after.script.error):
-        yield terminal.heading(wording.heading(after), width)
-        yield from (_attempt(attempt, width) for attempt in repair.attempts if attempt.outcome != "refused")
-        yield _peaks(repair)
-        yield from _remaining(repair, width)
-        yield terminal.ending(after)
-    yield [inert(note) for note in repair.notes]
-    yield terminal.answer(conclusion(repair))
+        parts += present(
+            Heading(wording.heading(after)),
+            *(_attempt(attempt) for attempt in repair.attempts if attempt.outcome != "refused"),
+            _peaks(repair),
+            *_remaining(repair),
+            profile.failure(after, with_traceback=False),
+        )
+    answer, *reasons = conclusion(repair)
+    return present(*parts, paragraph(*repair.notes), Verdict(answer, reasons))
 
 
-def _attempt(attempt: Attempt, width: int) -> terminal.Section:
-    title = inert(f"{attempt.outcome}[{attempt.rule}]", _STYLES[attempt.outcome])
+def _attempt(attempt: Attempt) -> Entry:
     saving = attempt.peak_before_bytes - (attempt.peak_after_bytes or attempt.peak_before_bytes)
-    gain = f"frees {format_size(saving)}" if saving > attempt.peak_before_bytes / 100 else ""
-    title = terminal.title_line(title, wording.place(attempt.file, attempt.line), gain, width)
-    texts = [attempt.summary, attempt.proof, attempt.reason]
-    section = [title, *(indented(inert(text)) for text in texts if text)]
-    if not attempt.applied:
-        section += [indented(Text("It is left out. --unsafe would add:", "bold"))]
-        changed = (line for line in (attempt.patch or "").split("\n") if line[:1] in ("+", "-") and line[1:].strip())
-        section += [terminal.code_line("    ", line, _DIFF_STYLES[line[0]]) for line in map(str.rstrip, changed)]
-    return section
+    patch = [] if attempt.applied else (attempt.patch or "").split("\n")
+    return Entry(
+        label=attempt.outcome,
+        style="good" if attempt.outcome == "proved" else "warning",
+        rule=attempt.rule,
+        location=wording.place(attempt.file, attempt.line),
+        gain=f"frees {format_size(saving)}" if saving > attempt.peak_before_bytes / 100 else "",
+        sentences=[text for text in (attempt.summary, attempt.proof, attempt.reason) if text],
+        code_title="It is left out. --unsafe would add:",
+        code=[line.rstrip() for line in patch if line[:1] in ("+", "-") and line[1:].strip()],
+        language="diff",
+    )
 
 
-def _peaks(repair: Repair) -> terminal.Section:
+def _peaks(repair: Repair) -> Table | None:
     before, after = repair.before, repair.after
     if not repair.patch or not is_whole(after):
-        return []
+        return None
     rows = [
         [
             wording.gpu_label(after, new),
@@ -69,13 +58,13 @@ def _peaks(repair: Repair) -> terminal.Section:
         for old, new in zip(before.devices, after.devices, strict=False)
     ]
     headers = ["", "before" if is_whole(before) else "until it failed", "after"]
-    return tables.table(f"Peak allocated ({after.memory_basis})", headers, rows, range(1, 3))
+    return Table(f"Peak allocated ({after.memory_basis})", headers, rows, range(1, 3))
 
 
-def _remaining(repair: Repair, width: int) -> Iterator[terminal.Section]:
+def _remaining(repair: Repair) -> Iterator[Part | None]:
     tried = {(attempt.rule, attempt.file, attempt.line): attempt for attempt in repair.attempts if not attempt.applied}
     if repair.patch and repair.after.findings:
-        yield [Text("What remains, by the lines of the patched files:", "bold")]
+        yield paragraph("What remains, by the lines of the patched files:", style="strong")
     for finding in repair.after.findings:
         attempt = tried.get((finding.rule, finding.file, finding.line))
         why = ""
@@ -83,7 +72,7 @@ def _remaining(repair: Repair, width: int) -> Iterator[terminal.Section]:
             why = "" if repair.interrupted else "fix has no patch for this rule."
         elif attempt.outcome == "refused":
             why = " ".join(filter(None, ["No safe patch.", attempt.reason, attempt.proof]))
-        yield terminal.finding_section(repair.after, finding, width, why)
+        yield profile.entry(repair.after, finding, why)
 
 
 def conclusion(repair: Repair) -> list[str]:

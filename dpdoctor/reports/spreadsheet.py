@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dpdoctor.analysis.endings import ended_well
 from dpdoctor.analysis.problems import problem_of
 from dpdoctor.record.run import Run
-from dpdoctor.reports import plain, wording
+from dpdoctor.reports import profile, wording
 from dpdoctor.reports.text import visible
 
 COLUMNS = (
@@ -87,7 +87,7 @@ def _findings(run: Run) -> Iterator[_Row]:
             "severity": finding.severity,
             "message": finding.message,
         }
-    if (problem := problem_of(run)) and (failure := plain.failure(run)):
+    if (problem := problem_of(run)) and (failure := profile.failure(run)):
         yield {
             "section": "failure",
             "name": problem.cause if ended_well(run) else run.script.ending,

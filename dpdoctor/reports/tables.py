@@ -1,65 +1,22 @@
-"""The terminal report's bars and tables."""
+"""The tables of one run's report."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-
-from rich.console import RenderableType
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
 
 from dpdoctor.analysis.batch import as_sum
 from dpdoctor.analysis.devices import highest
 from dpdoctor.record.run import Device, Holding, Phase, Run
 from dpdoctor.reports import wording
-from dpdoctor.reports.groups import GROUPS, Group, by_group
-from dpdoctor.reports.text import indented, inert
+from dpdoctor.reports.view import Table
 from dpdoctor.units import MIB, format_seconds, format_shape, format_size
 
-_MOST_HOLDINGS = 7
-_MOST_INPUTS = 4
-_MOST_SPLITS = 6
+_MAX_HOLDINGS = 7
+_MAX_INPUTS = 4
+_MAX_SPLITS = 6
 
 
-def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> list[RenderableType]:
-    grid = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
-    for column, header in enumerate(headers):
-        grid.add_column(
-            header, justify="right" if column in numeric else "left", overflow="fold", no_wrap=column in numeric
-        )
-    for row in rows:
-        grid.add_row(*map(inert, row))
-    return [inert(title, "bold"), indented(grid)]
-
-
-def bars(run: Run, width: int) -> list[RenderableType]:
-    labels = [inert(wording.gpu_label(run, device)) for device in run.devices]
-    label_width, figure_width = max(map(len, labels)), len(format_size(run.highest_peak))
-    cells = max(10, width - label_width - figure_width - 4)
-    lines: list[RenderableType] = []
-    shown: set[Group] = set()
-    for label, device in zip(labels, run.devices, strict=True):
-        sizes, bar, total = by_group(device), Text(), 0
-        for place, group in enumerate(GROUPS):
-            total += sizes[place]
-            # Rounding the running total keeps the whole bar's length right.
-            if (length := round(total / run.highest_peak * cells) - len(bar)) > 0:
-                bar.append(group.glyph * length, group.colour)
-                shown.add(group)
-        label.align("left", label_width)
-        bar.align("left", cells)
-        lines.append(Text("  ").join([label, bar, Text(format_size(device.peak_allocated_bytes).rjust(figure_width))]))
-    keys = [Text(group.glyph, group.colour) + Text(f"\xa0{group.name}", "dim") for group in GROUPS if group in shown]
-    return [*lines, Padding(Text("  ").join(keys), (0, 0, 0, label_width + 2), expand=False)]
-
-
-def _short(text: str, width: int) -> str:
-    return text if len(text) <= width else f"…{text[1 - width :]}"
-
-
-def holdings(run: Run, width: int) -> list[RenderableType]:
+def holdings(run: Run) -> Table:
     top = highest(run)
     others = [device for device in run.devices if device is not top and device.peak_allocated_bytes]
 
@@ -72,25 +29,25 @@ def holdings(run: Run, width: int) -> list[RenderableType]:
         ]
         return [format_size(sum(same) / len(others)) if same else "-"] if others else []
 
-    shown = [row for row in top.at_peak[:_MOST_HOLDINGS] if row.bytes >= top.peak_allocated_bytes / 100]
+    shown = [row for row in top.at_peak[:_MAX_HOLDINGS] if row.bytes >= top.peak_allocated_bytes / 100]
     with_shapes = any(row.shape for row in shown)
     rows = [
         [
             row.category,
             format_size(row.bytes),
             *elsewhere(row),
-            _short(wording.place(row.file, row.line), width - 56),
+            wording.place(row.file, row.line),
             *([_shape(row)] if with_shapes else []),
         ]
         for row in shown
     ]
-    if rest := top.peak_allocated_bytes - sum(row.bytes for row in shown):
-        rows.append(["all else", format_size(rest)])
     when = wording.peak_moment(top)
     label = wording.gpu_label(run, top)
     sizes = [label, "others"] if others else [label]
     headers = ["", *sizes, "line", *(["largest"] if with_shapes else [])]
-    return table(f"What {label} holds at its peak{when}", headers, rows, range(1, 1 + len(sizes)))
+    if rest := top.peak_allocated_bytes - sum(row.bytes for row in shown):
+        rows.append(["all else", format_size(rest), *[""] * (len(headers) - 2)])
+    return Table(f"What {label} holds at its peak{when}", headers, rows, range(1, 1 + len(sizes)), 1 + len(sizes))
 
 
 def _shape(row: Holding) -> str:
@@ -98,8 +55,8 @@ def _shape(row: Holding) -> str:
     return "" if row.shape is None or len(row.shape.sizes) < 2 else "×".join(map(str, row.shape.sizes))
 
 
-def totals(run: Run) -> list[RenderableType]:
-    """Figures that add up to what nvidia-smi shows."""
+def totals(run: Run) -> Table:
+    """Return the figures that add up to what nvidia-smi shows."""
     measured = run.backend == "cuda"
 
     def mib(size: int | None) -> str:
@@ -125,43 +82,39 @@ def totals(run: Run) -> list[RenderableType]:
     ]
     if all(device.context_bytes is None for device in run.devices):
         headers, rows = headers[:2], [row[:2] for row in rows]
-    labelled = ([label, *row] for label, row in zip(labels, rows, strict=True))
+    labelled = [[label, *row] for label, row in zip(labels, rows, strict=True)]
     needed = wording.card_needed(run)
-    shown = table("Peaks, in MiB", ["", *headers], labelled, range(1, 7))
-    return [*shown, *([indented(inert(needed))] if needed else [])]
+    return Table("Peaks, in MiB", ["", *headers], labelled, range(1, 7), notes=[needed] if needed else [])
 
 
-def chunks(run: Run) -> list[RenderableType]:
-    """Each different way in which a call split its inputs."""
+def chunks(run: Run) -> Table | None:
+    """Return each different way in which a call split its inputs."""
     rows: dict[tuple[str, ...], None] = {}
     for call in (call for trace in run.processes for call in trace.calls if len(call.devices) > 1):
-        for tensor in call.inputs[:_MOST_INPUTS]:
+        for tensor in call.inputs[:_MAX_INPUTS]:
             origin = "host" if tensor.device is None else f"GPU {tensor.device}"
             split = as_sum(tensor.chunks.values()) + (f" on dim {tensor.dim}" if tensor.dim else "")
             name = re.sub(r"^kwargs\['(.*?)']", r"\1", tensor.path)
-            rows[_short(wording.place_of(call.site), 24), name, format_shape(tensor.shape.sizes), origin, split] = None
+            rows[wording.place_of(call.site), name, format_shape(tensor.shape.sizes), origin, split] = None
     if not rows:
-        return []
-    shown = list(rows)[:_MOST_SPLITS]
-    if len(rows) > _MOST_SPLITS:
-        shown.append((f"and {len(rows) - _MOST_SPLITS} more",))
-    return table("How the inputs were split", ["call", "input", "shape", "from", "chunks"], shown, range(0))
+        return None
+    headers = ["call", "input", "shape", "from", "chunks"]
+    notes = [f"and {len(rows) - _MAX_SPLITS} more"] if len(rows) > _MAX_SPLITS else []
+    return Table("How the inputs were split", headers, list(rows)[:_MAX_SPLITS], location_column=0, notes=notes)
 
 
-def phases(run: Run) -> list[RenderableType]:
+def phases(run: Run) -> Table | None:
     step = sum(phase.seconds for phase in run.phases)
     if not step:
-        return []
+        return None
     rows = [
         [phase.name, format_seconds(phase.seconds), f"{phase.seconds / step:.0%}", _bytes(run, phase)]
         for phase in run.phases
         if phase.bytes is not None or phase.seconds >= step / 200
     ]
-    shown = table(f"A step takes {format_seconds(step)} ({wording.time_basis(run)})", [""] * 4, rows, range(1, 3))
-    if run.speed_up:
-        estimate = f"Estimated speed-up over one GPU: {wording.factor_range(run.speed_up)}."
-        shown.append(indented(inert(estimate)))
-    return shown
+    title = f"A step takes {format_seconds(step)} ({wording.time_basis(run)})"
+    notes = [f"Estimated speed-up over one GPU: {wording.factor_range(run.speed_up)}."] if run.speed_up else []
+    return Table(title, [""] * 4, rows, range(1, 3), notes=notes)
 
 
 def _bytes(run: Run, phase: Phase) -> str:

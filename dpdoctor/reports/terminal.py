@@ -1,138 +1,197 @@
-"""The report on a terminal. The verdict comes first, and colour only repeats what the text says."""
+"""Draws a report on a terminal, with Rich. Colour only repeats what the text says."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
+from rich import table as rich_table
+from rich.cells import cell_len
 from rich.console import RenderableType
-from rich.table import Table
+from rich.padding import Padding
+from rich.segment import Segment, Segments
 from rich.text import Text
 
-from dpdoctor.analysis.problems import problem_of
-from dpdoctor.record.run import Finding, Run
-from dpdoctor.reports import tables, wording
-from dpdoctor.reports.caveats import caveats
+from dpdoctor.record.results import Saved
+from dpdoctor.record.run import Run
+from dpdoctor.reports import contents, wording
 from dpdoctor.reports.folding import folded
-from dpdoctor.reports.guard import guard_lines
-from dpdoctor.reports.text import indented, inert
+from dpdoctor.reports.groups import GROUPS, Group, by_group
+from dpdoctor.reports.text import visible
+from dpdoctor.reports.view import (
+    Caveats,
+    Chart,
+    Entry,
+    Failure,
+    Heading,
+    Paragraph,
+    Part,
+    Style,
+    Table,
+    Verdict,
+    flattened,
+)
+from dpdoctor.units import format_size
 
-_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-_MOST_SOURCE_LINES = 6
+_STYLES: dict[Style, str] = {
+    "plain": "",
+    "strong": "bold",
+    "aside": "dim",
+    "good": "bold green",
+    "note": "bold cyan",
+    "warning": "bold yellow",
+    "error": "bold red",
+}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_MAX_SOURCE_LINES = 6
 
-Section = list[RenderableType]
+
+def render(result: Saved, width: int, with_traceback: bool = True) -> Iterator[RenderableType]:
+    return draw(contents.for_terminal(result, with_traceback), width)
 
 
-def render(run: Run, width: int, with_traceback: bool) -> Iterator[RenderableType]:
-    """After a live run the script's traceback is on the screen already."""
-    return spaced(_sections(run, width, with_traceback))
-
-
-def spaced(sections: Iterable[Section]) -> Iterator[RenderableType]:
-    for section in filter(None, sections):
+def draw(parts: Sequence[Part], width: int) -> Iterator[RenderableType]:
+    """Yield what to print. Print it with `crop=False`, since a source location may be wider than the terminal."""
+    for part in flattened(parts):
         yield Text()
-        yield from section
+        yield from _draw_part(part, width)
 
 
-def _sections(run: Run, width: int, with_traceback: bool) -> Iterator[Section]:
-    shown = traceback(run) if with_traceback else []
-    if not run.highest_peak:
-        yield ending(run)
-        yield shown
-        yield _writes(run)
-        return
-    yield heading(wording.heading(run), width)
-    # What broke the script comes before the error that torch made of it.
-    causes = wording.causes(run)
-    yield from (finding_section(run, finding, width) for finding in causes)
-    yield ending(run)
-    yield shown
-    if not wording.has_figures(run):
-        yield _writes(run)
-        return
-    yield [inert(wording.verdict(run), "bold")]
-    yield tables.bars(run, width)
-    yield tables.holdings(run, width)
-    yield tables.totals(run)
-    yield tables.chunks(run)
-    yield tables.phases(run)
-    yield from (finding_section(run, finding, width) for finding in run.findings if finding not in causes)
-    if text := wording.closing(run):
-        yield [inert(text, "bold green" if text == wording.NO_FINDINGS else "")]
-    yield _writes(run)
-    yield [inert(text, "dim") for text in caveats(run)]
+def plain_text(text: str, style: str = "") -> Text:
+    """Return one line in which Rich reads no markup, and no control character is left."""
+    return Text(visible(text), style)
 
 
-def traceback(run: Run) -> Section:
-    error = run.script.error
-    return [inert(line, "dim") for line in ((error and error.traceback) or "").splitlines()]
+def diff_lines(patch: str) -> list[RenderableType]:
+    """Return a patch in colour. Control characters are spelled out, so this is not for `git apply`."""
+    lines = (line.removesuffix("\r").expandtabs(4) for line in patch.removesuffix("\n").split("\n") if patch)
+    return [plain_text(line, _DIFF_STYLES.get(line[:1], "")) for line in lines]
 
 
-def answer(lines: list[str]) -> Section:
-    """The first line is the answer, and the rest explain it."""
-    return [inert(line, "" if number else "bold") for number, line in enumerate(lines)]
+def _draw_part(part: Part, width: int) -> Iterator[RenderableType]:
+    match part:
+        case Heading():
+            yield from _heading(part, width)
+        case Paragraph():
+            for sentence in part.sentences:
+                label = plain_text(sentence.label and f"{sentence.label} ", _STYLES[sentence.label_style])
+                text = plain_text(sentence.text, _STYLES[sentence.style])
+                yield _indented(Text.assemble(label, text), 2 * sentence.depth)
+        case Verdict():
+            yield plain_text(part.text, "bold")
+            yield from map(plain_text, part.reasons)
+        case Failure():
+            yield from [plain_text(part.label, "bold")] if part.label else []
+            yield plain_text(part.headline, "bold red")
+            yield from _source(part.source)
+            yield from (_indented(plain_text(text)) for text in part.details)
+            yield from (plain_text(line, "dim") for line in (["", *part.traceback] if part.traceback else []))
+        case Entry():
+            yield from _entry(part, width)
+        case Table():
+            yield from _table(part, width)
+        case Caveats():
+            yield from (plain_text(text, "dim") for text in part.texts)
+        case Chart():
+            if part.kind == "peaks":
+                *lines, legend = bars(part.run, width)
+                yield from (*lines, _indented(legend, _label_width(part.run) + 2), Text())
+            yield from _table(part.table, width) if part.table else []
 
 
-def heading(parts: list[str], width: int) -> Section:
+def _indented(text: RenderableType, cells: int = 2) -> RenderableType:
+    return Padding(text, (0, 0, 0, cells), expand=False) if cells else text
+
+
+def _heading(heading: Heading, width: int) -> list[Text]:
     lines = [Text()]
-    for part in map(inert, parts):
-        if len(lines[-1]) and len(lines[-1]) + len(part) + 3 > width:
+    for fact in map(plain_text, heading.facts):
+        if len(lines[-1]) and len(lines[-1]) + len(fact) + 3 > width:
             lines.append(Text())
-        lines[-1].append(" · " if len(lines[-1]) else "").append(part)
+        lines[-1].append(" · " if len(lines[-1]) else "").append(fact)
     lines[0].stylize("bold reverse", 0, len(lines[0].plain.partition(" ")[0]))
-    return list(lines)
+    return lines
 
 
-def _source(run: Run, file: str | None, line: int | None) -> Section:
-    numbered = wording.numbered_source(run, file, line, _MOST_SOURCE_LINES)
-    return [code_line(f"  {margin}", text, "") for margin, text in numbered]
+def _source(lines: list[tuple[str, str]]) -> list[RenderableType]:
+    return [_code_line(f"  {margin}", text, "") for margin, text in lines[:_MAX_SOURCE_LINES]]
 
 
-def code_line(margin: str, line: str, style: str) -> RenderableType:
-    """A line that is too long wraps under its own first word."""
+def _code_line(margin: str, line: str, style: str) -> RenderableType:
+    """Return a line of code that wraps under its own first word."""
     line = line.expandtabs(4)
     words = line.lstrip(" ")
-    grid = Table.grid()
+    grid = rich_table.Table.grid()
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
-    grid.add_row(Text(margin + "\xa0" * min(len(line) - len(words), 24), "dim"), inert(words, style))
+    grid.add_row(Text(margin + "\xa0" * min(len(line) - len(words), 24), "dim"), plain_text(words, style))
     return grid
 
 
-def ending(run: Run) -> Section:
-    """Return why the run gets no verdict. It is empty for a run that does get one."""
-    problem = problem_of(run)
-    if problem is None:
-        return []
-    # With no figures there are no caveats, which is where the notes stand otherwise.
-    details = dict.fromkeys([*problem.details, *([] if wording.has_figures(run) else run.notes)])
-    return [
-        inert(problem.headline, "bold red"),
-        *_source(run, problem.file, problem.line),
-        *(indented(inert(text)) for text in details),
-    ]
+def _entry(entry: Entry, width: int) -> Iterator[RenderableType]:
+    title = plain_text(f"{entry.label}[{entry.rule}]", _STYLES[entry.style]) + plain_text(f"  {entry.location}")
+    if gain := entry.gain:
+        # It stands at the right, on a line of its own if need be.
+        room = width - title.cell_len
+        title.append(gain.rjust(room) if room >= len(gain) + 2 else f"\n{gain.rjust(width)}", "bold")
+    yield title
+    yield from _source(entry.source)
+    yield from (_indented(plain_text(text)) for text in entry.sentences)
+    if entry.code:
+        yield _indented(Text(entry.code_title, "bold"))
+    if entry.language == "diff":
+        yield from (_code_line("    ", line, _DIFF_STYLES.get(line[:1], "")) for line in entry.code)
+    else:
+        lines = (line for whole in entry.code for line in folded(whole, width - 4))
+        yield from (_code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in lines)
 
 
-def title_line(name: Text, place: str, gain: str, width: int) -> Text:
-    """The gain stands at the right, on a line of its own if need be."""
-    title = name + inert(f"  {place}")
-    if not gain:
-        return title
-    room = width - title.cell_len
-    return title.append(gain.rjust(room) if room >= len(gain) + 2 else f"\n{gain.rjust(width)}", "bold")
+def _table(table: Table, width: int) -> Iterator[RenderableType]:
+    """Where the columns do not fit, each source location gets a line of its own below its row."""
+    yield plain_text(table.title, "bold")
+    header = [[plain_text(text, "dim") for text in table.headers]] if any(table.headers) else []
+    rows = header + [[*map(plain_text, row)] for row in table.rows]
+    widths = [max((row[column].cell_len for row in rows), default=0) for column in range(len(table.headers))]
+    if table.location_column is None or sum(widths) + 2 * len(widths) <= width:
+        yield _grid(rows, table.numeric_columns)
+    else:
+        for number, row in enumerate(rows):
+            for column, cell in enumerate(row):
+                cell.align("right" if column in table.numeric_columns else "left", widths[column])
+            location = row.pop(table.location_column).plain.rstrip()
+            yield _grid([row], range(0))
+            if location and number >= len(header):
+                yield Segments([Segment(f"    at {location}"), Segment.line()])
+    yield from (_indented(plain_text(note)) for note in table.notes)
 
 
-def finding_section(run: Run, finding: Finding, width: int, why_by_hand: str = "") -> Section:
-    title = inert(f"{finding.severity}[{finding.rule}]", _SEVERITY_STYLES[finding.severity])
-    title = title_line(title, wording.place(finding.file, finding.line), wording.gain(finding), width)
-    code = [
-        code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green")
-        for whole in finding.fix.split("\n")
-        for line in folded(whole, width - 4)
-    ]
-    fix = [indented(Text("Fix by hand:" if why_by_hand else "Fix:", "bold")), *code] if finding.fix else []
-    fix = [indented(inert(why_by_hand)), *fix] if why_by_hand else fix
-    return [title, *_source(run, finding.file, finding.line), indented(inert(finding.message)), *fix]
+def _grid(rows: list[list[Text]], numeric: range) -> RenderableType:
+    grid = rich_table.Table(box=None, pad_edge=False, show_header=False)
+    for column in range(max(map(len, rows), default=0)):
+        grid.add_column(justify="right" if column in numeric else "left", overflow="fold", no_wrap=column in numeric)
+    for row in rows:
+        grid.add_row(*row)
+    return _indented(grid)
 
 
-def _writes(run: Run) -> Section:
-    return [indented(inert(line)) if is_item else inert(line) for line, is_item in guard_lines(run)]
+def _label_width(run: Run) -> int:
+    return max(cell_len(visible(wording.gpu_label(run, device))) for device in run.devices)
+
+
+def bars(run: Run, width: int) -> list[Text]:
+    """Return a bar of block characters for each GPU's peak, and then the legend."""
+    label_width, figure_width = _label_width(run), len(format_size(run.highest_peak))
+    cells = max(10, width - label_width - figure_width - 4)
+    lines, shown = [], set[Group]()
+    for device in run.devices:
+        label, sizes, bar, total = plain_text(wording.gpu_label(run, device)), by_group(device), Text(), 0
+        for place, group in enumerate(GROUPS):
+            total += sizes[place]
+            # Rounding the running total keeps the whole bar's length right.
+            if (length := round(total / run.highest_peak * cells) - len(bar)) > 0:
+                bar.append(group.glyph * length, group.colour)
+                shown.add(group)
+        label.align("left", label_width)
+        bar.align("left", cells)
+        lines.append(Text("  ").join([label, bar, Text(format_size(device.peak_allocated_bytes).rjust(figure_width))]))
+    keys = [Text(group.glyph, group.colour) + Text(f"\xa0{group.name}", "dim") for group in GROUPS if group in shown]
+    return [*lines, Text("  ").join(keys)]

@@ -18,6 +18,7 @@ from dpdoctor.record.run import Device, Finding, Run
 from dpdoctor.units import GIB, counted, format_seconds, format_size
 
 NO_FINDINGS = "No findings."
+_MAX_SOURCE_LINES = 12
 
 
 def place(file: str | None, line: int | None) -> str:
@@ -28,12 +29,12 @@ def place_of(site: Site | None) -> str:
     return "" if site is None else place(*site)
 
 
-def numbered_source(run: Run, file: str | None, line: int | None, most: int) -> list[tuple[str, str]]:
-    """The first lines of the statement at this place, each after its margin."""
+def numbered_source(run: Run, file: str | None, line: int | None) -> list[tuple[str, str]]:
+    """Return the first lines of the statement at this place, each after its margin."""
     excerpt = run.excerpt(Site(file, line)) if file and line else None
     if excerpt is None:
         return []
-    numbered = list(enumerate(excerpt.text.split("\n"), excerpt.first_line))[:most]
+    numbered = list(enumerate(excerpt.text.split("\n"), excerpt.first_line))[:_MAX_SOURCE_LINES]
     digits = len(str(numbered[-1][0]))
     return [(f"{number:>{digits}} │ ", text.expandtabs(4)) for number, text in numbered]
 

@@ -9,24 +9,18 @@ from collections import defaultdict
 from contextlib import suppress
 
 from dpdoctor.analysis.gate import Limits, judge
-from dpdoctor.cli.output import show
+from dpdoctor.cli.output import show_report
 from dpdoctor.commands.merge import merge_nodes
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import load, load_run
 from dpdoctor.record.results import Comparison, Fit, Repair
 from dpdoctor.record.run import Run
-from dpdoctor.reports import changes, comparison, fit, formats, gate, repair, terminal
+from dpdoctor.reports import changes, contents, formats, gate
 from tests.support import DATA
 
 KINDS = {"run": Run, "compare": Comparison, "fit": Fit, "fix": Repair}
 REMOVED = object()
 
-_SCREENS = {
-    Run: functools.partial(terminal.render, with_traceback=True),
-    Comparison: comparison.render,
-    Fit: fit.render,
-    Repair: repair.render,
-}
 # A value of the same type gets furthest.
 _ALIKE = {
     bool: [True, False],
@@ -89,9 +83,9 @@ def use_in_every_way(path, sound):
         return
     run = load_run(path)
     for one, other in (run, sound), (sound, run):
-        show(changes.render("a", one, "b", other), screen)
+        show_report(changes.report("a", one, "b", other), screen)
         judgement = judge(one, Limits(max_peak=1, fail_on="warning"), other)
-        show(gate.render(judgement), screen)
+        show_report(gate.report(judgement), screen)
         gate.junit([judgement]), gate.step_summary(judgement), gate.github_annotations(judgement, "")
 
 
@@ -104,6 +98,6 @@ def merge_with_itself(path):
 
 
 def _report(saved, screen):
-    show(_SCREENS[type(saved)](saved, 80), screen)
+    show_report(contents.for_terminal(saved), screen)
     for name in "json", "html", "markdown", "csv", "trace":
         formats.text_of(saved, name).encode()

@@ -20,7 +20,7 @@ ALLOWED = {
     "launch": {"psutil", "pynvml"},
     "analysis": {"numpy", "pandas"},
     "rules": {"analysis", "numpy", "pandas"},
-    "reports": {"analysis", "rules", "rich"},
+    "reports": {"analysis", "rules", "rich", "jinja2", "markupsafe"},
     "codemod": {"analysis", "libcst"},
     "commands": {"launch", "analysis", "rules", "codemod", "psutil", "tomli", "tomllib"},
     "api": {"analysis", "commands", "launch", "tracker", "rules", "reports", "rich", "pandas"},

@@ -6,7 +6,7 @@ import re
 
 from dpdoctor.analysis.gate import Limits, judge
 from dpdoctor.api.result import Result
-from dpdoctor.cli.output import show
+from dpdoctor.cli.output import show_report
 from dpdoctor.reports import formats, gate
 from tests.support import ROOT
 
@@ -20,7 +20,7 @@ def one_line(text):
 
 def shown(report):
     screen = io.StringIO()
-    show(report, screen)
+    show_report(report, screen)
     return one_line(screen.getvalue())
 
 
@@ -32,7 +32,7 @@ def outputs(run):
         "html": html.unescape(formats.text_of(run, "html")),
         "csv": formats.text_of(run, "csv"),
         "json": formats.text_of(run, "json"),
-        "check": shown(gate.render(judgement)),
+        "check": shown(gate.report(judgement)),
         "junit": html.unescape(gate.junit([judgement])),
     }
     return {name: one_line(text) for name, text in texts.items()}

@@ -86,15 +86,15 @@ def test_every_output_says_why_there_is_no_verdict(change, cause, said, code):
     assert said in Result(run).problem
     assert judge(run, Limits(max_imbalance=9), None).exit_code == code
     assert judge(clean(), Limits(max_imbalance=9), run).exit_code == 2, "it is no baseline either"
-    compared = shown(changes.render("a.json", clean(), "b.json", run))
+    compared = shown(changes.report("a.json", clean(), "b.json", run))
     assert f"b.json: {problem_of(run).headline}" in compared and "highest peak" not in compared
 
 
 def test_a_finding_is_not_gone_because_the_later_run_ended_early():
     before, after = saved_runs.measured(), clean()
-    assert "gone" in shown(changes.render("a.json", before, "b.json", after))
+    assert "gone" in shown(changes.report("a.json", before, "b.json", after))
     no_step(after)
-    compared = shown(changes.render("a.json", before, "b.json", after))
+    compared = shown(changes.report("a.json", before, "b.json", after))
     assert "not seen" in compared and "gone" not in compared
 
 

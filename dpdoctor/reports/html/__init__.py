@@ -1,156 +1,63 @@
-"""One page that holds everything it needs, and so works offline."""
+"""Draws a report as one HTML page that holds everything it needs, and so works offline.
+
+The templates are in this folder. Jinja2 escapes every value that they print.
+"""
 
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
-import html
-from collections.abc import Iterable, Iterator
 from importlib import resources
 
-from dpdoctor.record.results import STRATEGIES, Comparison, Fit
-from dpdoctor.record.run import Finding, Run
-from dpdoctor.reports import plain, tables, wording
-from dpdoctor.reports.caveats import caveats
-from dpdoctor.reports.fit import answer_of
-from dpdoctor.reports.html import history, lanes, peak
-from dpdoctor.reports.html.markup import Content, Markup, code, grid_sections, joined, section, tag
+import jinja2
+from markupsafe import Markup
+
+from dpdoctor.record.results import Comparison, Saved
+from dpdoctor.record.run import Run
+from dpdoctor.reports import contents, profile, wording
+from dpdoctor.reports.groups import GROUPS, by_group
+from dpdoctor.reports.html import charts, history
+from dpdoctor.reports.text import visible
+from dpdoctor.reports.view import Failure, Verdict
+from dpdoctor.units import format_seconds, format_shape, format_size
 
 
-def page(result: Run | Comparison | Fit) -> str:
-    if isinstance(result, Comparison):
-        run, body = wording.lead(result), _comparison(result)
-    elif isinstance(result, Fit):
-        run, body = result.run, _fit(result)
-    else:
-        run, body = result, _run(result)
+def page(result: Saved) -> str:
+    run, parts = contents.main_run(result), contents.for_document(result)
     style, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    # Should any text ever get past the escaping, the browser still runs and fetches nothing for it.
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    title = tag("title", " ".join(["dpdoctor:", *run.script.argv[:1], f"({run.memory_basis})"]))
-    main = tag("main", _masthead(run), body, tag("footer", f"Made by dpdoctor {run.setup.dpdoctor}."))
-    return (
-        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-        f"{title}\n<style>{style}</style>\n</head>\n<body>\n{main}\n<script>{script}</script>\n</body>\n</html>\n"
+    return _template("page.html").render(
+        run=run,
+        heading=profile.heading(run),
+        parts=parts,
+        headline=next((part for part in parts if isinstance(part, Verdict | Failure)), None),
+        buckets=history.BUCKETS // (len(result.runs) if isinstance(result, Comparison) else 1),
+        style=Markup(style),
+        script=Markup(script),
+        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
     )
 
 
 def fragment(run: Run) -> str:
-    """For a notebook. The frame keeps the page's styles and script apart from the notebook's."""
-    return (
-        '<iframe sandbox="allow-scripts" title="dpdoctor report" style="width:100%;height:760px;border:0" '
-        f'srcdoc="{html.escape(page(run))}"></iframe>'
+    """Return the page in a frame, which keeps its styles and script apart from a notebook's."""
+    return _template("frame.html").render(page=page(run))
+
+
+def _without_controls(value: object) -> object:
+    return visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@functools.cache
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, ""),
+        autoescape=True,
+        finalize=_without_controls,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
-
-
-def _masthead(run: Run) -> Markup:
-    name = tag("b.name", "dpdoctor")
-    if not run.highest_peak:
-        return tag("header", name, tag("code", " ".join(run.script.argv)))
-    basis, command, *rest = wording.heading(run)
-    facts = (tag("span", part) for part in rest)
-    return tag("header", name, tag(f"span.basis.{run.memory_basis}", basis), tag("code", command), facts)
-
-
-def _run(run: Run, level: str = "h1", buckets: int = history.BUCKETS) -> Iterator[Content]:
-    """`level` is that of the first heading, which is the verdict unless the run gets none."""
-    failure = _failure(run, level)
-    yield failure
-    if not wording.has_figures(run):
-        yield _findings(run) if run.findings else None
-        return
-    yield tag("p.verdict" if failure else f"{level}.verdict", wording.verdict(run))
-    yield _findings(run) if failure and (run.findings or wording.closing(run)) else None
-    yield section(
-        f"What each GPU holds at its peak ({run.memory_basis})",
-        peak.bars(run, run.highest_peak),
-        peak.legend(peak.groups_at_peak(run)),
-        peak.holdings(run),
-    )
-    yield None if failure else _findings(run)
-    yield history.memory_over_time(run, buckets)
-    yield lanes.steady_step(run)
-    yield grid_sections(plain.grids([*tables.totals(run), *tables.chunks(run)]))
-    yield _caveats([run])
-
-
-def _failure(run: Run, level: str, prefix: str = "") -> Markup | None:
-    failure = plain.failure(run)
-    if failure is None:
-        return None
-    traceback = run.script.error.traceback if run.script.error else None
-    return tag(
-        "div.card.error",
-        tag(f"{level}.verdict", prefix + failure.headline),
-        code(failure.source),
-        (tag("p", detail) for detail in failure.details),
-        traceback and tag("details", tag("summary", "Traceback"), code(traceback.splitlines())),
-    )
-
-
-def _findings(run: Run) -> Markup:
-    closing = wording.closing(run)
-    return section("Findings", (_finding(run, finding) for finding in run.findings), closing and tag("p", closing))
-
-
-def _finding(run: Run, finding: Finding) -> Markup:
-    gain = wording.gain(finding)
-    title = tag(
-        "h3",
-        tag("span.severity", finding.severity),
-        tag("span", finding.rule),
-        tag("code", wording.place(finding.file, finding.line)),
-        tag("span.gain", gain, " ", tag("small", f"({finding.basis})")) if gain else None,
-    )
-    return tag(
-        f"article.card.{finding.severity}",
-        title,
-        code(plain.source(run, finding.file, finding.line)),
-        tag("p", finding.message),
-        [tag("h4", "Fix"), code(finding.fix.split("\n"), "fix")] if finding.fix else None,
-    )
-
-
-def _caveats(runs: Iterable[Run]) -> Markup | None:
-    said = caveats(*runs)
-    return section("What the figures rest on", tag("ul.aside", (tag("li", text) for text in said))) if said else None
-
-
-def _comparison(comparison: Comparison) -> Iterator[Content]:
-    runs = comparison.runs
-    failures = (_failure(run, "p", f"With {STRATEGIES[name]}: ") for name, run in runs.items())
-    if comparison.refusal:
-        yield tag("div.card.error", tag("h1.verdict", "These runs cannot be compared."), tag("p", comparison.refusal))
-        yield failures
-        return
-    if comparison.verdict is None:
-        yield _run(wording.lead(comparison))
-        return
-    yield tag("h1.verdict", comparison.verdict)
-    yield failures
-    scale = max(run.highest_peak for run in runs.values())
-    arms = (tag("div", tag("h3", STRATEGIES[name]), peak.bars(runs[name], scale)) for name in comparison.arms)
-    yield section(
-        f"Peaks on one scale ({wording.lead(comparison).memory_basis})",
-        tag("div.arms", arms),
-        peak.legend(place for run in runs.values() for place in peak.groups_at_peak(run)),
-    )
-    yield grid_sections(plain.comparison_grids(comparison))
-    yield _caveats(runs.values())
-    reports = (
-        tag("details.arm", tag("summary", STRATEGIES[name]), _run(run, "p", history.BUCKETS // len(runs)))
-        for name, run in runs.items()
-    )
-    yield section("Each run in full", reports)
-
-
-def _fit(fit: Fit) -> Iterator[Content]:
-    answer, *reasons = answer_of(fit)
-    trials = grid_sections(plain.fit_grids(fit))
-    if fit.batch is None:
-        yield joined(_run(fit.run), tag("p.verdict", answer), trials)
-    else:
-        yield joined(tag("h1.verdict", answer), (tag("p", reason) for reason in reasons), trials, _run(fit.run, "p"))
+    environment.filters.update(size=format_size, seconds=format_seconds, shape=format_shape, percent=charts.percent)
+    environment.globals.update(GROUPS=GROUPS, by_group=by_group, charts=charts, history=history, wording=wording)
+    return environment.get_template(name)

@@ -1,4 +1,4 @@
-"""Memory over time: a chart for each GPU, all on one scale.
+"""Works out the curves of memory over time: a chart for each GPU, all on one scale.
 
 Each layer is a box clipped to its curve, so that its pattern is that of the bars and keeps its size under zoom.
 """
@@ -16,13 +16,12 @@ from dpdoctor.record.trace import Trace
 from dpdoctor.reports import curves, wording
 from dpdoctor.reports.curves import Level, Stretch
 from dpdoctor.reports.groups import GROUPS
-from dpdoctor.reports.html import peak
-from dpdoctor.reports.html.markup import Markup, percent, section, tag
+from dpdoctor.reports.html.charts import percent
 from dpdoctor.units import format_size
 
 # For a whole page. This bounds its size, however many blocks and GPUs there are.
 BUCKETS = 5000
-_MOST_BUCKETS_A_GPU = 1400
+_MAX_BUCKETS_PER_GPU = 1400
 _NARROW_SLOT = 0.35
 _GAP_WEIGHT = 8.0
 _THINNEST_BAND = 0.0003
@@ -56,34 +55,56 @@ class _Curve:
         else:
             self.bands.append(_Band(name, start, end))
 
+    @property
+    def phases(self) -> list[_Band]:
+        return [band for band in self.bands if band.name != _GAP and band.end - band.start >= _THINNEST_BAND]
 
-def memory_over_time(run: Run, buckets: int) -> Markup | None:
+    @property
+    def gaps(self) -> list[_Band]:
+        return [band for band in self.bands if band.name == _GAP]
+
+    @property
+    def peak(self) -> tuple[float, int]:
+        """The highest point: how far along the axis it is, and its bytes."""
+        return max(((along, sum(level)) for along, level in self.points), key=lambda point: point[1])
+
+    def layers(self, scale: int) -> Iterator[tuple[int, str]]:
+        """Yield each group and its outline. The highest is first: each covers the lower part of the one before."""
+        for place in reversed(range(len(GROUPS))):
+            if any(level[place] for _, level in self.points):
+                yield place, _outline([(along, sum(level[: place + 1])) for along, level in self.points], scale)
+
+
+@dataclass
+class _Figure:
+    """One GPU, with a curve for each process that used it."""
+
+    label: str
+    caption: str
+    curves: list[_Curve]
+
+
+@dataclass
+class Timeline:
+    slots: list[_Slot]
+    figures: list[_Figure]
+    # The bytes at the top of every chart.
+    scale: int
+    # The places in GROUPS of those that appear.
+    groups: list[int]
+
+
+def timeline(run: Run, buckets: int) -> Timeline | None:
     views = [(device, found) for device in run.devices if (found := curves.users(run, device))]
     if not views:
         return None
     slots = _slots({span.step for _, found in views for trace, _ in found for span in trace.spans})
-    each = min(_MOST_BUCKETS_A_GPU, buckets // sum(len(found) for _, found in views))
+    each = min(_MAX_BUCKETS_PER_GPU, buckets // sum(len(found) for _, found in views))
     drawn = [(device, [_curve(trace, index, slots, each) for trace, index in found]) for device, found in views]
     points = [level for _, of_device in drawn for curve in of_device for _, level in curve.points]
-    scale = max(run.highest_peak, *map(sum, points))
-    zooms = [_Slot(0, "whole run", 0, 1), *(slot for slot in slots if slot.step is not None)]
-    buttons = (
-        tag("button", s.label, type="button", data_start=s.start, data_width=s.width, aria_pressed=str(not n).lower())
-        for n, s in enumerate(zooms)
-    )
-    axis = (tag("div.step", tag("span", s.label), style=_extent(s.start, s.start + s.width)) for s in slots)
-    return section(
-        f"Memory over time ({run.memory_basis})",
-        tag("div.zoom", buttons, role="group", aria_label="Zoom"),
-        (_chart(run, device, of_device, scale) for device, of_device in drawn),
-        tag("div.axis", tag("div.track", axis)),
-        peak.legend(place for place, sizes in enumerate(zip(*points, strict=True)) if any(sizes)),
-        tag(
-            "p.aside",
-            f"Every chart runs from 0 to {format_size(scale)}. Across, allocations are in their true order, but not on "
-            "a clock: steps are equally wide, and short phases are widened. Choose a step to read its phases.",
-        ),
-    )
+    figures = [_Figure(wording.gpu_label(run, device), _caption(device, found), found) for device, found in drawn]
+    groups = [place for place, sizes in enumerate(zip(*points, strict=True)) if any(sizes)]
+    return Timeline(slots, figures, max(run.highest_peak, *map(sum, points)), groups)
 
 
 def _slots(steps: set[int]) -> list[_Slot]:
@@ -130,10 +151,6 @@ def _curve(trace: Trace, device: int, slots: Sequence[_Slot], buckets: int) -> _
     return curve
 
 
-def _extent(start: float, end: float) -> str:
-    return f"left:{percent(start)};width:{percent(end - start)}"
-
-
 def _outline(heights: Sequence[tuple[float, int]], scale: int) -> str:
     corners, last = ["0 100%"], "100%"
     for along, size in heights:
@@ -141,46 +158,13 @@ def _outline(heights: Sequence[tuple[float, int]], scale: int) -> str:
         if height != last:
             corners += [f"{percent(along, 2)} {last}", f"{percent(along, 2)} {height}"]
             last = height
-    return f"clip-path:polygon({','.join(corners)},100% {last},100% 100%)"
+    return f"{','.join(corners)},100% {last},100% 100%"
 
 
-def _layers(points: Sequence[tuple[float, Level]], scale: int) -> Iterator[Markup]:
-    """The highest first: each covers the lower part of the one before."""
-    for place in reversed(range(len(GROUPS))):
-        if any(level[place] for _, level in points):
-            heights = [(along, sum(level[: place + 1])) for along, level in points]
-            yield tag(f"div.layer.fill.g{place}", style=_outline(heights, scale), title=GROUPS[place].name)
-
-
-def _chart(run: Run, device: Device, of_device: Sequence[_Curve], scale: int) -> Markup:
-    when = wording.peak_moment(device)
-    said = f"peaks at {format_size(device.peak_allocated_bytes)}{when}"
-    tops = [max(curve.points, key=lambda point: sum(point[1])) for curve in of_device]
+def _caption(device: Device, of_device: Sequence[_Curve]) -> str:
+    said = f"peaks at {format_size(device.peak_allocated_bytes)}{wording.peak_moment(device)}"
     if len(of_device) > 1:
-        said += f"; the sum of the peaks of {len(of_device)} processes, with a chart for each"
-    elif (missing := device.peak_allocated_bytes - sum(tops[0][1])) > device.peak_allocated_bytes / 100:
-        said += f"; {format_size(missing)} of it was not traced, and is not drawn"
-    label = wording.gpu_label(run, device)
-    plots = (
-        tag("div.plot", _track(curve, top, scale), role="img", aria_label=f"{label} {said}")
-        for curve, top in zip(of_device, tops, strict=True)
-    )
-    return tag("figure", tag("figcaption", tag("b", label), " ", said), plots)
-
-
-def _track(curve: _Curve, top: tuple[float, Level], scale: int) -> Markup:
-    phases = [band for band in curve.bands if band.name != _GAP and band.end - band.start >= _THINNEST_BAND]
-    gaps = [band for band in curve.bands if band.name == _GAP]
-
-    def shaded(kind: str, band: _Band) -> Markup:
-        style = _extent(band.start, band.end)
-        return tag(f"div.{kind}", tag("span", band.name), style=style, title=band.name, data_phase=band.name)
-
-    along, level = top
-    mark = tag("div.peak", style=f"left:{percent(along)};bottom:{percent(sum(level) / scale)}", data_bytes=sum(level))
-    return tag(
-        "div.track",
-        (shaded("band", band) for band in phases),
-        tag("div.layers", _layers(curve.points, scale), mark),
-        (shaded("gap", band) for band in gaps),
-    )
+        return f"{said}; the sum of the peaks of {len(of_device)} processes, with a chart for each"
+    if (missing := device.peak_allocated_bytes - of_device[0].peak[1]) > device.peak_allocated_bytes / 100:
+        return f"{said}; {format_size(missing)} of it was not traced, and is not drawn"
+    return said

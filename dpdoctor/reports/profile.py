@@ -1,0 +1,113 @@
+"""The parts of one run's report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dpdoctor.analysis.problems import problem_of
+from dpdoctor.record.run import Finding, Run
+from dpdoctor.reports import tables, wording
+from dpdoctor.reports.caveats import caveats
+from dpdoctor.reports.guard import guard_lines
+from dpdoctor.reports.view import (
+    Caveats,
+    Chart,
+    Entry,
+    Failure,
+    Heading,
+    Paragraph,
+    Part,
+    Section,
+    Sentence,
+    Verdict,
+    paragraph,
+    present,
+)
+
+
+def for_terminal(run: Run, with_traceback: bool = True) -> list[Part]:
+    """Return the report with its findings last, above the prompt. After a live run the traceback is there already."""
+    if not run.highest_peak:
+        return present(failure(run, with_traceback), _writes(run))
+    # What broke the script comes before the error that torch made of it.
+    causes = wording.causes(run)
+    opening = present(heading(run), *(entry(run, finding) for finding in causes), failure(run, with_traceback))
+    if not wording.has_figures(run):
+        return present(*opening, _writes(run))
+    return present(
+        *opening,
+        Verdict(wording.verdict(run)),
+        Chart("peaks", {"": run}, tables.holdings(run)),
+        tables.totals(run),
+        tables.chunks(run),
+        tables.phases(run),
+        _findings(run, [finding for finding in run.findings if finding not in causes]),
+        _writes(run),
+        caveats_of([run]),
+    )
+
+
+def for_document(run: Run) -> list[Part]:
+    """Return the report with its findings near the top, for Markdown and HTML. It has no heading."""
+    failed, findings = failure(run), _findings(run, run.findings)
+    if not wording.has_figures(run):
+        return present(failed, findings if run.findings else None, _writes(run))
+    peaks, phases = Chart("peaks", {"": run}, tables.holdings(run)), tables.phases(run)
+    return present(
+        failed,
+        Verdict(wording.verdict(run)),
+        *([findings, peaks] if failed else [peaks, findings]),
+        Chart("memory-over-time", {"": run}),
+        phases and Chart("step", {"": run}, phases),
+        Section("", present(tables.totals(run), tables.chunks(run))),
+        _writes(run),
+        caveats_of([run]),
+    )
+
+
+def heading(run: Run) -> Heading | None:
+    return Heading(wording.heading(run)) if run.highest_peak else None
+
+
+def failure(run: Run, with_traceback: bool = True, label: str = "") -> Failure | None:
+    """Return why the run gets no verdict, or None if it gets one."""
+    problem, error = problem_of(run), run.script.error
+    if problem is None:
+        return None
+    # With no figures there are no caveats, which is where the notes stand otherwise.
+    details = dict.fromkeys([*problem.details, *([] if wording.has_figures(run) else run.notes)])
+    traceback = (with_traceback and error and error.traceback) or ""
+    source = wording.numbered_source(run, problem.file, problem.line)
+    return Failure(problem.headline, list(details), source, traceback.splitlines(), label)
+
+
+def entry(run: Run, finding: Finding, why_by_hand: str = "") -> Entry:
+    return Entry(
+        label=finding.severity,
+        style=finding.severity,
+        rule=finding.rule,
+        location=wording.place(finding.file, finding.line),
+        gain=wording.gain(finding),
+        basis=finding.basis,
+        source=wording.numbered_source(run, finding.file, finding.line),
+        sentences=[finding.message, why_by_hand] if why_by_hand else [finding.message],
+        code_title="Fix by hand:" if why_by_hand else "Fix:",
+        code=finding.fix.split("\n") if finding.fix else [],
+    )
+
+
+def caveats_of(runs: Iterable[Run]) -> Caveats | None:
+    texts = caveats(*runs)
+    return Caveats(texts) if texts else None
+
+
+def _findings(run: Run, findings: list[Finding]) -> Section | None:
+    text = wording.closing(run) or ""
+    closing = paragraph(text, style="good" if text == wording.NO_FINDINGS else "plain")
+    parts = present(*(entry(run, finding) for finding in findings), closing)
+    return Section("Findings", parts) if parts else None
+
+
+def _writes(run: Run) -> Paragraph | None:
+    sentences = [Sentence(line, depth=int(is_item)) for line, is_item in guard_lines(run)]
+    return Paragraph(sentences) if sentences else None
