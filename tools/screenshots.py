@@ -6,11 +6,9 @@ python tools/screenshots.py tests/data/runs/format1_cuda.json.gz
 from __future__ import annotations
 
 import argparse
-import gzip
 import io
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
 from rich.console import Console
@@ -30,15 +28,6 @@ BROWSER_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-
-
-def load(path: Path) -> Run:
-    if path.suffix != ".gz":
-        return load_run(path)
-    with tempfile.TemporaryDirectory() as folder:
-        unpacked = Path(folder, path.stem)
-        unpacked.write_bytes(gzip.decompress(path.read_bytes()))
-        return load_run(unpacked)
 
 
 def terminal_svg(run: Run) -> str:
@@ -80,8 +69,8 @@ def main() -> None:
     if chromium is None:
         parser.error("Chromium is not on PATH.")
     try:
-        run = load(arguments.run)
-    except (BadInput, OSError, EOFError) as error:
+        run = load_run(arguments.run)
+    except BadInput as error:
         parser.error(str(error))
     arguments.into.mkdir(parents=True, exist_ok=True)
     (arguments.into / "report.svg").write_text(terminal_svg(run), encoding="utf-8")

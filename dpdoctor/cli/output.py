@@ -84,7 +84,7 @@ def complain(cause: str, way_out: str) -> None:
 
 
 class ProgressLines:
-    """Whole lines, never a redrawn bar: the script is writing to the same terminal."""
+    """Prints progress as whole lines. A redrawn bar would clash with the script's own output."""
 
     def __init__(self) -> None:
         self._next_step_line = 0.0
@@ -98,7 +98,7 @@ class ProgressLines:
 
 
 def _check_writable(path: str, inputs: Iterable[str]) -> None:
-    """Before the run, so that a long one is not lost to a typing slip."""
+    """Raise BadInput if `path` cannot be written, so that a long run is not lost to a typing mistake."""
     if path == "-":
         return
     folder = os.path.dirname(os.path.realpath(path))
@@ -152,7 +152,7 @@ class Outputs:
 
     @contextlib.contextmanager
     def saving(self, text_of: Callable[[str], str]) -> Iterator[None]:
-        """Files are written before the block prints, which may wait on a slow reader."""
+        """Write the files, and then run the block. That prints, and so may wait on a slow reader."""
         for name, path in self.paths.items():
             try:
                 if path == "-":
@@ -167,7 +167,7 @@ class Outputs:
 
 
 def _show_diff(patch: str, stream: TextIO) -> None:
-    """A file or a pipe gets the very bytes, so that `git apply` takes them. It skips the report that follows."""
+    """Print a patch. A file or a pipe gets its exact bytes for `git apply`, which skips the report after them."""
     if stream.isatty():
         show(terminal.diff_lines(patch), stream, wrap=False)
     else:

@@ -77,7 +77,7 @@ def _read_text(path: str) -> str:
 
 
 def _read_bounded(file: io.BufferedIOBase, path: str) -> bytearray:
-    """A pipe, a device or a gzip file does not tell its length."""
+    """Read up to the size limit. A pipe, a device or a gzip file does not tell its length beforehand."""
     content = bytearray(file.read(MIB))
     if "\0" in _decoded(content):
         raise _not_json(path)

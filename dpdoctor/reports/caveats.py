@@ -10,7 +10,7 @@ from dpdoctor.units import MIB, format_size
 
 
 def caveats(*runs: Run) -> list[str]:
-    """Each is said once."""
+    """Return the caveats of these runs, without repeats."""
     return list(dict.fromkeys(text for run in runs for text in _caveats(run)))
 
 

@@ -66,7 +66,7 @@ def _row(label: str, old: int, new: int) -> list[str]:
 
 
 def _categories(pairs: list[tuple[Device, Device]]) -> Iterator[Table]:
-    """GPUs that changed alike share a table."""
+    """Yield tables of how each category changed. GPUs that changed alike share one."""
     gpus: dict[tuple[tuple[str, ...], ...], list[str]] = {}
     for old_device, new_device in pairs:
         old, new = (by_category(device) if device else Counter[str]() for device in (old_device, new_device))

@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
 
 
 def users(run: Run, device: Device) -> list[tuple[Trace, int]]:
-    """The processes that allocated on a GPU, largest first, each with its own number for it."""
+    """Return the processes that allocated on a GPU, largest first, each with its own number for it."""
     views = [(run.processes[process], index) for process, index in device.seen_as.items()]
     used = [(trace, index) for trace, index in views if trace.gpus[index].peak_allocated_bytes and trace.spans]
     return sorted(used, key=lambda view: -view[0].gpus[view[1]].peak_allocated_bytes)
@@ -59,7 +59,7 @@ def stretches(trace: Trace, device: int) -> Iterator[Stretch]:
 
 
 def thinned(levels: Sequence[Level], buckets: int) -> list[tuple[float, Level]]:
-    """The first level, and each bucket's highest and last, each with how far along it lies, from 0 to 1."""
+    """Return the first level, and each bucket's highest and last, each with its position from 0 to 1."""
     size = -(-len(levels) // max(buckets, 1))
     kept = {0}
     for start in range(0, len(levels), size):

@@ -49,7 +49,7 @@ def report(judgement: Judgement) -> list[Part]:
 
 
 def github_annotations(judgement: Judgement, prefix: str) -> str:
-    """`prefix` leads from the repository's root to the folder that the run's paths are relative to."""
+    """Return GitHub's workflow commands. `prefix` is the working folder's path from the repository's root."""
 
     def escaped(text: str, is_property: bool = False) -> str:
         text = visible(text).replace("%", "%25")

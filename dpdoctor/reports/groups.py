@@ -32,7 +32,7 @@ def group_place(category: str) -> int:
 
 
 def by_group(device: Device) -> Counter[int]:
-    """The bytes at its peak, by place in GROUPS."""
+    """Return the bytes at its peak, by place in GROUPS."""
     sizes: Counter[int] = Counter()
     for row in device.at_peak:
         sizes[group_place(row.category)] += row.bytes

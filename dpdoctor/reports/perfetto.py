@@ -44,7 +44,7 @@ def _nanoseconds(seconds: float) -> int:
 
 
 def _step_starts(run: Run) -> dict[int, int]:
-    """The record has no clock that processes share, so each step starts together on all of them."""
+    """Return when each step starts. Processes share no clock, so a step is drawn as starting together on all."""
     longest: Counter[int] = Counter()
     for trace in run.processes:
         lengths: Counter[int] = Counter()

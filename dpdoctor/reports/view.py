@@ -131,7 +131,7 @@ def present(*parts: Part | None) -> list[Part]:
 
 
 def flattened(parts: Sequence[Part]) -> list[Part]:
-    """Return the parts with each section's own in its place, for formats that cannot collapse one and leave it out."""
+    """Replace each section by its parts. A collapsed one is left out, since only a page can collapse it."""
     found: list[Part] = []
     for part in parts:
         if not isinstance(part, Section):

@@ -49,7 +49,7 @@ def peak_moment(device: Device) -> str:
 
 
 def lead(comparison: Comparison) -> Run:
-    """The run that stands for a comparison."""
+    """Return the run that stands for a comparison."""
     return comparison.runs.get("dp") or max(comparison.runs.values(), key=lambda run: len(run.devices))
 
 
@@ -59,7 +59,7 @@ def causes(run: Run) -> list[Finding]:
 
 
 def has_figures(run: Run) -> bool:
-    """Figures from a step that never ended would only bury the error that ended it."""
+    """Tell whether to show figures. Those of a first step that crashed would only distract from the error."""
     return bool(run.highest_peak) and not (causes(run) and not run.ran_out_of_memory and not run.steps)
 
 
@@ -82,14 +82,14 @@ def time_basis(run: Run) -> str:
 
 
 def time_basis_key(run: Run) -> str:
-    """`time_basis`, as one word for programs."""
+    """Return `time_basis` as one word for programs."""
     if run.backend == "simulated":
         return "estimated"
     return "shared-card" if run.shares_one_card else "measured"
 
 
 def main_chunks(run: Run) -> list[int]:
-    """Of the largest input to the first training call that split something."""
+    """Return the chunks of the largest input to the first training call that split something."""
     calls = [call for trace in run.processes for call in trace.calls if call.inputs and len(call.devices) > 1]
     if not calls:
         return []
