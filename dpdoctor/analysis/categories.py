@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 from dpdoctor.record.trace import Block
+from dpdoctor.strategies.registry import MODEL_PHASES, PHASES
 
 _BY_PHASE = {
-    "scatter": "input",
-    "replicate": "replica",
-    "apply": "activation",
+    "data": "input",
     "forward": "activation",
-    "gather": "gathered-output",
     "loss": "loss",
-    "loss-backward": "loss",
-    "gather-backward": "backward-temporary",
     "backward": "backward-temporary",
-    "reduce": "reduce-temporary",
     "optimizer": "optimizer-temporary",
     "checkpoint": "checkpoint",
-    "buckets": "ddp-bucket",
-    "data": "input",
+    **{name: phase.category for name, phase in PHASES.items()},
 }
-_KERNEL_PHASES = ("apply", "forward", "backward")
+_KERNEL_PHASES = (*MODEL_PHASES, "forward", "backward")
 
 
 def category_of(block: Block) -> str:

@@ -8,22 +8,12 @@ from collections.abc import Sequence
 
 from dpdoctor.record.run import Device, DevicePhase, Phase, Run
 from dpdoctor.record.trace import Span, Trace
+from dpdoctor.strategies.registry import MODEL_PHASES, PHASES, phases_of
 
-ORDER = (
-    "data",
-    "scatter",
-    "replicate",
-    "apply",
-    "gather",
-    "forward",
-    "loss",
-    "backward",
-    "reduce",
-    "optimizer",
-    "other",
-)
-_REPORTED_AS = {"loss-backward": "loss", "gather-backward": "backward", "buckets": "forward", "checkpoint": "other"}
-_MOVES = ("scatter", "replicate", "gather", "reduce")
+_BEFORE_FORWARD, _AFTER_BACKWARD = phases_of("inputs", "weights", "model", "outputs"), phases_of("gradients")
+ORDER = ("data", *_BEFORE_FORWARD, "forward", "loss", "backward", *_AFTER_BACKWARD, "optimizer", "other")
+_REPORTED_AS = {"checkpoint": "other", **{name: phase.reported_as or name for name, phase in PHASES.items()}}
+_MOVES = phases_of("inputs", "weights", "outputs", "gradients")
 
 
 def steady_steps(trace: Trace) -> list[list[Span]]:
@@ -51,7 +41,7 @@ def _without_validation(spans: list[Span]) -> list[Span]:
 
 
 def summarise_phases(run: Run) -> list[Phase]:
-    """Of the process that trained longest; under DDP each rank gives its own GPU's figures."""
+    """Of the process that trained longest; each rank gives its own GPU's figures."""
     summaries = {process: _Summary(trace) for process, trace in enumerate(run.processes) if trace.gpus and trace.spans}
     if not summaries:
         return []
@@ -61,7 +51,7 @@ def summarise_phases(run: Run) -> list[Phase]:
         shares = [
             share for place, device in enumerate(run.devices) if (share := _share(name, place, device, summaries))
         ]
-        total = sum(share.bytes or 0 for share in shares) if name in (*_MOVES, "apply") else None
+        total = sum(share.bytes or 0 for share in shares) if name in (*_MOVES, *MODEL_PHASES) else None
         phases.append(Phase(name, lead.seconds(name), total, shares))
     return phases
 
@@ -85,7 +75,7 @@ class _Summary:
         if trace.ending == "finished" and len(self._steps) > 1:
             # The script's last step runs on into whatever follows its loop.
             self._steps[-1]["other"] = self._steps[-2]["other"]
-        self._kept = self._kept_by_apply()
+        self._kept = {name: self._kept_by(name) for name in MODEL_PHASES}
 
     def has(self, name: str) -> bool:
         return any(step.get(name) for step in self._steps)
@@ -99,16 +89,16 @@ class _Summary:
         return sum(span.device_seconds[device] for span in spans) / len(self._steps) if spans else None
 
     def bytes(self, name: str, device: int) -> int | None:
-        if name == "apply":
-            return self._kept[device]
+        if name in self._kept:
+            return self._kept[name][device]
         if name not in _MOVES:
             return None
         return max((sum(span.moved_bytes.get(device, 0) for span in step[name]) for step in self._steps), default=0)
 
-    def _kept_by_apply(self) -> Counter[int]:
-        """What the replicas made and still held as they returned: outputs, and activations for backward."""
+    def _kept_by(self, name: str) -> Counter[int]:
+        """Return what the model made and still held as it returned: outputs, and activations for backward."""
         kept: Counter[int] = Counter()
-        for span in self._steps[0]["apply"] if self._steps else ():
+        for span in self._steps[0][name] if self._steps else ():
             for block in self.trace.blocks:
                 outlives = block.died is None or block.died > span.end
                 if span.start < block.born < span.end and outlives and block.role != "workspace":

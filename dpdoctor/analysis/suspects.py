@@ -11,9 +11,9 @@ import re
 from collections.abc import Callable
 
 from dpdoctor.analysis.refusals import is_refused
-from dpdoctor.record.results import STRATEGIES
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Guess, ScriptError, Suspect
+from dpdoctor.strategies.registry import STRATEGIES
 
 _NO_SUCH_GPU = re.compile(r"invalid device (ordinal|id)|but torch\.cuda\.device_count\(\) is", re.IGNORECASE)
 # What a schedule or an interval that was worked out from a loader's length raises.
@@ -45,12 +45,9 @@ def _strategy(run: Run, error: ScriptError) -> Suspect | None:
     if run.setup.strategy is None or run.script.as_written == "fails-alike":
         return None
     is_certain = run.script.as_written == "runs"
-    advice = f"compare changed the script to run with {STRATEGIES[run.setup.strategy]}. "
+    advice = f"compare changed the script to run with {STRATEGIES[run.setup.strategy].title}. "
     advice += "As written it runs. " * is_certain
-    if run.setup.strategy == "ddp":
-        advice += "Give --batch N if it relies on its batch size, or a port of your own with --ddp-script FILE."
-    else:
-        advice += "It may rely on several replicas; --dp --ddp leaves this arm out."
+    advice += STRATEGIES[run.setup.strategy].conversion_advice
     return Suspect("strategy", "compare's change", advice, is_certain)
 
 

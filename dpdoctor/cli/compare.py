@@ -44,7 +44,7 @@ def command(
         progress(f"no script was named, so taking {_DEFAULT_SCRIPT}")
         request = dataclasses.replace(request, words=[_DEFAULT_SCRIPT])
     chosen = {name for name, asked in {"dp": dp, "ddp": ddp or ddp_script, "single": single}.items() if asked}
-    strategies = chosen if dp or ddp or single else {"dp", "ddp", "single"}
+    strategies = chosen if dp or ddp or single else None
     comparison = compare(request, given.options, Choices(strategies, batch, ddp_script), progress)
     given.find_usage_slips(*comparison.runs.values())
     deliver(comparison, given.outputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dpdoctor.codemod.base import Case
 from dpdoctor.record.proof import Reduction
+from dpdoctor.strategies.dp.record import ReplicaObservations
 
 DEFAULT_IGNORED = -100
 DEPENDS_ON_DATA = (
@@ -35,7 +36,10 @@ def without_targets(case: Case, term: Reduction) -> Reduction:
 def _may_ignore_targets(case: Case) -> bool:
     """Torch's default is in play only where the script, or a library of text models, writes it into the targets."""
     seen = (
-        result.ignored_target for trace in case.run.processes for p in trace.observations.passes for result in p.results
+        result.ignored_target
+        for trace in case.run.processes
+        for p in trace.observations.of(ReplicaObservations).passes
+        for result in p.results
     )
     words = (str(DEFAULT_IGNORED).encode(), b"ignore_index", b"transformers")
     return DEFAULT_IGNORED in seen or any(word in source.content for source in case.sources for word in words)

@@ -56,7 +56,6 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
 
 def setup_of(plan: Plan) -> Setup:
     settings = plan.settings
-    strategy = settings.strategy.kind if settings.strategy else "as-written"
     return Setup(
         dpdoctor.__version__,
         settings.gpu_model,
@@ -65,7 +64,7 @@ def setup_of(plan: Plan) -> Setup:
         settings.write_guard,
         settings.real_values,
         settings.shorten,
-        strategy=None if strategy == "as-written" else strategy,
+        strategy=settings.conversion.strategy if settings.conversion else None,
         unlisted_gpu=settings.unlisted_gpu,
     )
 

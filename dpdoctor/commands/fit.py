@@ -11,9 +11,9 @@ from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Bench, Progress
 from dpdoctor.commands.targets import BATCH, Request
 from dpdoctor.errors import BadInput, ExitCode
-from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.results import Fit, Trial
 from dpdoctor.record.run import FORMAT, Device, Run
+from dpdoctor.strategies.dp.conversion import AsWritten
 from dpdoctor.units import GIB
 
 _MOST_TRIALS = 12
@@ -33,7 +33,7 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     trials: list[Trial] = []
     samples_a_unit = 0.0
     while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
-        job = bench.job(request.target(options, each * gpus), "discard", strategy=Strategy("as-written"))
+        job = bench.job(request.target(options, each * gpus), "discard", conversion=AsWritten())
         run = runs[each] = bench.observe(job)
         # A peak without the optimizer's state would approve a batch that does not fit.
         lacks_update = idle_optimizer(run) is not None

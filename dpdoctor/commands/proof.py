@@ -16,9 +16,9 @@ from dpdoctor.codemod.project import texts_of
 from dpdoctor.commands.interruption import unless_interrupted
 from dpdoctor.commands.profile import Bench
 from dpdoctor.launch.target import Target
-from dpdoctor.record.exchange import Strategy
 from dpdoctor.record.proof import Answers, Conditions, Experiment, Values
 from dpdoctor.record.run import Run
+from dpdoctor.strategies.single.conversion import OnOneGpu
 from dpdoctor.units import counted, format_size
 
 # For each run, unless --timeout says otherwise.
@@ -113,7 +113,7 @@ class Prover:
             self._target,
             "discard",
             experiment=Experiment(trial.texts, trial.marked, trial.conditions),
-            strategy=Strategy("single") if trial.on_one_gpu else None,
+            conversion=OnOneGpu() if trial.on_one_gpu else None,
             steps=trial.steps,
             wait_for_optimizers=False,
             real_values=self._simulates,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dpdoctor.record.results import STRATEGIES, Comparison, Repair, Saved, runs_in
+from dpdoctor.record.results import Comparison, Repair, Saved, runs_in
 from dpdoctor.record.run import Run
+from dpdoctor.strategies.registry import STRATEGIES
 
 
 def check_consistency(saved: Saved) -> None:
@@ -18,6 +19,7 @@ def check_consistency(saved: Saved) -> None:
 
 
 def _check_run(run: Run, path: str) -> None:
+    _require(run.setup.strategy in (None, *STRATEGIES), "The strategy is not known", f"{path}.setup.strategy")
     seen = sorted(view for device in run.devices for view in device.seen_as.items())
     had = [(process, index) for process, trace in enumerate(run.processes) for index in range(len(trace.gpus))]
     matches = seen == had and all(device.seen_as for device in run.devices)

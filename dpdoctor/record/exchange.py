@@ -17,6 +17,7 @@ from dpdoctor.record.proof import Answers, Experiment
 from dpdoctor.record.run import Backend
 from dpdoctor.record.trace import Trace
 from dpdoctor.record.writes import GuardTier
+from dpdoctor.strategies.base import Conversion
 
 # Names the folder, and marks every process that belongs to the run.
 FOLDER_VARIABLE = "DPDOCTOR_RUN"
@@ -25,25 +26,6 @@ RANK_VARIABLE = "DPDOCTOR_RANK"
 
 MAKE_ROOM = "Set TMPDIR to a folder with free space."
 _LONGEST_FAULT = 1000
-
-
-@dataclass
-class Strategy:
-    """How `compare` wants a DataParallel script run. "as-written" only counts its samples."""
-
-    kind: Literal["as-written", "single", "ddp"]
-    # The wrapper's devices, one for each DDP rank; and how many the script sees.
-    devices: tuple[int, ...] = (0,)
-    visible_gpus: int = 1
-    shard_loaders: bool = False
-    # Give each rank its own card through CUDA_VISIBLE_DEVICES; simulated and split GPUs are renumbered instead.
-    distinct_cards: bool = False
-    # For models with unused parameters, or with buffers and several forward passes to a backward one.
-    tolerant: bool = False
-
-    @property
-    def ranks(self) -> int:
-        return len(self.devices)
 
 
 @dataclass
@@ -70,7 +52,7 @@ class Settings:
     user_paths: list[str] = field(default_factory=list)
     # The name of the real GPU, where it is not in the table and `gpu_model` stands in for it.
     unlisted_gpu: str | None = None
-    strategy: Strategy | None = None
+    conversion: Conversion | None = None
     experiment: Experiment | None = None
     launcher_pid: int = field(default_factory=os.getpid)
     # The rest is for simulated GPUs only.
@@ -83,11 +65,11 @@ class Settings:
     @property
     def is_seeded(self) -> bool:
         """Runs that are predicted, or set beside each other, must repeat."""
-        return self.backend == "simulated" or self.strategy is not None or self.experiment is not None
+        return self.backend == "simulated" or self.conversion is not None or self.experiment is not None
 
     @property
     def copies(self) -> int:
-        return self.strategy.ranks if self.strategy else 1
+        return self.conversion.ranks if self.conversion else 1
 
 
 @dataclass

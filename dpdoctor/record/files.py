@@ -8,9 +8,10 @@ from dpdoctor.errors import BadInput
 from dpdoctor.record.consistency import check_consistency
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.limits import MOST_EVENTS
-from dpdoctor.record.results import STRATEGIES, Comparison, Fit, Repair, Saved, runs_in
+from dpdoctor.record.results import Comparison, Fit, Repair, Saved, runs_in
 from dpdoctor.record.run import FORMAT, Run
 from dpdoctor.record.unpacking import MAKE_ONE, read_json
+from dpdoctor.strategies.registry import STRATEGIES
 
 # Each kind of result, by a key that only it has.
 _KINDS: dict[str, type[Saved]] = {"runs": Comparison, "patch": Repair, "run": Fit, "backend": Run}

@@ -1,28 +1,14 @@
-"""What the probe noticed about how a script uses its wrappers. The correctness rules read this."""
+"""What the tracker noticed about the script's behaviour. The correctness rules read this."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, make_dataclass
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from dpdoctor.record.basics import Shape, Site
-from dpdoctor.strategies.dp.record import Pass
+from dpdoctor.strategies.registry import STRATEGIES
 
-
-@dataclass
-class LostState:
-    """An attribute that replicas rebound, and whose old value was then used."""
-
-    wrapper: int | None
-    # From the wrapped module, such as `encoder.penalty`.
-    path: str
-    site: Site | None
-    # None where it is the next forward pass that reads it.
-    read_at: Site | None
-    is_buffer: bool
-    # In words, such as "0.0" or "a tensor of 8 × 64".
-    old: str
-    new: str
+T = TypeVar("T")
 
 
 @dataclass
@@ -79,26 +65,20 @@ class LateVisibility:
     after: str
 
 
-@dataclass
-class Feed:
-    """The batches of one loader that a DistributedDataParallel rank trained on."""
-
-    # A place in `Trace.loaders`.
-    loader: int
-    sampler: str
-    # Checksums of the first few, by their place among the rank's training passes.
-    checksums: dict[int, int] = field(default_factory=dict)
-    # Epochs that a shuffling DistributedSampler began with the seed of the epoch before.
-    repeated_epochs: int = 0
+if TYPE_CHECKING:
+    _OfStrategies = object
+else:
+    _OfStrategies = make_dataclass(
+        "_OfStrategies", [], bases=tuple(filter(None, (strategy.observations for strategy in STRATEGIES.values())))
+    )
 
 
 @dataclass
-class Observations:
+class Observations(_OfStrategies):
+    """The fields below, and those of each strategy's own observations."""
+
     # A forward pass in eval mode or without gradients that was no part of a training step.
     validation_seen: bool = False
-    # The first passes of each kind, and the last that failed.
-    passes: list[Pass] = field(default_factory=list)
-    lost_state: list[LostState] = field(default_factory=list)
     direct_uses: list[DirectUse] = field(default_factory=list)
     hidden_attributes: list[HiddenAttribute] = field(default_factory=list)
     key_mismatches: list[KeyMismatch] = field(default_factory=list)
@@ -106,10 +86,14 @@ class Observations:
     # The shape of the tensor whose `backward()` ended the script.
     backward_root: Shape | None = None
     late_visibility: LateVisibility | None = None
-    feeds: list[Feed] = field(default_factory=list)
     # The loaders that gave their last batch, by their places in `Trace.loaders`.
     finished_loaders: list[int] = field(default_factory=list)
     # What --shorten changed: only what `len` gave for a loader, or also where an epoch ended.
     shortened: Literal["length", "epoch"] | None = None
     # An out-of-memory error reached Python. Those that cuDNN catches do not.
     out_of_memory_raised: bool = False
+
+    def of(self, part: type[T]) -> T:
+        """Return these observations, typed as one strategy's part of them."""
+        assert isinstance(self, part)
+        return self

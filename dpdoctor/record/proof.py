@@ -108,7 +108,7 @@ class Caller:
     """A line of the user's that was on some thread's stack when a function began."""
 
     site: Site
-    # A DataParallel's call was under way.
+    # A wrapper's call was under way.
     in_wrapper: bool
 
 

@@ -10,9 +10,6 @@ from dpdoctor.record.constraints import within
 from dpdoctor.record.run import Run
 from dpdoctor.units import format_size
 
-# In the order in which they are shown.
-STRATEGIES = {"single": "one GPU", "dp": "DataParallel", "ddp": "DDP"}
-
 
 @dataclass
 class Arm:
@@ -32,7 +29,7 @@ class Comparison:
     format: int
     runs: Annotated[dict[str, Run], within(min_length=1)]
     arms: dict[str, Arm] = field(default_factory=dict)
-    # DDP's highest peak with each further option, from a replay of its timeline.
+    # The target strategy's highest peak with each further option, from a replay of its timeline.
     ddp_options: dict[str, int] = field(default_factory=dict)
     verdict: str | None = None
     port: list[str] = field(default_factory=list)

@@ -60,7 +60,7 @@ class Setup:
     # None in a file from before they were recorded.
     options: RunOptions | None = None
     # What `compare` changed the script to.
-    strategy: Literal["single", "ddp"] | None = None
+    strategy: str | None = None
     # The weakest tier of the write guard that any process ran under. None if it was off, or is not known.
     guard: GuardTier | None = None
 

@@ -108,7 +108,8 @@ class Layer:
 @dataclass
 class Wrapper:
     id: int
-    kind: Literal["DataParallel", "data_parallel", "DistributedDataParallel"]
+    # The name of torch's class or function.
+    kind: str
     site: Site | None
     module_type: str
     devices: list[int]
@@ -165,7 +166,7 @@ class Call:
 
 @dataclass
 class DirectCall:
-    """Every call, by one route, of a module that no DataParallel was running. Its spans have its line."""
+    """Every call, by one route, of a module that no wrapper was replicating. Its spans have its line."""
 
     # From -2 downwards, so that no `Call` has the same.
     id: int
@@ -176,7 +177,7 @@ class DirectCall:
     # Of its largest input.
     shape: Shape | None = None
     device: int | None = None
-    # The devices of a DataParallel that was built around this module, or around one that holds it.
+    # The devices of a replicating wrapper that was built around this module, or around one that holds it.
     wrapped_for: list[int] = field(default_factory=list)
     holds_wrapper: bool = False
     # It has convolutions or RNNs, whose workspaces grow with the batch.
@@ -313,7 +314,7 @@ class Trace:
     trainable_bytes: int = 0
     # The packages, other than torch, that stood between the script and its training.
     frameworks: list[str] = field(default_factory=list)
-    # The devices on which a DDP rank had a CUDA context.
+    # The devices on which a rank had a CUDA context.
     contexts: list[int] = field(default_factory=list)
     loaders: list[Loader] = field(default_factory=list)
     # For `compare`: the samples that went through the model in each of the first steps.

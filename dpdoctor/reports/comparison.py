@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from dpdoctor.analysis.phases import ORDER
-from dpdoctor.record.results import STRATEGIES, Arm, Comparison
+from dpdoctor.record.results import Arm, Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.reports import profile, wording
 from dpdoctor.reports.view import Chart, Failure, Part, Section, Table, Verdict, present
+from dpdoctor.strategies.registry import SOURCE, STRATEGIES, TARGET
 from dpdoctor.units import format_seconds, format_size
 
 _NOT_COMPARABLE = "These runs cannot be compared."
@@ -36,11 +37,11 @@ def for_document(comparison: Comparison) -> list[Part]:
         return [Failure(_NOT_COMPARABLE, [comparison.refusal]), *_failures(comparison)]
     if comparison.verdict is None:
         return profile.for_document(wording.lead(comparison))
-    in_full = (Section(STRATEGIES[name], profile.for_document(run), collapsed=True) for name, run in runs.items())
+    in_full = (Section(STRATEGIES[name].title, profile.for_document(run), collapsed=True) for name, run in runs.items())
     return present(
         Verdict(comparison.verdict),
         *_failures(comparison),
-        Chart("peaks-side-by-side", {STRATEGIES[name]: runs[name] for name in comparison.arms or runs}),
+        Chart("peaks-side-by-side", {STRATEGIES[name].title: runs[name] for name in comparison.arms or runs}),
         Section("", present(*_figures(comparison), _port(comparison))),
         profile.caveats_of(runs.values()),
         Section("Each run in full", list(in_full)),
@@ -48,15 +49,16 @@ def for_document(comparison: Comparison) -> list[Part]:
 
 
 def _figures(comparison: Comparison) -> list[Part]:
-    return present(_memory(comparison), _ddp_options(comparison), _time(comparison, wording.lead(comparison)))
+    return present(_memory(comparison), _further_options(comparison), _time(comparison, wording.lead(comparison)))
 
 
 def _failures(comparison: Comparison) -> list[Part]:
     """Return why each run gets no verdict. The script's output was hidden, so a crash comes with its traceback."""
     parts: list[Part] = []
     for name, run in comparison.runs.items():
-        is_repeated = run.script.as_written == "fails-alike" and "dp" in comparison.runs
-        if failure := profile.failure(run, not (is_repeated or run.met_out_of_memory), f"With {STRATEGIES[name]}:"):
+        is_repeated = run.script.as_written == "fails-alike" and SOURCE.name in comparison.runs
+        label = f"With {STRATEGIES[name].title}:"
+        if failure := profile.failure(run, not (is_repeated or run.met_out_of_memory), label):
             parts += [failure, *(profile.entry(run, finding) for finding in wording.causes(run))]
     return parts
 
@@ -74,7 +76,7 @@ class _Columns:
             self._rows.append([label, *(str(text or "-") for text in cells)])
 
     def table(self, title: str) -> Table | None:
-        headers = ["", *(STRATEGIES[name] for name in self._comparison.runs)]
+        headers = ["", *(STRATEGIES[name].title for name in self._comparison.runs)]
         return Table(title, headers, self._rows, range(1, 4)) if self._rows else None
 
 
@@ -92,15 +94,15 @@ def _memory(comparison: Comparison) -> Table | None:
     return columns.table("Peak memory")
 
 
-def _ddp_options(comparison: Comparison) -> Table | None:
-    if not comparison.ddp_options or "ddp" not in comparison.runs:
+def _further_options(comparison: Comparison) -> Table | None:
+    if not comparison.ddp_options or TARGET.name not in comparison.runs:
         return None
-    plain = comparison.runs["ddp"].highest_peak
+    plain = comparison.runs[TARGET.name].highest_peak
     rows = [
         [option, format_size(peak), f"frees {format_size(plain - peak)}" if peak < 0.998 * plain else "no change"]
         for option, peak in comparison.ddp_options.items()
     ]
-    return Table("DDP's highest peak with further options (replayed)", [""] * 3, rows, range(1, 2))
+    return Table(f"{TARGET.title}'s highest peak with further options (replayed)", [""] * 3, rows, range(1, 2))
 
 
 def _time(comparison: Comparison, lead: Run) -> Table | None:
@@ -127,4 +129,4 @@ def _time(comparison: Comparison, lead: Run) -> Table | None:
 
 def _port(comparison: Comparison) -> Table | None:
     rows = [[f"{number}.", step] for number, step in enumerate(comparison.port, 1)]
-    return Table("To port it to DDP", ["", ""], rows, range(1)) if rows else None
+    return Table(f"To port it to {TARGET.title}", ["", ""], rows, range(1)) if rows else None

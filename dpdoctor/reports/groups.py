@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from dpdoctor.record.run import Device
+from dpdoctor.strategies.registry import STRATEGIES
 
 
 class Group(NamedTuple):
@@ -16,15 +17,16 @@ class Group(NamedTuple):
 
 
 GROUPS = (
-    Group("weights", "█", "blue", ("parameter", "buffer", "replica")),
-    Group("gradients", "▓", "magenta", ("gradient", "replica-gradient", "reduce-temporary", "ddp-bucket")),
+    Group("weights", "█", "blue", ("parameter", "buffer")),
+    Group("gradients", "▓", "magenta", ("gradient",)),
     Group("optimizer", "▚", "red", ("optimizer-state", "optimizer-temporary")),
     Group("inputs", "▞", "green", ("input",)),
     Group("activations", "▒", "cyan", ("activation", "backward-temporary")),
-    Group("outputs, loss", "░", "yellow", ("gathered-output", "loss")),
+    Group("outputs, loss", "░", "yellow", ("loss",)),
     Group("other", "·", "white", ()),
 )
 _PLACES = {category: place for place, group in enumerate(GROUPS) for category in group.categories}
+_PLACES |= {own: _PLACES[common] for strategy in STRATEGIES.values() for own, common in strategy.categories.items()}
 
 
 def group_place(category: str) -> int:

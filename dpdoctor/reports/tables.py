@@ -9,6 +9,7 @@ from dpdoctor.analysis.devices import highest
 from dpdoctor.record.run import Device, Holding, Phase, Run
 from dpdoctor.reports import wording
 from dpdoctor.reports.view import Table
+from dpdoctor.strategies.registry import MODEL_PHASES, phases_of
 from dpdoctor.units import MIB, format_seconds, format_shape, format_size
 
 _MAX_HOLDINGS = 7
@@ -122,6 +123,8 @@ def _bytes(run: Run, phase: Phase) -> str:
     if not shares:
         return ""
     low, high = (format_size(pick(share.bytes or 0 for share in shares)) for pick in (min, max))
-    verb = {"apply": "kept on", "gather": "from", "reduce": "from"}.get(phase.name, "to")
+    verb = (
+        "kept on" if phase.name in MODEL_PHASES else "from" if phase.name in phases_of("outputs", "gradients") else "to"
+    )
     gpus = wording.gpu_label(run, run.devices[shares[0].device]) if len(shares) == 1 else f"each of {len(shares)} GPUs"
     return f"{high if low == high else f'{low} to {high}'} {verb} {gpus}"

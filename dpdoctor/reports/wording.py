@@ -15,6 +15,7 @@ from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.basics import Site
 from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import Device, Finding, Run
+from dpdoctor.strategies.registry import SOURCE
 from dpdoctor.units import GIB, counted, format_seconds, format_size
 
 NO_FINDINGS = "No findings."
@@ -50,7 +51,7 @@ def peak_moment(device: Device) -> str:
 
 def lead(comparison: Comparison) -> Run:
     """Return the run that stands for a comparison."""
-    return comparison.runs.get("dp") or max(comparison.runs.values(), key=lambda run: len(run.devices))
+    return comparison.runs.get(SOURCE.name) or max(comparison.runs.values(), key=lambda run: len(run.devices))
 
 
 def causes(run: Run) -> list[Finding]:

@@ -1,1 +1,1 @@
-"""One folder for each way of spreading training over GPUs."""
+"""One folder for each way of spreading training over GPUs. `docs/architecture.md` lists what a folder holds."""

@@ -10,6 +10,7 @@ from dpdoctor.backends.base import Allocation, MemoryEvent, Recognition, Release
 from dpdoctor.backends.repeats import Readdressing
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Block, Call, Span, Trace
+from dpdoctor.strategies.registry import phases_of
 
 # Recognitions that add a fact to a block without saying what it is.
 UPLOADED = "uploaded"
@@ -17,6 +18,7 @@ SAVED_BY_LOSS = "saved-by-loss"
 
 _FIRST_TRAINING_WINDOWS = 7
 _FIRST_OTHER_WINDOWS = 3
+_MAKE_OUTPUTS = ("forward", *phases_of("outputs"))
 
 _Likeness = tuple[int, str, int]
 
@@ -160,6 +162,6 @@ def _recognise(block: Block, event: Recognition) -> None:
         block.uploaded = True
     elif event.role == SAVED_BY_LOSS:
         block.saved_by_loss = True
-    elif event.role != "input" or (block.role is None and block.phase not in ("gather", "forward")):
+    elif event.role != "input" or (block.role is None and block.phase not in _MAKE_OUTPUTS):
         # One model's output does not stop being that when it becomes the next one's input.
         block.role = event.role

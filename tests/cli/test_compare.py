@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from dpdoctor.strategies.ddp.hooks.surroundings import rotated
+from dpdoctor.strategies.ddp.conversion import rotated
 from tests.support import DATA, MIB, SPLITGPU, dpdoctor, write_script
 
 

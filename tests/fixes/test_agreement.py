@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from dpdoctor.codemod.agreement import compare, has_substance
+from dpdoctor.codemod.experiment.conditions import uneven_chunks
+from dpdoctor.codemod.experiment.values import digest
 from dpdoctor.record.proof import Values
-from dpdoctor.tracker.experiment.conditions import uneven_chunks
-from dpdoctor.tracker.experiment.values import digest
 
 GRADIENT = torch.randn(300, 70, generator=torch.Generator().manual_seed(0))
 

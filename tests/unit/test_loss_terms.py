@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from dpdoctor.codemod.experiment.reductions import reductions_of
 from dpdoctor.strategies.dp.hooks.results import describe_results
-from dpdoctor.tracker.experiment.reductions import reductions_of
 
 
 def doubled_often(loss):

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
-from dpdoctor.analysis.advice.statements import calls_in
 from dpdoctor.analysis.problems import exit_code_without_verdict, is_whole, problem_of
 from dpdoctor.commands.compare.figures import add_figures, samples_per_step, wrapped_rows_per_step
-from dpdoctor.commands.compare.verdict import RESULTS, verdict
 from dpdoctor.commands.interruption import was_interrupted
 from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Bench, Progress
@@ -19,19 +17,21 @@ from dpdoctor.commands.targets import BATCH, Request
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.target import parse_target
-from dpdoctor.record.exchange import Strategy
-from dpdoctor.record.results import STRATEGIES, Comparison
+from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import FORMAT, Run
-from dpdoctor.strategies.ddp.port_steps import port_steps
+from dpdoctor.strategies.arms import StrategyArm
+from dpdoctor.strategies.base import Conversion
+from dpdoctor.strategies.ddp.verdict import RESULTS, verdict
+from dpdoctor.strategies.dp.conversion import AsWritten
+from dpdoctor.strategies.registry import STRATEGIES, modules_named
 
-# What DDP says of a parameter with no gradient, and of a buffer that it overwrote between two forward passes.
-_NEEDS_TOLERANCE = re.compile("Expected to have finished reduction|modified by an inplace operation")
 _TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 
 
 @dataclass(frozen=True)
 class Choices:
-    strategies: Collection[str]
+    # None asks for all.
+    strategies: Collection[str] | None
     batch: int | None = None
     ddp_script: str | None = None
 
@@ -39,13 +39,15 @@ class Choices:
 def compare(request: Request, options: Options, choices: Choices, progress: Progress) -> Comparison:
     if request.takes_batch != (choices.batch is not None):
         raise BadInput(f"--batch and {BATCH} go together.", f"For example: compare --batch 32 train.py --batch {BATCH}")
-    if options.allow_writes and "ddp" in choices.strategies and not choices.ddp_script:
+    arm_modules = modules_named("compare")
+    chosen = [name for name in arm_modules if choices.strategies is None or name in choices.strategies]
+    if options.allow_writes and "ddp" in chosen and not choices.ddp_script:
         raise BadInput("Under DDP every rank would write the same files at once.", "Leave out --allow-writes or --ddp.")
     if choices.ddp_script:
         parse_target([choices.ddp_script])
-    arms = _Arms(Bench.prepare(request.target(options, choices.batch), options, progress), request, choices)
+    script = _Script(Bench.prepare(request.target(options, choices.batch), options, progress), request, choices.batch)
     # Always, since it shows how many GPUs the job uses and how much work a step is.
-    dp = arms.as_written()
+    dp = script.run("dp", AsWritten())
     comparison = Comparison(FORMAT, {"dp": dp})
     problem = problem_of(dp)
     if dp.script.ending == "interrupted" or (problem and problem.cause not in RESULTS):
@@ -62,20 +64,26 @@ def compare(request: Request, options: Options, choices: Choices, progress: Prog
         )
         return comparison
 
+    # A generated script takes its batches from a loader, however its size was given.
+    takes_batch = choices.batch is not None and request.model is None
+    arms: dict[str, StrategyArm] = {
+        name: module.Arm(dp, partial(script.run, name), takes_batch) for name, module in arm_modules.items()
+    }
     runs = comparison.runs
-    if "single" in choices.strategies:
-        runs["single"] = arms.single()
-    if "ddp" in choices.strategies and not any(run.script.ending == "interrupted" for run in runs.values()):
-        runs["ddp"] = arms.own_port(dp, ranks) if choices.ddp_script else arms.ddp(dp, ranks)
+    for name in chosen:
+        if not any(run.script.ending == "interrupted" for run in runs.values()):
+            port = choices.ddp_script if name == "ddp" else None
+            runs[name] = script.run_users_port(port, dp, ranks) if port else arms[name].run()
     for run in (run for run in runs.values() if run is not dp and run.script.error):
         is_alike = _place_of_error(run) == _place_of_error(dp)
         run.script.as_written = "fails-alike" if is_alike else None if problem else "runs"
     comparison.refusal = _unequal_work(runs, choices)
-    comparison.runs = {name: runs[name] for name in STRATEGIES if name in runs and name in choices.strategies} or runs
+    comparison.runs = {name: runs[name] for name in chosen if name in runs} or runs
     if comparison.refusal is None:
-        add_figures(comparison, dp)
+        add_figures(comparison, dp, arms)
+        for name in comparison.arms:
+            arms[name].add_details(comparison, is_users_port=choices.ddp_script is not None)
         comparison.verdict = verdict(comparison)
-        comparison.port = [] if choices.ddp_script else port_steps(comparison, dp, arms.needed_tolerance)
     return comparison
 
 
@@ -85,67 +93,41 @@ def _place_of_error(run: Run) -> tuple[str | None, int | None, str] | None:
 
 
 @dataclass
-class _Arms:
+class _Script:
     bench: Bench
     request: Request
-    choices: Choices
-    needed_tolerance: bool = False
+    batch: int | None
 
-    def _run(
-        self, name: str, strategy: Strategy, batch: int | None, rank_commands: list[list[str]] | None = None
-    ) -> Run:
+    def run(self, name: str, conversion: Conversion, shares_batch: bool = False) -> Run:
+        """Run the script for one strategy. `shares_batch` gives each rank its share of the batch as its argument."""
         if not was_interrupted():
-            self.bench.progress(f"running with {STRATEGIES[name]}")
-        plain = self.bench.job(self.request.target(self.bench.options, batch), "discard", strategy=strategy)
-        run = self.bench.observe(dataclasses.replace(plain, rank_commands=rank_commands))
-        # The other arms are wrapped by us, and findings on our own port would help no one.
-        return self.bench.diagnose(run, plain) if name == "dp" else run
+            self.bench.progress(f"running with {STRATEGIES[name].title}")
+        options, commands = self.bench.options, None
+        if shares_batch and self.batch is not None:
+            shares = [max(1, len(range(rank, self.batch, conversion.ranks))) for rank in range(conversion.ranks)]
+            commands = [self.request.target(options, share).command for share in shares]
+        job = self.bench.job(self.request.target(options, self.batch), "discard", conversion=conversion)
+        run = self.bench.observe(dataclasses.replace(job, rank_commands=commands))
+        # Findings on a converted script would be about dpdoctor's own change.
+        return self.bench.diagnose(run, job) if name == "dp" else run
 
-    def as_written(self) -> Run:
-        return self._run("dp", Strategy("as-written"), self.choices.batch)
-
-    def single(self) -> Run:
-        run = self._run("single", Strategy("single"), self.choices.batch)
-        while len(run.processes) == 1 and len(run.devices) > 1 and not run.devices[-1].peak_reserved_bytes:
-            del run.devices[-1], run.processes[0].gpus[-1]
-        return run
-
-    def ddp(self, dp: Run, ranks: int) -> Run:
-        batch = self.choices.batch
-        distinct = dp.backend == "cuda" and not dp.shares_one_card
-        # A generated script takes its batches from a loader, however its size was given.
-        by_argument = batch is not None and self.request.model is None
-        devices, seen = next((w.devices, t.gpus) for t in dp.processes for w in t.wrappers if len(w.devices) == ranks)
-        strategy = Strategy("ddp", tuple(devices), len(seen), shard_loaders=not by_argument, distinct_cards=distinct)
-        commands = None
-        if by_argument and batch is not None:
-            shares = [max(1, len(range(rank, batch, ranks))) for rank in range(ranks)]
-            commands = [self.request.target(self.bench.options, share).command for share in shares]
-        run = self._run("ddp", strategy, batch, rank_commands=commands)
-        if run.script.error and _NEEDS_TOLERANCE.search(run.script.error.message):
-            self.needed_tolerance = True
-            run = self._run("ddp", dataclasses.replace(strategy, tolerant=True), batch, rank_commands=commands)
-        return run
-
-    def own_port(self, dp: Run, ranks: int) -> Run:
-        """It gets the script's arguments. Whether it reads the batch as the whole or as a rank's, its work tells."""
-        assert self.choices.ddp_script is not None
+    def run_users_port(self, path: str, dp: Run, ranks: int) -> Run:
+        """Run a DDP script with the original's arguments. Its samples tell whether it takes the batch as a rank's."""
         given = list(self.request.words)
         script = 1 if given[:1] == ["-m"] else next((n for n, word in enumerate(given) if word.endswith(".py")), 1)
-        words = [self.choices.ddp_script, *given[script + 1 :]]
-        if not _starts_its_own_ranks(self.choices.ddp_script):
+        words = [path, *given[script + 1 :]]
+        if not _starts_its_own_ranks(path):
             words = [*_TORCHRUN, f"--nproc-per-node={ranks}", *words]
         port = dataclasses.replace(self, request=Request(words))
-        batch = self.choices.batch
-        run = port._run("ddp", Strategy("as-written"), batch)
-        if batch is not None and samples_per_step(run) == ranks * (samples_per_step(dp) or 0):
-            run = port._run("ddp", Strategy("as-written"), max(1, batch // ranks))
+        run = port.run("ddp", AsWritten())
+        if self.batch is not None and samples_per_step(run) == ranks * (samples_per_step(dp) or 0):
+            run = dataclasses.replace(port, batch=max(1, self.batch // ranks)).run("ddp", AsWritten())
         return run
 
 
 def _starts_its_own_ranks(script: str) -> bool:
     try:
-        calls = calls_in(ast.parse(read_source(script)))
+        calls = [node for node in ast.walk(ast.parse(read_source(script))) if isinstance(node, ast.Call)]
     except (SyntaxError, ValueError):
         return True
     return any(ast.unparse(call.func).rpartition(".")[2] in ("spawn", "start_processes", "Process") for call in calls)
@@ -171,7 +153,8 @@ def _unequal_work(runs: dict[str, Run], choices: Choices) -> str | None:
                     f"The script makes its batches itself: give --batch N and put {BATCH} among its arguments, or "
                     "give your own port with --ddp-script FILE."
                 )
-            return f"A step with {STRATEGIES[name]} took {count or 'no'} samples, and one as written {wanted}. {advice}"
+            title = STRATEGIES[name].title
+            return f"A step with {title} took {count or 'no'} samples, and one as written {wanted}. {advice}"
     written, ported = (wrapped_rows_per_step(runs[name]) if name in counts else None for name in ("dp", "ddp"))
     if written and ported and written != ported and is_whole(runs["dp"]):
         return (

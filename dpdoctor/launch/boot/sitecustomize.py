@@ -12,7 +12,7 @@ def _start_probe(here: str) -> None:
     assert spec is not None and spec.loader is not None
     sys.modules["dpdoctor"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    importlib.import_module("dpdoctor.tracker.start").start()
+    importlib.import_module("dpdoctor.startup").start()
 
 
 def _complain(problem: str) -> None:

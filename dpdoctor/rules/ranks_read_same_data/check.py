@@ -7,17 +7,21 @@ import re
 from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.statements import call_named, source_at, statement_or_head_at, unparsed
-from dpdoctor.record.observations import Feed
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Loader
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
+from dpdoctor.strategies.ddp.record import Feed, RankObservations
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     run = evidence.run
-    feeds = [(trace.loaders[feed.loader], feed) for trace in run.processes for feed in trace.observations.feeds]
+    feeds = [
+        (trace.loaders[feed.loader], feed)
+        for trace in run.processes
+        for feed in trace.observations.of(RankObservations).feeds
+    ]
     for loader, feed in feeds:
         peers = [other for its_loader, other in feeds if its_loader.site == loader.site]
         same = _same_batches(peers)

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.pass_code import PassCode
 from dpdoctor.analysis.advice.statements import statement_at
-from dpdoctor.record.observations import LostState
 from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.strategies.dp.inspected import inspected
+from dpdoctor.strategies.dp.record import LostState, ReplicaObservations
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for each in inspected(evidence.run):
-        for lost in each.trace.observations.lost_state:
+        for lost in each.trace.observations.of(ReplicaObservations).lost_state:
             if lost.wrapper != each.seen.wrapper:
                 continue
             reader = "every pass starts again from it"

@@ -6,13 +6,13 @@ import ast
 from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.statements import objects_called, statement_at
-from dpdoctor.analysis.bypass import is_bypassed
 from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.analysis.usage import site_of_call
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import DirectCall, Trace, Wrapper
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.work_outside_wrapper.outside import wrapped
+from dpdoctor.strategies.dp.bypass import is_bypassed
 from dpdoctor.units import MIB, format_shape, format_size
 
 # More is a cell in a loop over time, which a wrapper would copy to every GPU at each turn.

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.names import name_of
 from dpdoctor.analysis.advice.statements import calls_in, statement_or_head_at, unparsed
-from dpdoctor.analysis.bypass import bypass_of
 from dpdoctor.record.observations import DirectUse
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Wrapper
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
+from dpdoctor.strategies.dp.bypass import bypass_of
 from dpdoctor.units import counted, format_shape
 
 

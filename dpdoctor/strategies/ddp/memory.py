@@ -8,13 +8,16 @@ from functools import cached_property
 
 import pandas as pd
 
-from dpdoctor.analysis.memory.optimizers import largest_shard, optimizer_scaled, with_most_state
-from dpdoctor.analysis.timeline import NEVER, Blocks, Change, Timeline, freed_by, joined
+from dpdoctor.analysis.memory.optimizers import is_optimizers, largest_shard, optimizer_scaled, with_most_state
+from dpdoctor.analysis.timeline import NEVER, Blocks, Change, Timeline, freed_by, joined, scaled
 from dpdoctor.analysis.usage import Usage, is_trained
+from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Optimizer
 from dpdoctor.strategies.dp.memory.inputs import inputs_from_host
 from dpdoctor.strategies.dp.memory.loss import loss_inside
 
+BUCKET_VIEW = "gradient_as_bucket_view"
+ZERO = "ZeroRedundancyOptimizer"
 # Of the highest peak. A smaller gain is not worth the time that replaying the whole port takes.
 _NEGLIGIBLE = 0.02
 
@@ -99,3 +102,18 @@ def as_ddp(all_usages: Sequence[Usage], settled: bool = False) -> Change:
 def moved_into_buckets(blocks: Blocks, gradients: pd.Series[bool]) -> Blocks:
     """With `gradient_as_bucket_view`, a gradient is copied into its bucket as soon as it is made, and then freed."""
     return freed_by(blocks, gradients, blocks["born"] + 1.5)
+
+
+def peaks_with_options(run: Run) -> dict[str, int]:
+    """Return the highest peak of a DDP run with each option that saves memory, and with both."""
+    timeline = Timeline(run)
+    shard = largest_shard(with_most_state(run.processes[0]), len(run.processes))
+
+    def bucket_view(blocks: Blocks) -> Blocks:
+        return moved_into_buckets(blocks, (blocks["category"] == "gradient") & (blocks["phase"] == "backward"))
+
+    def zero(blocks: Blocks) -> Blocks:
+        return scaled(blocks, is_optimizers(blocks), shard)
+
+    options = {BUCKET_VIEW: [bucket_view], ZERO: [zero], "both": [zero, bucket_view]}
+    return {option: max(timeline.peaks(*changes)) for option, changes in options.items()}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dpdoctor.analysis.advice.names import wrapped_module, wrapper_name
 from dpdoctor.analysis.memory.optimizers import with_most_state
 from dpdoctor.analysis.usage import usages
-from dpdoctor.commands.compare.figures import BUCKET_VIEW, ZERO
 from dpdoctor.record.basics import Site
 from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import Run
+from dpdoctor.strategies.ddp.memory import BUCKET_VIEW, ZERO
 
 
 def port_steps(comparison: Comparison, dp: Run, tolerant: bool) -> list[str]:

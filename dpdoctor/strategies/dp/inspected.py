@@ -9,7 +9,7 @@ from functools import cached_property
 
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Loader, Trace, Wrapper
-from dpdoctor.strategies.dp.record import Failure, Pass, SplitTensor
+from dpdoctor.strategies.dp.record import Failure, Pass, ReplicaObservations, SplitTensor
 
 
 @dataclass
@@ -75,7 +75,11 @@ class Inspected:
 
 def inspected(run: Run) -> Iterator[Inspected]:
     """The pass that crashed comes first, since it has the most to say."""
-    found = [Inspected(run, trace, seen) for trace in run.processes for seen in trace.observations.passes]
+    found = [
+        Inspected(run, trace, seen)
+        for trace in run.processes
+        for seen in trace.observations.of(ReplicaObservations).passes
+    ]
     return iter(sorted(found, key=lambda each: each.crash is None))
 
 

@@ -118,3 +118,26 @@ class Pass:
     # A part of the original that ran in a replica's place.
     stray: Stray | None = None
     failure: Failure | None = None
+
+
+@dataclass
+class LostState:
+    """An attribute that replicas rebound, and whose old value was then used."""
+
+    wrapper: int | None
+    # From the wrapped module, such as `encoder.penalty`.
+    path: str
+    site: Site | None
+    # None where it is the next forward pass that reads it.
+    read_at: Site | None
+    is_buffer: bool
+    # In words, such as "0.0" or "a tensor of 8 × 64".
+    old: str
+    new: str
+
+
+@dataclass
+class ReplicaObservations:
+    # The first passes of each kind, and the last that failed.
+    passes: list[Pass] = field(default_factory=list)
+    lost_state: list[LostState] = field(default_factory=list)

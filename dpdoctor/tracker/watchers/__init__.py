@@ -1,19 +1,18 @@
-"""The probe's hooks into torch. Each watches one thing and tells the session.
+"""The tracker's hooks into torch. Each watches one thing and tells the session.
 
 None but `short_epochs` changes a result. `base` says how their faults are kept from the script.
 """
 
-from dpdoctor.strategies.ddp.hooks import ranks
-from dpdoctor.strategies.ddp.hooks.feeds import Feeds
-from dpdoctor.strategies.dp.hooks import parallel
-from dpdoctor.strategies.dp.hooks.calls import Calls
-from dpdoctor.strategies.dp.hooks.inspection import Inspector
+from __future__ import annotations
+
+from dpdoctor.strategies.registry import modules_named
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers import (
     backward,
     errors,
     loaders,
     optimizers,
+    ranks,
     short_epochs,
     state_dicts,
     transfers,
@@ -27,22 +26,32 @@ from dpdoctor.tracker.watchers.validation import Validation
 from dpdoctor.tracker.watchers.wrappers import Wrappers
 
 
+class Watchers:
+    """Installs the hooks that every script needs, and holds those that a strategy's hooks report to or listen to."""
+
+    def __init__(self, session: Session) -> None:
+        if session.settings.shorten is not None:
+            short_epochs.install(session.settings.shorten, session.trace.observations)
+        self.session = session
+        self.modules = Modules(session)
+        self.wrappers = Wrappers(session, self.modules)
+        self.loaders = loaders.watch(session)
+        validation = Validation(session, self.loaders)
+        self.module_use = ModuleUse(session, self.wrappers, self.modules, validation)
+        self.attributes = Attributes(session, self.wrappers)
+        self.backward = backward.BackwardListeners()
+        self.on_relayed_error: list[errors.ErrorListener] = []
+        dropped_moves = DroppedMoves(session)
+        backward.watch(session, self.backward, self.modules, validation)
+        optimizers.watch(session)
+        transfers.watch(session, dropped_moves)
+        ranks.watch(session)
+        state_dicts.watch(session)
+        visibility.watch(session)
+        errors.watch(session, self.on_relayed_error, [self.attributes.script_failed, dropped_moves.script_failed])
+
+
 def install(session: Session) -> None:
-    if session.settings.shorten is not None:
-        short_epochs.install(session.settings.shorten, session.trace.observations)
-    modules = Modules(session)
-    wrappers = Wrappers(session, modules)
-    known_loaders = loaders.watch(session)
-    inspector = Inspector(session, known_loaders)
-    validation = Validation(session, known_loaders)
-    use = ModuleUse(session, wrappers, modules, validation)
-    calls = Calls(session, wrappers, modules, inspector, use)
-    dropped_moves = DroppedMoves(session)
-    parallel.watch(session, calls)
-    backward.watch(session, calls.gathered, modules, validation)
-    optimizers.watch(session)
-    transfers.watch(session, dropped_moves)
-    ranks.watch(session, wrappers, use, Feeds(session, known_loaders))
-    state_dicts.watch(session)
-    visibility.watch(session)
-    errors.watch(session, inspector, [Attributes(session, wrappers).script_failed, dropped_moves.script_failed])
+    watchers = Watchers(session)
+    for hooks in modules_named("hooks").values():
+        hooks.install(watchers)

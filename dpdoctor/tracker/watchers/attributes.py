@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from dpdoctor.compat import frames
 from dpdoctor.compat.patch import replace
@@ -22,7 +21,6 @@ from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.wrappers import Wrappers
 
 _MOST_RECORDS = 8
-_WRAPPERS = (nn.DataParallel, DistributedDataParallel)
 _PROTOCOLS = {"is not subscriptable": "__getitem__", "is not iterable": "__iter__", "has no len": "__len__"}
 _MISSING = object()
 
@@ -31,22 +29,27 @@ class Attributes(Watcher):
     def __init__(self, session: Session, wrappers: Wrappers) -> None:
         super().__init__(session)
         self._known, self._wrappers = session.trace.observations.hidden_attributes, wrappers
-        for kind in _WRAPPERS:
+        self._classes: tuple[type[Any], ...] = ()
 
-            def set_attribute(wrapper: Any, name: str, value: Any, kind: Any = kind) -> None:
-                if not torch.compiler.is_compiling():
-                    self.assigning(wrapper, name, value, sys._getframe(1))
-                super(kind, wrapper).__setattr__(name, value)
+    def watch(self, kind: Any) -> None:
+        """Watch a class of wrappers that keep their module as `module`."""
+        self._classes += (kind,)
 
-            # An assignment to the wrapper succeeds, and the module never learns of it.
-            replace(kind, "__setattr__", set_attribute)
+        def set_attribute(wrapper: Any, name: str, value: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self.assigning(wrapper, name, value, sys._getframe(1))
+            super(kind, wrapper).__setattr__(name, value)
+
+        # An assignment to the wrapper succeeds, and the module never learns of it.
+        replace(kind, "__setattr__", set_attribute)
 
     def script_failed(self, error: BaseException) -> None:
         lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         site = frames.first_user_site(reversed(lines))
-        if isinstance(error, AttributeError) and isinstance(error.obj, _WRAPPERS) and error.name:
+        if isinstance(error, AttributeError) and isinstance(error.obj, self._classes) and error.name:
             self._note(type(error.obj).__name__, error.obj.module, error.name, site)
-        refused = re.search(r"'((?:Distributed)?DataParallel)'", str(error)) if type(error) is TypeError else None
+        names = "|".join(kind.__name__ for kind in self._classes)
+        refused = re.search(f"'({names})'", str(error)) if type(error) is TypeError else None
         for words, name in _PROTOCOLS.items():
             for module in self._wrappers.modules() if refused and words in str(error) else ():
                 self._note(refused[1] if refused else "", module, name, site)
@@ -55,7 +58,7 @@ class Attributes(Watcher):
         if not frames.user_file(caller.f_code.co_filename):
             return
         # A subclass's own attributes are its own business.
-        if type(wrapper) not in _WRAPPERS or _look_up(wrapper, name) is not _MISSING:
+        if type(wrapper) not in self._classes or _look_up(wrapper, name) is not _MISSING:
             return
         module: Any = wrapper.module
         held = _look_up(module, name)

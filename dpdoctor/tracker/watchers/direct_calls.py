@@ -1,4 +1,4 @@
-"""Keeps count of the modules that the script calls with no DataParallel around them."""
+"""Keeps count of the modules that the script calls with no replicating wrapper around them."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class DirectCalls(Watcher):
         super().__init__(session)
         self._by_route: dict[tuple[int, int, bool], DirectCall] = {}
         self._wrapped: list[tuple[weakref.ref[nn.Module], list[int]]] = []
+        # Strategies add the wrappers whose calls their own hooks record.
+        self.wrapper_classes: tuple[type, ...] = ()
         # Told the arguments of each call of a module that has layers.
         self.on_inputs: list[Callable[[Any], None]] = []
 
@@ -75,7 +77,7 @@ class DirectCalls(Watcher):
             parameter_bytes=sum(map(size_of, parameters)),
             trainable_bytes=sum(size_of(parameter) for parameter in parameters if parameter.requires_grad),
             device=gpu_of(parameters[0]) if parameters else None,
-            holds_wrapper=any(isinstance(part, nn.DataParallel) for part in module.modules()),
+            holds_wrapper=any(isinstance(part, self.wrapper_classes) for part in module.modules()),
             uses_cudnn=any(isinstance(part, nn.modules.conv._ConvNd | nn.RNNBase) for part in module.modules()),
             stack=frames.user_stack(),
         )

@@ -1,4 +1,4 @@
-"""The error that ends the script, and those that torch catches in a replica's thread and raises in the caller's."""
+"""The error that ends the script, and those that torch catches in another thread and raises in the caller's."""
 
 from __future__ import annotations
 
@@ -14,14 +14,18 @@ from torch._utils import ExceptionWrapper
 
 from dpdoctor.backends.tensors import shape_of, tensors_in
 from dpdoctor.compat.patch import wrap
-from dpdoctor.strategies.dp.hooks.inspection import Inspector
 from dpdoctor.tracker.ending import describe_error, hide_our_frames
 from dpdoctor.tracker.session import Session
 
+# Given an error in the thread that raised it, and the place as torch words it.
+ErrorListener = Callable[[BaseException, str], None]
 
-def watch(session: Session, inspector: Inspector, examiners: Sequence[Callable[[BaseException], None]]) -> None:
-    """`examiners` are shown the error that ends the script."""
-    _watch_replicas(session, inspector)
+
+def watch(
+    session: Session, listeners: Sequence[ErrorListener], examiners: Sequence[Callable[[BaseException], None]]
+) -> None:
+    """Show `examiners` the error that ends the script, and `listeners` each one that torch relays."""
+    _watch_relayed(session, listeners)
 
     def note_backward_root(error: BaseException) -> None:
         for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -62,13 +66,14 @@ def watch(session: Session, inspector: Inspector, examiners: Sequence[Callable[[
     session.before_drain.append(lambda: examine(getattr(sys, "last_value", None)))
 
 
-def _watch_replicas(session: Session, inspector: Inspector) -> None:
+def _watch_relayed(session: Session, listeners: Sequence[ErrorListener]) -> None:
     origins: dict[str, Any] = {}
 
     @session.shielded
     def caught(error: BaseException, where: str) -> None:
         origins[where] = describe_error(error)
-        inspector.replica_failed(error, where)
+        for listen in listeners:
+            listen(error, where)
 
     # The wrapper keeps the traceback as text, so this is the last chance to see it.
     @wrap(ExceptionWrapper, "__init__")

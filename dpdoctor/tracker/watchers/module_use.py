@@ -14,7 +14,6 @@ from torch import nn
 
 from dpdoctor.backends.tensors import shape_of, tensors_in
 from dpdoctor.compat import frames
-from dpdoctor.compat.patch import replace
 from dpdoctor.record.basics import Site
 from dpdoctor.record.observations import DirectUse
 from dpdoctor.record.trace import Wrapper
@@ -45,23 +44,13 @@ class ModuleUse(Watcher):
         wrappers.listeners.append(self.built)
         modules.listeners.append(self.module_ran)
 
-        def get_attribute(wrapper: nn.Module, name: str) -> Any:
-            value = super(nn.DataParallel, wrapper).__getattr__(name)  # type: ignore[misc]
-            if name == "module" and not torch.compiler.is_compiling() and not session.timed:
-                self.unwrapped(value, sys._getframe(1).f_globals.get("__name__"))
-            return value
-
-        # Tells a script that reaches for `.module` from one that kept the bare model under another name.
-        replace(nn.DataParallel, "__getattr__", get_attribute)
-
     def wrapper_called(self, root: nn.Module) -> None:
         self._validation.module_ran(root)
         if id(root) in self._wrapped and torch.is_grad_enabled():
             self._wrapped[id(root)].called_in = self._session.step
 
-    def built(self, root: nn.Module, record: Wrapper) -> None:
-        is_distributed = record.kind == "DistributedDataParallel"
-        if (torch.distributed.get_world_size() if is_distributed else len(record.devices)) > 1:
+    def built(self, root: nn.Module, record: Wrapper, replicas: int) -> None:
+        if replicas > 1:
             self._wrapped = {key: known for key, known in self._wrapped.items() if known.root() is not None}
             wrapped = self._wrapped[id(root)] = _Wrapped(record, weakref.ref(root), DirectUse(record.id, None))
             wrapped.parts.update({id(part): part for part in root.modules()})

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from dpdoctor.backends.tensors import size_of
 from dpdoctor.compat import frames
 from dpdoctor.record.basics import Site
+from dpdoctor.strategies.registry import MODEL_PHASES
 from dpdoctor.tracker.session import Activity, Session
 from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.direct_calls import DirectCalls, has_layers
@@ -69,7 +70,7 @@ class Modules(Watcher):
             yield from (parameter for parameter in module._parameters.values() if parameter is not None)
 
     def take_wrappers_mode(self) -> bool | None:
-        """Whether the DataParallel that has just been called is in training mode."""
+        """Return whether the wrapper that has just been called is in training mode."""
         training, self._wrapper_is_training = self._wrapper_is_training, None
         return training
 
@@ -118,9 +119,9 @@ class Modules(Watcher):
 
     def begin_call(self, module: nn.Module, args: Any) -> None:
         session = self._session
-        if session.within("data", "apply", "backward", "loss-backward"):
+        if session.within("data", "backward", *MODEL_PHASES):
             return
-        if isinstance(module, nn.DataParallel):
+        if isinstance(module, self.direct_calls.wrapper_classes):
             self._wrapper_is_training = module.training
             return
         # Losses and transforms are modules too, but have no parameters, or only a learned scale.

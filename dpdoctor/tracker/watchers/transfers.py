@@ -8,6 +8,7 @@ import torch
 
 from dpdoctor.backends.tensors import wrap_tensor_method
 from dpdoctor.compat.patch import wrap
+from dpdoctor.strategies.registry import MODEL_PHASES
 from dpdoctor.tracker.ledger import UPLOADED
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.dropped_moves import DroppedMoves
@@ -36,7 +37,7 @@ def watch(session: Session, dropped: DroppedMoves) -> None:
     # A checkpoint's tensors land on the GPU that they were saved from, and may stay there.
     @wrap(torch.serialization, "load", torch)
     def load(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not session.active or session.within("data", "apply"):
+        if not session.active or session.within("data", *MODEL_PHASES):
             return original(*args, **kwargs)
         with session.phase("checkpoint"):
             return original(*args, **kwargs)

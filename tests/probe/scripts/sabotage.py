@@ -6,9 +6,13 @@ import sys
 
 import dpdoctor
 
-_PROBE = os.path.join(os.path.dirname(dpdoctor.__file__), "tracker")
+_PACKAGE = os.path.dirname(dpdoctor.__file__)
+_PROBE = os.path.join(_PACKAGE, "tracker")
+_CALLERS = (_PROBE, os.path.join(_PACKAGE, "strategies"))
 _MODULES = (
     "dpdoctor.tracker.watchers.",
+    "dpdoctor.strategies.dp.hooks.",
+    "dpdoctor.strategies.ddp.hooks.",
     "dpdoctor.tracker.turns",
     "dpdoctor.compat.frames",
     "dpdoctor.backends.tensors",
@@ -30,7 +34,7 @@ def _break(function):
     def call(args, kwargs):
         caller = sys._getframe(2)
         code, route = caller.f_code, (function.__qualname__, caller.f_code, caller.f_lineno)
-        if code.co_filename.startswith(_PROBE) and (always or route not in failed):
+        if code.co_filename.startswith(_CALLERS) and (always or route not in failed):
             failed.add(route)
             raise ZeroDivisionError("sabotage")
         return real(*args, **kwargs)

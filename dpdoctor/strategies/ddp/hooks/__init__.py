@@ -1,1 +1,49 @@
 """DDP's hooks, which run inside the script."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from dpdoctor.backends.tensors import gpu_of
+from dpdoctor.compat.patch import wrap
+from dpdoctor.strategies.ddp.hooks.feeds import Feeds
+from dpdoctor.tracker.watchers import Watchers
+
+
+def install(watchers: Watchers) -> None:
+    session = watchers.session
+    feeds, save_now = Feeds(session, watchers.loaders), session.shielded(session.save_now)
+    watchers.attributes.watch(DistributedDataParallel)
+
+    @session.shielded
+    def built(wrapper: DistributedDataParallel) -> None:
+        devices = sorted({gpu for gpu in map(gpu_of, wrapper.module.parameters()) if gpu is not None})
+        watchers.wrappers.add(wrapper.module, "DistributedDataParallel", devices, torch.distributed.get_world_size())
+        session.trace.rank = torch.distributed.get_rank()
+
+    @session.shielded
+    def called(wrapper: DistributedDataParallel, arguments: Any) -> None:
+        watchers.module_use.wrapper_called(wrapper.module)
+        if wrapper.training and torch.is_grad_enabled():
+            feeds.training(arguments)
+
+    # What is allocated in here is the gradients' buckets.
+    @wrap(DistributedDataParallel, "__init__")
+    def build(original: Any, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+        with session.phase("buckets"):
+            original(wrapper, *args, **kwargs)
+        built(wrapper)
+        # If another rank crashes in its first step, this one is killed with no chance to save.
+        save_now()
+
+    # Every forward pass begins here, a subclass's too. The buckets are rebuilt here, once, in the second.
+    @wrap(DistributedDataParallel, "_pre_forward")
+    def prepare(original: Any, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(wrapper, *args, **kwargs)
+        called(wrapper, (args, kwargs))
+        with session.phase("buckets"):
+            return original(wrapper, *args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.tensors import tensors_in
-from dpdoctor.record.observations import Feed
+from dpdoctor.strategies.ddp.record import Feed, RankObservations
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.loaders import Epoch, Loaders
@@ -53,7 +53,7 @@ class Feeds(Watcher):
         self._waiting = {}
 
     def _feed(self, place: int, epoch: Epoch) -> Feed:
-        feeds = self._session.trace.observations.feeds
+        feeds = self._session.trace.observations.of(RankObservations).feeds
         if all(feed.loader != place for feed in feeds):
             feeds.append(Feed(place, epoch.sampler))
         return next(feed for feed in feeds if feed.loader == place)

@@ -105,7 +105,9 @@ class Calls(Watcher):
             return
         self._call.devices = [device if type(device) is int else _get_device_index(device, True) for device in devices]
         self._inspector.replicating(network)
-        wrapper = self._wrappers.around(network, self._call.devices)
+        devices = self._call.devices
+        # A module that no wrapper was built around is run by the functional form.
+        wrapper = self._wrappers.find(network) or self._wrappers.add(network, "data_parallel", devices, len(devices))
         if wrapper is None:
             return
         self._call.wrapper = wrapper.id

@@ -29,7 +29,7 @@ from dpdoctor.strategies.dp.hooks.arguments import (
 from dpdoctor.strategies.dp.hooks.replica_layers import ReplicaLayers
 from dpdoctor.strategies.dp.hooks.replica_state import ReplicaState
 from dpdoctor.strategies.dp.hooks.results import describe_results
-from dpdoctor.strategies.dp.record import Failure, Pass, SplitTensor
+from dpdoctor.strategies.dp.record import Failure, Pass, ReplicaObservations, SplitTensor
 from dpdoctor.tracker.ending import describe_error
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
@@ -122,7 +122,7 @@ class Inspector(Watcher):
             found.whole = whole_arguments(given)
 
     def _keep_if_new(self, kind: tuple[Any, ...]) -> None:
-        passes, site = self._session.trace.observations.passes, self._pass.site
+        passes, site = self._session.trace.observations.of(ReplicaObservations).passes, self._pass.site
         # A pass of a timed step is only described, so it does not stand in for an inspected one.
         kind, untimed = (*kind, self._session.timed), (*kind, False)
         is_wanted = self._kept[kind] < _PASSES_OF_A_KIND and not (self._session.timed and self._kept[untimed])
@@ -161,7 +161,7 @@ class Inspector(Watcher):
     def failed(self, phase: str, error: BaseException) -> None:
         if self._pass.failure is None:
             self._pass.failure = _failure(phase, error)
-        passes = self._session.trace.observations.passes
+        passes = self._session.trace.observations.of(ReplicaObservations).passes
         if not self._is_kept:
             # A script may catch errors for ever, and only the last can be the one that ends it.
             del passes[_MOST_PASSES:]

@@ -19,8 +19,7 @@ from dpdoctor.backends.tensors import tensors_in
 from dpdoctor.compat import frames
 from dpdoctor.compat.patch import Undo, replace
 from dpdoctor.record.basics import Site
-from dpdoctor.record.observations import LostState
-from dpdoctor.strategies.dp.record import Pass
+from dpdoctor.strategies.dp.record import LostState, Pass, ReplicaObservations
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.bytecode import next_instruction
 from dpdoctor.units import format_shape
@@ -166,7 +165,7 @@ class ReplicaState:
         self._report(suspect.record)
 
     def _report(self, record: LostState) -> None:
-        known = self._session.trace.observations.lost_state
+        known = self._session.trace.observations.of(ReplicaObservations).lost_state
         is_new = all((found.site, found.read_at) != (record.site, record.read_at) for found in known)
         if is_new and len(known) < _MOST_RECORDS:
             known.append(record)

@@ -6,8 +6,9 @@ import math
 
 from dpdoctor.analysis.devices import full_peak
 from dpdoctor.analysis.problems import is_whole, problem_of
-from dpdoctor.record.results import STRATEGIES, Comparison
+from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import Run
+from dpdoctor.strategies.registry import STRATEGIES
 from dpdoctor.units import format_size
 
 # The problems that say something of a strategy, and so leave it to be compared with the others.
@@ -83,7 +84,7 @@ def verdict(comparison: Comparison) -> str:
 
 def _why_alone(comparison: Comparison, chosen: str, peak: dict[str, str]) -> str:
     failures = [
-        f"{STRATEGIES[name]} {_how_it_ended(run)}" for name, run in comparison.runs.items() if not is_whole(run)
+        f"{STRATEGIES[name].title} {_how_it_ended(run)}" for name, run in comparison.runs.items() if not is_whole(run)
     ]
     return f"it peaks at {peak[chosen]}" + (f", and {' and '.join(failures)}" if failures else "")
 

@@ -18,9 +18,9 @@ import torch
 from torch import nn
 
 from dpdoctor.backends.tensors import gpu_of, shape_of, tensors_in
+from dpdoctor.codemod.experiment.reductions import reductions_of
 from dpdoctor.compat import frames
 from dpdoctor.record.proof import SURVEYOR, Answers, Sight
-from dpdoctor.tracker.experiment.reductions import reductions_of
 
 _MOST_LOOKS = 200
 _MOST_TENSORS = 200

@@ -11,10 +11,10 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from dpdoctor.codemod.experiment import coverage
 from dpdoctor.compat.imports import when_imported
 from dpdoctor.compat.patch import wrap
 from dpdoctor.record.proof import SURVEYOR, Experiment
-from dpdoctor.tracker.experiment import coverage
 
 _shown: dict[str, str] = {}
 _run: dict[str, str] = {}

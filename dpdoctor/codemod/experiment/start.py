@@ -2,8 +2,8 @@
 
 import torch
 
+from dpdoctor.codemod.experiment import conditions, coverage, survey, values
 from dpdoctor.record.proof import Answers, Experiment
-from dpdoctor.tracker.experiment import conditions, coverage, survey, values
 from dpdoctor.tracker.session import Session
 
 

@@ -33,16 +33,13 @@ def start() -> None:
     on_failure(lambda module, error: ending.give_up(_explain(module, error)))
     when_imported("torch", lambda torch: _attach(torch, settings, ending, exchange))
     if settings.experiment is not None:
-        from dpdoctor.tracker.experiment import sources
+        from dpdoctor.codemod.experiment import sources
 
         sources.substitute(settings.experiment)
     if settings.is_seeded:
-        # Ranks that share out a loader's batches must shuffle alike, and like the other strategies.
-        seeding.seed_process(0 if settings.strategy and settings.strategy.shard_loaders else _rank())
-    if settings.strategy is not None:
-        from dpdoctor.strategies.ddp.hooks import surroundings
-
-        surroundings.arrange(settings.strategy, _rank(), trace)
+        seeding.seed_process(settings.conversion.seed(_rank()) if settings.conversion else _rank())
+    if settings.conversion is not None:
+        settings.conversion.prepare(_rank(), trace)
 
 
 def _rank() -> int:
@@ -65,13 +62,9 @@ def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exc
 
     session = Session(settings, install_backend(settings), ending)
     watchers.install(session)
-    if settings.strategy is not None:
-        from dpdoctor.strategies.ddp.hooks import routing, sharding
-
-        routing.install(session, settings.strategy, _rank(), exchange.rendezvous)
-        if settings.strategy.shard_loaders:
-            sharding.install(_rank(), settings.strategy.ranks)
+    if settings.conversion is not None:
+        settings.conversion.install(session, _rank(), exchange.rendezvous)
     if settings.experiment is not None:
-        from dpdoctor.tracker.experiment.start import begin
+        from dpdoctor.codemod.experiment.start import begin
 
         begin(settings.experiment, session)

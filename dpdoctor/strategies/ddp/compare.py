@@ -1,0 +1,44 @@
+"""The DDP arm of `compare`."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+from dpdoctor.analysis.layers import trainable_bytes
+from dpdoctor.record.results import Comparison
+from dpdoctor.record.run import Run
+from dpdoctor.strategies.arms import StrategyArm
+from dpdoctor.strategies.ddp.conversion import AsRanks
+from dpdoctor.strategies.ddp.memory import peaks_with_options
+from dpdoctor.strategies.ddp.port_steps import port_steps
+
+# What DDP says of a parameter with no gradient, and of a buffer that it overwrote between two forward passes.
+_NEEDS_TOLERANCE = re.compile("Expected to have finished reduction|modified by an inplace operation")
+
+
+class Arm(StrategyArm):
+    _needed_tolerance = False
+
+    def run(self) -> Run:
+        original = self.original
+        wrappers = ((wrapper.devices, len(trace.gpus)) for trace in original.processes for wrapper in trace.wrappers)
+        devices, visible_gpus = max(wrappers, key=lambda found: len(found[0]))
+        are_distinct = original.backend == "cuda" and not original.shares_one_card
+        conversion = AsRanks(tuple(devices), visible_gpus, not self.takes_batch, are_distinct)
+        run = self.run_converted(conversion, self.takes_batch)
+        if run.script.error and _NEEDS_TOLERANCE.search(run.script.error.message):
+            self._needed_tolerance = True
+            run = self.run_converted(dataclasses.replace(conversion, is_tolerant=True), self.takes_batch)
+        return run
+
+    def moved_bytes(self, run: Run) -> int:
+        ranks = [trace for trace in run.processes if trace.rank is not None]
+        wrappers = [w for trace in ranks[:1] for w in trace.wrappers if w.kind == "DistributedDataParallel"]
+        # A ring sends every part round twice: once to sum it, and once to share the sum.
+        return 2 * (len(ranks) - 1) * sum(trainable_bytes(wrapper.layers) for wrapper in wrappers)
+
+    def add_details(self, comparison: Comparison, is_users_port: bool) -> None:
+        comparison.ddp_options = peaks_with_options(comparison.runs["ddp"])
+        if not is_users_port:
+            comparison.port = port_steps(comparison, self.original, self._needed_tolerance)

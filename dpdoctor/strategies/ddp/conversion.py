@@ -1,0 +1,75 @@
+"""Runs a DataParallel script as one DDP rank for each of its wrapper's GPUs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dpdoctor.compat.patch import wrap
+from dpdoctor.record.trace import Trace
+from dpdoctor.strategies.base import Conversion
+
+if TYPE_CHECKING:
+    from dpdoctor.tracker.session import Session
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class AsRanks(Conversion):
+    """Each rank still sees every GPU, so a batch size that the script works out from their number stays the same."""
+
+    strategy = "ddp"
+
+    # The wrapper's devices, and how many GPUs the script sees.
+    devices: tuple[int, ...]
+    visible_gpus: int
+    shards_loaders: bool
+    # Each rank gets its own GPU through CUDA_VISIBLE_DEVICES. Simulated and split GPUs are renumbered instead.
+    has_distinct_gpus: bool
+    # For models with unused parameters, or with buffers and several forward passes to a backward one.
+    is_tolerant: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return len(self.devices)
+
+    def seed(self, rank: int) -> int:
+        # Ranks that share out a loader's batches must shuffle alike, and like the other strategies.
+        return 0 if self.shards_loaders else rank
+
+    def prepare(self, rank: int, trace: Trace) -> None:
+        """Make the rank's own GPU the wrapper's first device."""
+        if not rank:
+            return
+        if not self.has_distinct_gpus:
+            trace.gpu_shift, trace.shifted_gpus = rank, list(self.devices)
+            return
+
+        # Only CUDA sees the rotated value. `os.environ` keeps the script's, so that the script can change it again.
+        @wrap(os, "putenv")
+        def put(original: Any, name: Any, value: Any) -> None:
+            original(name, rotated(os.fsdecode(value), self.devices, rank) if os.fsdecode(name) == _VISIBLE else value)
+
+        os.putenv(_VISIBLE, os.environ.get(_VISIBLE) or ",".join(map(str, range(self.visible_gpus))))
+
+    def install(self, session: Session, rank: int, rendezvous: str) -> None:
+        from dpdoctor.strategies.ddp.hooks import sharding, wrapping
+        from dpdoctor.strategies.dp.hooks import routing
+
+        routing.keep_to_one_gpu()
+        routing.install(session, wrapping.ModuleWrapper(rank, self.ranks, rendezvous, self.is_tolerant).wrapped)
+        if self.shards_loaders:
+            sharding.install(rank, self.ranks)
+
+
+def rotated(visible: str, devices: Sequence[int], rank: int) -> str:
+    """Rotate the entries of CUDA_VISIBLE_DEVICES that the wrapper uses, and leave the others where they are."""
+    entries = visible.split(",")
+    if max(devices) >= len(entries):
+        # The script has yet to set the value that it trains with.
+        return visible
+    moved = {device: entries[devices[(place + rank) % len(devices)]] for place, device in enumerate(devices)}
+    return ",".join(moved.get(device, entry) for device, entry in enumerate(entries))
