@@ -96,7 +96,7 @@ class Rule:
 
     @property
     def folder(self) -> Path:
-        return Path(inspect.getfile(self.check)).parent
+        return Path(inspect.getfile(inspect.unwrap(self.check))).parent
 
     @property
     def has_codemod(self) -> bool:
