@@ -7,7 +7,7 @@ import sys
 import warnings
 from types import ModuleType
 
-from dpdoctor.compat import frames
+from dpdoctor.compat import frames, manifest
 from dpdoctor.compat.imports import on_failure, when_imported
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
@@ -53,6 +53,13 @@ def _explain(module: str, error: Exception) -> str:
 def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exchange) -> None:
     ending.trace.torch = str(torch.__version__)
     check_torch(ending.trace.torch, settings.backend)
+    in_use = {
+        "cuda": settings.backend == "cuda",
+        "simulated": settings.backend == "simulated",
+        "guard": settings.write_guard,
+        "experiments": settings.conversion or settings.experiment,
+    }
+    manifest.check(torch, ending.trace.notes, skip=[part for part, used in in_use.items() if not used])
     frames.count_as_library(torch.__path__[0])
     # The hooks that torch.compile warns of are ours.
     warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")

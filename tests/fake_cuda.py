@@ -49,9 +49,7 @@ class FakeCuda:
             },
             torch.cuda.memory: {"_record_memory_history": self.record, "_snapshot": self.snapshot},
             torch._C: {
-                "_cuda_memorySnapshot": None,
                 "_cuda_getCurrentRawStream": lambda device: 0,
-                "_cuda_record_memory_history": None,
                 "_cuda_attach_out_of_memory_observer": lambda observer: None,
                 "_cuda_memoryStats": self.statistics,
                 "_cuda_resetPeakMemoryStats": lambda device: setattr(self, "was_reset", True),

@@ -12,6 +12,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 Undo = Callable[[], None]
 
+# The names, by their owner's id, that `manifest.check` found missing and has accounted for.
+absent: set[tuple[int, str]] = set()
+
 _INHERITED = object()
 _journals: list[dict[tuple[int, str], Undo]] = []
 
@@ -28,7 +31,9 @@ def undone_afterwards() -> Iterator[None]:
 
 
 def replace(owner: object, name: str, value: object) -> Undo:
-    """Sets `owner.name`. Returns a function that puts back what was there."""
+    """Set `owner.name`, which must exist or be in `absent`. Return a function that puts back what was there."""
+    if not hasattr(owner, name) and (id(owner), name) not in absent:
+        raise AttributeError(f"{owner!r} has no {name} to replace")
     previous = vars(owner).get(name, _INHERITED)
 
     def undo() -> None:
@@ -47,10 +52,12 @@ def wrap(owner: object, name: str, *also_bound_in: object) -> Callable[[Function
     """Make `owner.name(...)` call the decorated function, with the original as its first argument.
 
     A function that passes on `**kwargs` must end its own parameters with `/`, or a caller's keyword could name one.
-    `also_bound_in` are modules that imported the original by name.
+    `also_bound_in` are modules that imported the original by name. Only a name in `absent` may be missing.
     """
 
     def install(around: Function) -> Function:
+        if (id(owner), name) in absent and not hasattr(owner, name):
+            return around
         original = getattr(owner, name)
 
         @functools.wraps(original)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from dpdoctor.backends.cuda.backend import CudaBackend
 from dpdoctor.backends.cuda.uuids import device_uuids as device_uuids
-from dpdoctor.compat import frames, patch
+from dpdoctor.compat import frames, manifest, patch
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import Settings, check_torch
 from dpdoctor.record.trace import Trace
@@ -36,6 +36,7 @@ def check_can_watch() -> None:
 @contextlib.contextmanager
 def probing(settings: Settings, trace: Trace) -> Iterator[None]:
     trace.torch, ending = str(torch.__version__), Ending(None, trace)
+    manifest.check(torch, trace.notes, skip=["simulated", "guard", "experiments"])
     frames.count_as_library(torch.__path__[0])
     existing = gc.get_objects()
     with _watching, patch.undone_afterwards(), _module_hooks_restored():

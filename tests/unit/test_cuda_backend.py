@@ -6,7 +6,6 @@ import torch
 from dpdoctor.backends.base import Allocation, Recognition, Release
 from dpdoctor.backends.cuda.backend import CudaBackend
 from dpdoctor.backends.cuda.history import History
-from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import Settings
 from dpdoctor.record.trace import Trace
 from tests.fake_cuda import FakeCuda
@@ -55,12 +54,6 @@ def test_timed_steps_take_no_stacks_never_wait_and_spare_unused_gpus(cuda):
 def test_limits_become_memory_fractions(cuda):
     started(cuda, limits=[100 * MIB, 500 * MIB, 2000 * MIB])
     assert cuda.fractions == {0: 0.1, 1: 0.5, 2: 1.0}
-
-
-def test_a_torch_without_the_history_is_refused(cuda, monkeypatch):
-    monkeypatch.delattr(torch._C, "_cuda_memorySnapshot")
-    with pytest.raises(DpdoctorError, match="cannot be measured"):
-        started(cuda)
 
 
 def entry(action, address, size):

@@ -19,7 +19,6 @@ from dpdoctor.backends.cuda.uuids import device_uuid
 from dpdoctor.backends.repeats import Readdressing
 from dpdoctor.compat import frames
 from dpdoctor.compat.patch import wrap
-from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import Settings, release_of
 from dpdoctor.record.trace import Gpu, OutOfMemory, Trace
 
@@ -27,17 +26,10 @@ from dpdoctor.record.trace import Gpu, OutOfMemory, Trace
 _MOST_HISTORY_ENTRIES = 1_000_000
 # Long enough for the launcher to sample NVML a few times while the reserved bytes stand still.
 _SETTLING_SECONDS = 0.08
-_NEEDED = ("_cuda_memorySnapshot", "_cuda_record_memory_history", "_cuda_attach_out_of_memory_observer")
 
 
 class CudaBackend:
     def __init__(self, settings: Settings) -> None:
-        missing = [name for name in _NEEDED if not hasattr(torch._C, name)]
-        if missing:
-            raise DpdoctorError(
-                f"torch {torch.__version__} cannot be measured: it has no {missing[0]}.",
-                "Install a CUDA build of torch 2.4 or later, or use --backend simulated.",
-            )
         self.started = False
         self._limits = settings.limits
         self._with_stacks = True
@@ -56,8 +48,7 @@ class CudaBackend:
         torch.cuda._lazy_call(self._start)
         # A script that resets the peaks for its own report would lose ours.
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
-            if hasattr(torch._C, name):
-                wrap(torch._C, name)(self._keep_peaks_then_reset)
+            wrap(torch._C, name)(self._keep_peaks_then_reset)
 
     def _start(self) -> None:
         self.started = True

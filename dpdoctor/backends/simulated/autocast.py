@@ -12,6 +12,7 @@ import torch
 from dpdoctor.backends.simulated.facade.builtins import wrap_builtin
 from dpdoctor.backends.simulated.kernels.registry import find_op, library
 from dpdoctor.backends.simulated.kernels.signature import map_tensors, signature_of, tensors_among
+from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import is_virtual
 from dpdoctor.compat.imports import when_imported
 from dpdoctor.compat.patch import wrap
@@ -23,15 +24,16 @@ _WITHOUT_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivate
 TO_HALF = """
     _convolution _convolution.deprecated _scaled_dot_product_flash_attention _thnn_fused_gru_cell
     _thnn_fused_lstm_cell addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc
-    conv_transpose1d conv_transpose2d.input conv_transpose3d.input convolution einsum gru_cell linalg_multi_dot
-    linalg_vecdot linear lstm_cell matmul mm mv prelu rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention
+    conv_transpose1d conv_transpose2d.input conv_transpose3d.input convolution cudnn_convolution
+    cudnn_convolution_transpose einsum gru_cell linalg_multi_dot linalg_vecdot linear lstm_cell matmul mm mv prelu
+    rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention
 """.split()
 TO_FLOAT32 = """
     _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d acos asin binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss
     cosine_similarity dist erfinv exp expm1 frobenius_norm.dim group_norm hinge_embedding_loss huber_loss kl_div
-    l1_loss layer_norm log log10 log1p log2 logsumexp margin_ranking_loss mse_loss multi_margin_loss
-    multilabel_margin_loss native_layer_norm nll_loss nll_loss2d nuclear_norm nuclear_norm.dim pdist
+    l1_loss layer_norm linalg_matrix_sqrth log log10 log1p log2 logsumexp margin_ranking_loss mse_loss
+    multi_margin_loss multilabel_margin_loss native_layer_norm nll_loss nll_loss2d nuclear_norm nuclear_norm.dim pdist
     poisson_nll_loss pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal renorm rms_norm rsqrt sinh
     smooth_l1_loss soft_margin_loss softplus tan triplet_margin_loss upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
@@ -40,6 +42,7 @@ ASK_FOR_FLOAT32 = """
     cumprod cumsum linalg_matrix_norm linalg_matrix_norm.str_ord linalg_vector_norm log_softmax.int prod
     prod.dim_int softmax.int sum sum.dim_IntList
 """.split()
+ADD_FLOAT32 = ["norm.Scalar", "norm.ScalarOpt_dim"]
 TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot".split()
 # These compute in float32 and return the type that they were given.
 _TORCHVISION = "deform_conv2d ps_roi_align ps_roi_pool roi_align roi_pool".split()
@@ -88,6 +91,11 @@ def _asking_for_float32(op: Any, values: list[Any]) -> Any:
     return signature.call(values)
 
 
+def _adding_float32(op: Any, values: list[Any]) -> Any:
+    """Call the op's overload that takes a dtype."""
+    return op.overloadpacket(*values, dtype=torch.float32 if _is_eligible(values[0]) else values[0].dtype)
+
+
 def _in_widest(op: Any, values: list[Any]) -> Any:
     wide = any(tensor.dtype == torch.float32 for tensor in tensors_among(values) if is_virtual(tensor))
     return (_in_float32 if wide else _in_half)(op, values)
@@ -104,24 +112,41 @@ def _refuse(op: Any, values: list[Any]) -> Any:
     )
 
 
-def _apply(policy: Policy, op: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_a_policy(op: Any, values: list[Any]) -> Any:
+    machine.guess("kernel", f"{signature_of(op).name} under autocast")
+    return signature_of(op).call(values)
+
+
+def _apply(policy: Policy, name: str, namespace: str, /, *args: Any, **kwargs: Any) -> Any:
+    op = find_op(name, namespace)
     with torch._C._ExcludeDispatchKeyGuard(_WITHOUT_AUTOCAST):
         return policy(op, signature_of(op).bind(args, kwargs))
 
 
-def _register(policy: Policy, names: list[str], namespace: str = "aten") -> None:
-    for name in names:
-        op = find_op(name, namespace)
-        # The lists follow the newest torch, and this one's own table says what it leaves alone.
-        if op is not None and (
-            namespace != "aten" or op.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutocastCUDA)
-        ):
-            library(namespace).impl(name, functools.partial(_apply, policy, op), _KEY)
+POLICIES: dict[str, Policy] = {
+    **dict.fromkeys(TO_HALF, _in_half),
+    **dict.fromkeys(TO_FLOAT32, _in_float32),
+    **dict.fromkeys(ASK_FOR_FLOAT32, _asking_for_float32),
+    **dict.fromkeys(ADD_FLOAT32, _adding_float32),
+    **dict.fromkeys(TO_WIDEST, _in_widest),
+    "binary_cross_entropy": _refuse,
+}
+
+
+def converted_on_cuda() -> list[str]:
+    """Return the aten ops that this torch autocasts. Those for named tensors only call the others, and are left out."""
+    ops = (name.partition("::") for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
+    return [name for namespace, _, name in ops if namespace == "aten" and "name" not in name]
+
+
+def _register(policy: Policy, name: str, namespace: str = "aten") -> None:
+    library(namespace).impl(name, functools.partial(_apply, policy, name, namespace), _KEY)
 
 
 def _cover_torchvision(module: ModuleType) -> None:
-    _register(_through_float32, _TORCHVISION, "torchvision")
-    _register(_in_float32, ["nms"], "torchvision")
+    for name in _TORCHVISION:
+        _register(_through_float32, name, "torchvision")
+    _register(_in_float32, "nms", "torchvision")
 
 
 def _as_virtual(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,11 +159,9 @@ def _as_virtual(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def install() -> None:
     library("_").fallback(torch.library.fallthrough_kernel, _KEY)
-    _register(_in_half, TO_HALF)
-    _register(_in_float32, TO_FLOAT32)
-    _register(_asking_for_float32, ASK_FOR_FLOAT32)
-    _register(_in_widest, TO_WIDEST)
-    _register(_refuse, ["binary_cross_entropy"])
+    # The lists follow the newest torch, and this one's own table says which ops it converts.
+    for name in converted_on_cuda():
+        _register(POLICIES.get(name, _without_a_policy), name)
     when_imported("torchvision.extension", _cover_torchvision)
 
     # The dispatcher reads the virtual device's own switches, so CUDA's must lead there.

@@ -5,17 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from dpdoctor.backends.allocator_settings import caching_is_off
 from dpdoctor.backends.base import MemoryEvent, Reading, Stamp
 from dpdoctor.backends.simulated.blame import as_obstacle
 from dpdoctor.backends.simulated.machine import machine
-from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import Settings
 from dpdoctor.record.trace import Gpu, Trace
 
-_NEEDED = ("_acc", "_from_dlpack", "_to_dlpack", "_rename_privateuse1_backend", "_current_graph_task_id")
 # In this order. Importing a kernel module registers its kernels; the others have an `install`.
 _KERNELS = ("storage", "copies", "convolution", "attention", "recurrent", "transformer", "special")
 _PARTS = (
@@ -26,12 +22,6 @@ _PARTS = (
 
 
 def install(settings: Settings) -> SimulatedBackend:
-    missing = [name for name in _NEEDED if not hasattr(torch._C, name)]
-    if missing:
-        raise DpdoctorError(
-            f"torch {torch.__version__} cannot simulate GPUs: it has no {missing[0]}.",
-            "Install torch 2.10 or later, or measure on real GPUs with --backend cuda.",
-        )
     machine.configure(settings)
     importlib.import_module(f"{__package__}.facade.identity").install()
     for name in _KERNELS:

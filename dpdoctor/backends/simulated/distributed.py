@@ -207,8 +207,6 @@ def _let_the_reducer_pin_memory() -> None:
 
 
 def install() -> None:
-    if not dist.is_available():
-        return
     c10d: Any = dist.distributed_c10d
     dist.Backend.register_backend("dpdoctor", VirtualGroup, devices=["cuda", "cpu"])
     # A build without NCCL leaves this as None, and warns when a script asks for NCCL.
@@ -218,8 +216,7 @@ def install() -> None:
     # Scripts and frameworks choose their back end by it.
     wrap(c10d, "is_nccl_available", dist)(lambda _: True)
     # The flight recorder of torch 2.16 needs a C++ back end behind the group.
-    if hasattr(c10d, "_maybe_attach_flight_recorder"):
-        wrap(c10d, "_maybe_attach_flight_recorder")(lambda *_: None)
+    wrap(c10d, "_maybe_attach_flight_recorder")(lambda *_: None)
 
     # Only when a reducer needs it, since it slows every allocation on the host.
     @wrap(torch.nn.parallel.DistributedDataParallel, "__init__")

@@ -17,7 +17,7 @@ def watch(session: Session) -> None:
 
     def note_contexts() -> None:
         if session.trace.rank is not None and session.backend.started:
-            has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda device: False)
+            has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
             session.trace.contexts = list(filter(has_context, range(torch.cuda.device_count())))
 
     session.before_drain.append(session.shielded(note_contexts))

@@ -44,8 +44,7 @@ def watch(session: Session) -> None:
 
     # `torch.cuda.is_available()` is enough to start the driver.
     for name in ("_cuda_getDeviceCount", "_cuda_init"):
-        if hasattr(torch._C, name):
-            wrap(torch._C, name)(start_driver)
+        wrap(torch._C, name)(start_driver)
 
     # Every assignment to `os.environ` ends up here.
     @wrap(os, "putenv")

@@ -500,6 +500,7 @@ def check_autocast():
         y = x @ x
         assert y.dtype == torch.half and (x.cpu() @ x.cpu()).dtype == torch.float32
         assert {y.softmax(0).dtype, y.sum().dtype, y.norm().dtype, F.layer_norm(y, [4]).dtype} == {torch.float32}
+        assert F.pairwise_distance(y, y).dtype == torch.ops.aten.norm.Scalar(y).dtype == torch.float32
         with torch.cuda.amp.autocast(enabled=False):
             assert (x @ x).dtype == torch.float32
         with raises(RuntimeError, "unsafe to autocast"):

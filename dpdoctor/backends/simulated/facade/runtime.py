@@ -134,7 +134,7 @@ _NATIVE: dict[str, Callable[..., Any]] = {
     "_cuda_emptyCache _accelerator_emptyCache": _empty_cache,
     "_cuda_setMemoryFraction": _limit_to_fraction,
     "_cuda_getMemoryFraction": lambda index: (machine.allocators[index].limit or 0) / machine.total_memory(index),
-    "_cuda_cudaCachingAllocator_set_allocator_settings _accelerator_setAllocatorSettings": _configure_allocators,
+    "_accelerator_setAllocatorSettings": _configure_allocators,
     "_cuda_clearCublasWorkspaces": cublas.clear_workspaces,
     "_cuda_getCublasWorkspaceSize": lambda: cublas.workspaces().size,
     "_cuda_getCublasLtWorkspaceSize": lambda: cublas.workspaces().lt_size,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -23,10 +22,11 @@ def library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "IMPL")
 
 
+@functools.cache
 def find_op(name: str, namespace: str = "aten") -> Any:
-    """The overload called `name`, or None if this torch has none."""
+    """Return the overload called `name`, as in "add.Tensor"."""
     packet, _, overload = name.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def built_in(name: str) -> Callable[..., Any]:
@@ -35,11 +35,8 @@ def built_in(name: str) -> Callable[..., Any]:
 
 
 def register(name: str, function: Callable[..., Any], *keys: str) -> None:
-    # Not `find_op`, which would build an object for each of the hundreds of ops that never run.
-    with contextlib.suppress(RuntimeError):
-        torch._C._dispatch_find_schema_or_throw(f"aten::{name.partition('.')[0]}", name.partition(".")[2])
-        for key in keys:
-            library("aten").impl(name, functools.partial(as_kernel, function), key)
+    for key in keys:
+        library("aten").impl(name, functools.partial(as_kernel, function), key)
 
 
 def as_kernel(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

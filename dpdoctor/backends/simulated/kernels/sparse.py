@@ -29,6 +29,7 @@ _STRUCTURAL = """
     copy_sparse_to_sparse_ crow_indices dense_dim empty empty_like indices is_coalesced permute resize_
     resize_as_sparse_ row_indices sparse_dim sparse_resize_ sparse_resize_and_clear_ unsqueeze values zero_
 """.split()
+_FROM_DENSE = "_to_sparse _to_sparse.sparse_dim _to_sparse_bsc _to_sparse_bsr _to_sparse_csc _to_sparse_csr".split()
 _INDEX_BYTES = 8
 
 
@@ -201,5 +202,5 @@ def install() -> None:
             namespace, _, name = qualified.partition("::")
             if namespace == "aten":
                 register(name, functools.partial(_run, name, host_keys), f"{layout}PrivateUse1")
-    for name in ("", ".sparse_dim", "_csr", "_csc", "_bsr", "_bsc"):
-        register(f"_to_sparse{name}", functools.partial(_from_dense, f"_to_sparse{name}"), "PrivateUse1")
+    for name in _FROM_DENSE:
+        register(name, functools.partial(_from_dense, name), "PrivateUse1")
