@@ -1,0 +1,21 @@
+"""Formats the prose in a finding's fix, which is printed as Python."""
+
+from __future__ import annotations
+
+import textwrap
+
+from dpdoctor.record.basics import Site
+
+_WIDTH = 88
+
+
+def comment(prose: str) -> str:
+    """Return `prose` as comment lines. No line break in a name from the script can end the comment."""
+    lines = textwrap.wrap(" ".join(prose.split()), _WIDTH, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(f"# {line}" for line in lines)
+
+
+def at(*sites: Site | None) -> str:
+    """Return a phrase such as " at train.py:3 and train.py:8", or nothing if no site is known."""
+    known = dict.fromkeys(f"{site.file}:{site.line}" for site in sites if site)
+    return f" at {' and '.join(known)}" if known else ""
