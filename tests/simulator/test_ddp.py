@@ -46,7 +46,8 @@ RANK = """
         dist.broadcast_object_list(chosen, src=1)
         assert (names, chosen) == (["x", "xx"], [{"from": 1}])
         on_host = torch.ones(1)
-        dist.all_reduce(on_host, group=dist.new_group(backend="gloo"))
+        dist.all_reduce(on_host, group=(gloo := dist.new_group(backend="gloo")))
+        gloo.monitored_barrier(), dist.monitored_barrier(gloo, wait_all_ranks=True)
         dist.reduce(count, 0, dist.ReduceOp.MAX)
         assert on_host.item() == 2
 

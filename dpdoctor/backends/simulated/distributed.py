@@ -189,6 +189,9 @@ class VirtualGroup(dist.ProcessGroup):
         self._gloo.barrier().wait()
         return _finished([])
 
+    def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._gloo.monitored_barrier(*args, **kwargs)
+
 
 @functools.cache
 def _let_the_reducer_pin_memory() -> None:
