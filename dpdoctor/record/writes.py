@@ -50,7 +50,7 @@ class DivertedWrite:
 class Log:
     """What the script's processes told of their writes."""
 
-    # One for each path, in order of first use, with the first action that was more than a "change".
+    # One for each path, in order of first use, with the last action that was more than a "change".
     diverted: list[DivertedWrite] = field(default_factory=list)
     unlisted: set[str] = field(default_factory=set)
     downloads: list[dict[str, int]] = field(default_factory=list)
@@ -74,11 +74,10 @@ def read_log(scratch: str) -> Log:
             log.commands += [path] if path not in log.commands else []
         elif action == UNCONFINED:
             log.has_unconfined = True
-        elif earlier := diverted.get(path):
-            first = action if earlier.action == "change" else earlier.action
-            diverted[path] = DivertedWrite(path, first, detail or earlier.existed)
         else:
-            diverted[path] = DivertedWrite(path, action, detail)
+            earlier = diverted.get(path, DivertedWrite(path, action, detail))
+            last = earlier.action if action == "change" else action
+            diverted[path] = DivertedWrite(path, last, detail or earlier.existed)
     log.diverted = list(diverted.values())
     return log
 

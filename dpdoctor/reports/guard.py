@@ -9,17 +9,22 @@ from dpdoctor.record.writes import DivertedWrite
 from dpdoctor.units import counted
 
 _MAX_ITEMS = 5
-_VERBS = {"write": "write", "remove": "remove", "rename": "rename", "mkdir": "create"}
+_VERBS = {"write": "write", "remove": "remove", "rename": "rename", "mkdir": "make the folder"}
+_CLAIMS = {
+    "overlay": "; your files are as they were.",
+    "landlock": "; your files are as they were, apart from what Landlock cannot guard: modes, times and /dev/shm.",
+}
+_NO_CLAIM = ". It was not enforced, so shell commands and native libraries may have changed your files."
 
 
 def guard_lines(run: Run) -> Iterator[tuple[str, bool]]:
     """Yield each line, and whether it is an item under the sentence before it."""
-    is_enforced = run.setup.guard in ("overlay", "landlock")
+    is_enforced = run.setup.guard in _CLAIMS
     if run.diverted_writes:
         held = f"The write guard held back {counted(len(run.diverted_writes), 'change')}"
-        unguarded = ". It was not enforced, so shell commands and native libraries may have changed your files."
-        writes = sorted(run.diverted_writes, key=lambda write: (not write.existed, write.action == "mkdir"))
-        sentence = held + ("; your files are as they were." if is_enforced else unguarded)
+        # Files that exist come first, and then those in the working folder, whose paths are relative.
+        writes = sorted(run.diverted_writes, key=lambda w: (not w.existed, w.path.startswith("/"), w.action == "mkdir"))
+        sentence = held + _CLAIMS.get(run.setup.guard or "", _NO_CLAIM)
         yield from _listed(sentence, [f"{_verb(write)} {write.path}" for write in writes])
     if run.refused_commands:
         sentence = (
@@ -40,4 +45,4 @@ def _listed(sentence: str, items: list[str]) -> Iterator[tuple[str, bool]]:
     yield sentence, False
     yield from ((item, True) for item in items[:_MAX_ITEMS])
     if len(items) > _MAX_ITEMS:
-        yield f"and {len(items) - _MAX_ITEMS} more, listed in the JSON", True
+        yield f"and {len(items) - _MAX_ITEMS} more, which --json lists", True

@@ -42,18 +42,24 @@ def test_the_report_claims_what_the_tier_enforced(sandbox):
     assert code == 0, said
     assert (AS_THEY_WERE in report) == (sandbox.tier != "python")
     assert ("the write guard is not enforced" in before) == (sandbox.tier == "python")
-    assert ("refuses all others" in before) == (sandbox.tier == "landlock")
+    assert ("has Landlock refuse others" in before) == (sandbox.tier == "landlock")
+    assert ("what Landlock cannot guard" in report) == (sandbox.tier == "landlock")
     assert bool(re.search("The write guard refused.*: rm -rf runs", report)) == (sandbox.tier != "overlay")
 
 
-@on("landlock", "python")
-def test_a_refusal_is_not_blamed_on_the_script(sandbox):
-    source = """
-    import subprocess
-    open("log.txt", "a").write("two")
-    subprocess.run(["rm", "log.txt"], check=True)
-    """
-    code, said = sandbox.dpdoctor("profile", *SIMULATED, write_script(sandbox.base, TRAINING + source))
+REFUSED = {
+    "train.py": "import os; open('log.txt', 'a').write('two'); os.system('rm -rf runs'); os.makedirs('runs')",
+    "copy.py": "import shutil, subprocess, sys\nsubprocess.check_call([sys.executable, shutil.copy(__file__, 'runs')])",
+    "run.sh": "mkdir runs/new",
+}
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "name"), [("python", "train.py"), *(("landlock", name) for name in REFUSED)], indirect=["sandbox"]
+)
+def test_a_refusal_is_not_blamed_on_the_script(sandbox, name):
+    (script := sandbox.base / name).write_text(REFUSED[name])
+    code, said = sandbox.dpdoctor("profile", *SIMULATED, *["--", "sh"] * name.endswith(".sh"), script)
     assert code != 0 and "the write guard may be the cause" in said and "--allow-writes" in said
     assert "The script failed" not in said
 

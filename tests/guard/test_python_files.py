@@ -167,3 +167,12 @@ def test_sqlite(sandbox):
         sqlite3.connect(":memory:").execute("create table t (x)")
     """)
     assert sandbox.diverted() == {"study.db": ("write", True), "new.db": ("write", False)}
+
+
+def test_the_list_of_changes_holds_the_outcome_and_not_the_steps(sandbox):
+    sandbox.run("""
+        import os
+        open("runs/draft.pt", "w").write("new"), os.remove("runs/best.pt"), os.rename("runs/draft.pt", "runs/best.pt")
+        open("log.txt", "r+").read(), open("cache.lock", "w")
+    """)
+    assert sandbox.diverted() == {"runs/best.pt": ("write", True)}

@@ -15,4 +15,4 @@ def test_one_entry_a_path_and_torn_entries_are_skipped(tmp_path):
         torn,
     ]
     (tmp_path / LOG_NAME).write_bytes(b"".join(entries))
-    assert read_log(str(tmp_path)).diverted == [DivertedWrite("/a", "write", True)]
+    assert read_log(str(tmp_path)).diverted == [DivertedWrite("/a", "remove", True)]

@@ -40,14 +40,25 @@ def _list_changes(scratch: str, log: writes.Log, downloads: list[str]) -> list[D
     unlisted = {*log.unlisted, *writes.compiler_caches().values(), *downloads}
 
     def is_listed(change: DivertedWrite) -> bool:
-        return not is_inside(change.path, unlisted) and "__pycache__" not in change.path.split("/")
+        is_incidental = "__pycache__" in change.path.split("/") or change.path.endswith(".lock")
+        return not is_incidental and not is_inside(change.path, unlisted)
 
-    changes += log.diverted
+    # What the script made and then removed is no change, and neither is a file that it opened to write and only read.
+    changes += [change for change in log.diverted if change.existed or change.action not in ("remove", "rename")]
+    untouched = {path for path, _, status in writes.stored_files(scratch, "/") if _is_mere_copy(path, status)}
+    changes = [change for change in changes if change.path not in untouched]
     listed = [change for change in changes if is_listed(change)]
     # A folder that was made only to hold such files is not listed either.
     idle = _parents({change.path for change in changes if not is_listed(change)})
     idle -= _parents({change.path for change in listed if change.action != "mkdir"})
     return [change for change in listed if change.action != "mkdir" or change.path not in idle]
+
+
+def _is_mere_copy(path: str, stored: os.stat_result) -> bool:
+    if not stat.S_ISREG(stored.st_mode) or not os.path.isfile(path):
+        return False
+    real = os.stat(path)
+    return (real.st_mtime_ns, real.st_size, real.st_mode) == (stored.st_mtime_ns, stored.st_size, stored.st_mode)
 
 
 def _parents(paths: set[str]) -> set[str]:

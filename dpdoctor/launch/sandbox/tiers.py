@@ -48,7 +48,10 @@ def set_up(settings: Settings) -> None:
 def announcement(settings: Settings) -> str:
     """Say what a tier below the copy-on-write view does not do."""
     if settings.guard == "landlock":
-        return f"the write guard diverts Python's writes and refuses all others, because {settings.guard_reason}"
+        return (
+            f"the write guard diverts Python's writes and has Landlock refuse others, because {settings.guard_reason}. "
+            f"Commands and native libraries can still change modes, times and the files in {SHARED_MEMORY}"
+        )
     return (
         f"the write guard is not enforced, because {settings.guard_reason}. It diverts Python's writes; shell commands "
         "and most native libraries can change your real files"
