@@ -15,22 +15,22 @@ from dpdoctor.analysis.advice.statements import (
     unparsed,
     without_moves,
 )
-from dpdoctor.strategies.dp.inspected import Inspected
+from dpdoctor.strategies.dp.inspected import InspectedPass
 
 
 class PassCode:
     """The statement that made one forward pass."""
 
-    def __init__(self, each: Inspected) -> None:
+    def __init__(self, each: InspectedPass) -> None:
         self._each = each
         self.wrapper = name_of(each.run, each.wrapper)
-        self.statement = statement_or_head_at(each.run, each.seen.site)
+        self.statement = statement_or_head_at(each.run, each.record.site)
         self.call = self._find_call()
         if self.call is not None and not calls_in(self.call.func):
             self.wrapper = ast.unparse(self.call.func).removesuffix(".forward")
 
     def _find_call(self) -> ast.Call | None:
-        seen = self._each.seen
+        seen = self._each.record
         calls = [call for call in calls_in(self.statement) if (call.args or call.keywords) and not is_move(call)]
         for call in calls:
             if ast.unparse(call.func).removesuffix(".forward") == self.wrapper or call_named(call.func, "parallel"):
@@ -58,7 +58,7 @@ class PassCode:
             if match[2] not in given and None in given:
                 return given[None], f"[{match[2]!r}]{rest}", match[2] + rest
             return given.get(match[2]), rest, match[2] + rest
-        place, names = int(match[1]), self._each.seen.parameter_names
+        place, names = int(match[1]), self._each.record.parameter_names
         is_plain = call and place < len(call.args) and not any(isinstance(arg, ast.Starred) for arg in call.args)
         node = call.args[place] if call and is_plain else None
         return node, rest, (names[place] if place < len(names) else f"args[{place}]") + rest

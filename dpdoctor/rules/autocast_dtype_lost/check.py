@@ -10,28 +10,28 @@ from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.strategies.ddp.port import launch_comment
-from dpdoctor.strategies.dp.inspected import Inspected, inspected
+from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     reported = set()
-    for each in inspected(evidence.run):
-        if each.seen.float16_layer is None or each.seen.wrapper in reported:
+    for each in inspected_passes(evidence.run):
+        if each.record.float16_layer is None or each.record.wrapper in reported:
             continue
-        reported.add(each.seen.wrapper)
+        reported.add(each.record.wrapper)
         message = (
-            f"The wrapper is called under autocast to bfloat16, but its {each.seen.replicas} replicas run in threads "
-            f"that do not inherit the type: {each.seen.float16_layer} computed in float16, which overflows above "
+            f"The wrapper is called under autocast to bfloat16, but its {each.record.replicas} replicas run in threads "
+            f"that do not inherit the type: {each.record.float16_layer} computed in float16, which overflows above "
             f"65,504 and needs a gradient scaler."
         )
-        yield Diagnosis("error", each.seen.site, message, _fix(each))
+        yield Diagnosis("error", each.record.site, message, _fix(each))
 
 
-def _fix(each: Inspected) -> str:
+def _fix(each: InspectedPass) -> str:
     if under_trainer(each.trace):
         return "# With one process a GPU, the Trainer uses no DataParallel, and bf16=True holds:\n" + launch_comment(
-            each.run, each.seen.replicas
+            each.run, each.record.replicas
         )
     kind = each.module_type
     statement = statement_at(each.run, each.wrapper.site if each.wrapper else None)

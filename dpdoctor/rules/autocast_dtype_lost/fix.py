@@ -13,7 +13,7 @@ from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit
 from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name, walk
 from dpdoctor.codemod.wrapping import construction
-from dpdoctor.strategies.dp.inspected import inspected
+from dpdoctor.strategies.dp.inspected import inspected_passes
 
 # After these, a value no longer has the type that the replicas computed in.
 _HAVE_THEIR_OWN_TYPE = {"float", "double", "long", "item", "tolist", "argmax", "argmin", "size", "shape", "backward"}
@@ -29,7 +29,9 @@ class {name}({base}):
 
 
 def patches(case: Case) -> Iterator[Patch]:
-    each = next(each for each in inspected(case.run) if each.seen.site == case.site and each.seen.float16_layer)
+    each = next(
+        each for each in inspected_passes(case.run) if each.record.site == case.site and each.record.float16_layer
+    )
     step = min(call.step for call in each.trace.calls if call.site == case.site)
     built = construction(case, each.wrapper.site if each.wrapper else None)
     if built is None:

@@ -11,33 +11,33 @@ from dpdoctor.analysis.batch import as_sum, torch_chunks
 from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
-from dpdoctor.strategies.dp.inspected import Inspected, inspected
-from dpdoctor.strategies.dp.split_faults import starved_replica
+from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
+from dpdoctor.strategies.dp.split_faults import too_few_samples
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected(evidence.run):
-        had = starved_replica(each)
+    for each in inspected_passes(evidence.run):
+        had = too_few_samples(each)
         if had is not None:
             rows = sum(each.chunks)
             is_last = rows == _last_batch(each)
             start = f"The last batch, of {rows}," if is_last else f"A batch of {rows}"
             message = f"{start} is split {as_sum(each.chunks)}. {_consequence(each, had)}"
-            yield Diagnosis("error", each.seen.site, message, _drop_last(each) if is_last else _fill(each, had))
-        elif each.seen.failure is None:
+            yield Diagnosis("error", each.record.site, message, _drop_last(each) if is_last else _fill(each, had))
+        elif each.record.failure is None:
             yield from _foresee(each)
 
 
-def _last_batch(each: Inspected) -> int | None:
+def _last_batch(each: InspectedPass) -> int | None:
     loader = each.loader
     if loader is None or loader.drop_last or not loader.samples or not loader.batch_size:
         return None
     return loader.samples % loader.batch_size if loader.samples > loader.batch_size else None
 
 
-def _foresee(each: Inspected) -> Iterator[Diagnosis]:
-    seen, loader, rows = each.seen, each.loader, _last_batch(each)
+def _foresee(each: InspectedPass) -> Iterator[Diagnosis]:
+    seen, loader, rows = each.record, each.loader, _last_batch(each)
     if not rows or loader is None or sum(each.chunks) != loader.batch_size or seen.gpus < 2:
         return
     if seen.loader in each.trace.observations.finished_loaders:
@@ -58,30 +58,30 @@ def _foresee(each: Inspected) -> Iterator[Diagnosis]:
     yield Diagnosis("warning", seen.site, message, _drop_last(each), basis="predicted")
 
 
-def _consequence(each: Inspected, had: str) -> str:
+def _consequence(each: InspectedPass, had: str) -> str:
     if had == "none":
         return (
-            f"That fills fewer than the {each.seen.gpus} GPUs, but the keyword `{', '.join(each.seen.keywords)}` goes "
-            f"to all of them, so a replica is started with no input."
+            f"That fills fewer than the {each.record.gpus} GPUs, but the keyword `{', '.join(each.record.keywords)}` "
+            f"goes to all of them, so a replica is started with no input."
         )
-    layer = each.seen.needs_two_samples
+    layer = each.record.needs_two_samples
     if layer or (each.crash and "value per channel" in each.crash.message):
         return f"One replica gets a single sample, and {layer or 'batch normalisation'} cannot train on one."
     return "The replica with a single sample goes wrong where the others do not; `squeeze()` is the usual reason."
 
 
-def _drop_last(each: Inspected) -> str:
+def _drop_last(each: InspectedPass) -> str:
     if under_trainer(each.trace):
         return "TrainingArguments(..., dataloader_drop_last=True)"
     built = with_keyword(each.run, each.loader.built_at if each.loader else None, "loader", "drop_last", "True")
     return built or "DataLoader(..., drop_last=True)"
 
 
-def _fill(each: Inspected, had: str) -> str:
-    gpus, rows = each.seen.gpus or len(each.chunks), sum(each.chunks)
+def _fill(each: InspectedPass, had: str) -> str:
+    gpus, rows = each.record.gpus or len(each.chunks), sum(each.chunks)
     size = max(2 if had == "one" else 1, -(-rows // gpus)) * gpus
     advice = f"# Use a batch of {size}, which is split {as_sum(torch_chunks(size, gpus))}."
-    code, names = PassCode(each), each.seen.parameter_names
+    code, names = PassCode(each), each.record.parameter_names
     if had == "none" and code.call is not None and code.statement is not None:
         call = code.call
         given = {keyword.arg: keyword.value for keyword in call.keywords}

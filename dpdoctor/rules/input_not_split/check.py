@@ -8,22 +8,22 @@ from dpdoctor.analysis.advice.pass_code import PassCode
 from dpdoctor.analysis.batch import as_sum
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
-from dpdoctor.strategies.dp.inspected import Inspected, inspected
-from dpdoctor.strategies.dp.split_faults import Unsplit, unsplit_argument
+from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
+from dpdoctor.strategies.dp.split_faults import UnsplitInput, unsplit_input
 from dpdoctor.units import format_shape
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected(evidence.run):
-        found = unsplit_argument(each)
+    for each in inspected_passes(evidence.run):
+        found = unsplit_input(each)
         if found is not None:
             describe = _about_list if found.member is None else _about_object
-            yield Diagnosis("error", each.seen.site, *describe(each, found, PassCode(each)))
+            yield Diagnosis("error", each.record.site, *describe(each, found, PassCode(each)))
 
 
-def _about_list(each: Inspected, found: Unsplit, code: PassCode) -> tuple[str, str]:
-    argument, replicas = found.argument, each.seen.replicas
+def _about_list(each: InspectedPass, found: UnsplitInput, code: PassCode) -> tuple[str, str]:
+    argument, replicas = found.argument, each.record.replicas
     name = code.name(argument.path)
     message = f"`{name}` is a {argument.type} of {argument.length}, and all {replicas} replicas get all of it. "
     if argument.read_from_start:
@@ -49,8 +49,8 @@ def _about_list(each: Inspected, found: Unsplit, code: PassCode) -> tuple[str, s
     )
 
 
-def _about_object(each: Inspected, found: Unsplit, code: PassCode) -> tuple[str, str]:
-    argument, replicas = found.argument, each.seen.replicas
+def _about_object(each: InspectedPass, found: UnsplitInput, code: PassCode) -> tuple[str, str]:
+    argument, replicas = found.argument, each.record.replicas
     name, inside = code.name(argument.path), code.name_inside(argument.path)
     sizes = found.shape.sizes if found.shape else ()
     outcome = "It is neither split nor moved, and a replica fails on it." if each.crash else "Each computes all of it."

@@ -18,8 +18,8 @@ from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit
 from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, keyword, last_name, root_of, walk
 from dpdoctor.record.proof import Reduction
-from dpdoctor.strategies.dp.inspected import Inspected, inspected
-from dpdoctor.strategies.dp.record import Result
+from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
+from dpdoctor.strategies.dp.record import ReplicaOutput
 
 # What gives one number of a vector and of a single number alike.
 _JOINS = {"item", "backward", "mean", "sum", "float", "isfinite", "isnan"}
@@ -39,9 +39,9 @@ def {name}(means, targets):
 
 
 def patches(case: Case) -> Iterator[Patch]:
-    passes = [each for each in inspected(case.run) if each.seen.replicas > 1 and _numbers(each)]
-    each = max(passes, key=lambda each: each.seen.call)
-    source, call = case.wrapper_call(each.seen.site)
+    passes = [each for each in inspected_passes(case.run) if each.record.replicas > 1 and _numbers(each)]
+    each = max(passes, key=lambda each: each.record.call)
+    source, call = case.wrapper_call(each.record.site)
     sight = case.seen(call)
     reductions = sight.reductions if sight else {}
     step = max(found.step for found in each.trace.calls)
@@ -54,8 +54,8 @@ def patches(case: Case) -> Iterator[Patch]:
         yield Patch(summary, joiner.edit.result(), step, joiner.doubts, keeps_outputs=False, witnessed=marked)
 
 
-def _numbers(each: Inspected) -> list[Result]:
-    return [r for r in each.seen.results if all(shape and math.prod(shape.sizes) == 1 for shape in r.shapes)]
+def _numbers(each: InspectedPass) -> list[ReplicaOutput]:
+    return [r for r in each.record.results if all(shape and math.prod(shape.sizes) == 1 for shape in r.shapes)]
 
 
 def _doubts_about_metrics(forward: list[flow.Place]) -> Iterator[str]:
@@ -76,7 +76,7 @@ class _Joiner:
     def __init__(
         self,
         case: Case,
-        each: Inspected,
+        each: InspectedPass,
         edit: Edit,
         call: cst.Call,
         reductions: dict[str, list[Reduction]],
@@ -102,7 +102,7 @@ class _Joiner:
                     edit.insert_after(line, cst.parse_statement(f"{name.value} = {self._joined(name.value, result)}"))
                     joined.append(name.value)
             self.joined_after[line] = f"[{', '.join(joined)}]"
-        elif len(results) == len(self._each.seen.results) and all(re.fullmatch(r"\['[^']*'\]", p) for p in results):
+        elif len(results) == len(self._each.record.results) and all(re.fullmatch(r"\['[^']*'\]", p) for p in results):
             self._join_each_entry(results)
         else:
             self._join_parts(results)
@@ -140,12 +140,12 @@ class _Joiner:
                 if (is_iterated or is_indexed or is_listed) and not coverage.ran(other, node):
                     yield other, parent if is_indexed else node
 
-    def _join_parts(self, results: dict[str, Result]) -> None:
+    def _join_parts(self, results: dict[str, ReplicaOutput]) -> None:
         for part, key in outputs.parts_read(self.edit.source, self._call).items():
             if (result := results.get(f"[{key!r}]")) and not self._is_joined(part):
                 self._join_in_place(part, result)
 
-    def _join_each_entry(self, results: dict[str, Result]) -> None:
+    def _join_each_entry(self, results: dict[str, ReplicaOutput]) -> None:
         """A dict of losses, which the script may add up without naming them."""
         try:
             self._join_parts(results)
@@ -162,7 +162,7 @@ class _Joiner:
         source = self.edit.source
         return source.is_deleted(node) or last_name(source.parent(node)) in ("mean", "sum")
 
-    def _join_in_place(self, node: cst.BaseExpression, result: Result) -> None:
+    def _join_in_place(self, node: cst.BaseExpression, result: ReplicaOutput) -> None:
         template = cst.parse_expression(self._joined("_", result))
         assert isinstance(template, cst.Call)
         source = self.edit.source
@@ -173,7 +173,7 @@ class _Joiner:
         hole = template.func.value if isinstance(template.func, cst.Attribute) else template.args[0].value
         self.edit.replace(node, lambda inner: template.deep_replace(hole, inner))
 
-    def _joined(self, code: str, result: Result) -> str:
+    def _joined(self, code: str, result: ReplicaOutput) -> str:
         is_float = all(shape and "float" in shape.dtype for shape in result.shapes)
         # With no graph it is a metric: a rate, or a count.
         guesses = [Reduction("scaled-sum" if is_float else "sum")]
@@ -197,13 +197,13 @@ class _Joiner:
 
     def _helper(self, way: Reduction) -> str:
         wanted, template = ("mean_over_targets", _BY_TARGETS) if way.kind == "targets" else ("mean_over_gpus", _BY_ROWS)
-        dim, edit = self._each.seen.dim, self.edit
+        dim, edit = self._each.record.dim, self.edit
         torch = edit.library("torch") if way.kind == "targets" else ""
         along = f", {dim}" * bool(dim)
         return edit.helper(wanted, template, self._call, dim=dim, along=along, torch=torch, ignored=way.ignored_target)
 
     def _targets(self) -> str | None:
-        integers = [tensor for tensor in self._each.seen.tensors if tensor.shape.dtype == "int64"]
+        integers = [tensor for tensor in self._each.record.tensors if tensor.shape.dtype == "int64"]
         integers.sort(
             key=lambda tensor: bool(re.search("label|target", tensor.path + (self._argument(tensor.path) or "")))
         )

@@ -11,16 +11,16 @@ from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.record.run import Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
-from dpdoctor.strategies.dp.inspected import Inspected, inspected
-from dpdoctor.strategies.dp.record import Result
+from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
+from dpdoctor.strategies.dp.record import ReplicaOutput
 
 _TREAT_ALL_ALIKE = {"View", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Add", "Sub", "Neg"}
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected(evidence.run):
-        for result in each.seen.results:
+    for each in inspected_passes(evidence.run):
+        for result in each.record.results:
             counts = result.counts
             if not counts or min(counts) <= 0 or not _is_averaged_evenly(each, result):
                 continue
@@ -34,11 +34,11 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
                 f"equal weight in the loss. So one of the {what} on the emptiest GPU counts {ratio:.2f} times as much "
                 f"as one on the fullest, and the gradients differ from one GPU's."
             )
-            yield Diagnosis(_severity(each, ratio, by_rows), each.seen.site, message, _fix(each, result, by_rows))
+            yield Diagnosis(_severity(each, ratio, by_rows), each.record.site, message, _fix(each, result, by_rows))
 
 
-def _is_averaged_evenly(each: Inspected, result: Result) -> bool:
-    calls = [call for call in each.trace.calls if (call.site, call.wrapper) == (each.seen.site, each.seen.wrapper)]
+def _is_averaged_evenly(each: InspectedPass, result: ReplicaOutput) -> bool:
+    calls = [call for call in each.trace.calls if (call.site, call.wrapper) == (each.record.site, each.record.wrapper)]
     for output in (output for call in calls for output in call.outputs if output.path == result.path):
         ops = itertools.dropwhile(_TREAT_ALL_ALIKE.__contains__, output.loss_ops)
         if next(ops, None) in ("Mean", "Sum"):
@@ -46,7 +46,7 @@ def _is_averaged_evenly(each: Inspected, result: Result) -> bool:
     return False
 
 
-def _severity(each: Inspected, ratio: float, by_rows: bool) -> Severity:
+def _severity(each: InspectedPass, ratio: float, by_rows: bool) -> Severity:
     loader = each.loader
     if not by_rows:
         # Padding falls differently in each batch, so small differences even out.
@@ -55,7 +55,7 @@ def _severity(each: Inspected, ratio: float, by_rows: bool) -> Severity:
     return "note" if is_last or ratio < 1.1 else "error"
 
 
-def _fix(each: Inspected, result: Result, by_rows: bool) -> str:
+def _fix(each: InspectedPass, result: ReplicaOutput, by_rows: bool) -> str:
     code = PassCode(each)
     if under_trainer(each.trace):
         return (
@@ -64,9 +64,9 @@ def _fix(each: Inspected, result: Result, by_rows: bool) -> str:
             '    loss = F.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch\n'
             "TrainingArguments(..., average_tokens_across_devices=True)"
         )
-    targets = [tensor for tensor in each.seen.tensors if tensor.shape.dtype == "int64"]
+    targets = [tensor for tensor in each.record.tensors if tensor.shape.dtype == "int64"]
     if by_rows:
-        count = f"loss.new_tensor({code.first_input}.size({each.seen.dim}))"
+        count = f"loss.new_tensor({code.first_input}.size({each.record.dim}))"
     elif result.ignored_target is not None:
         count = f"({code.name_inside(targets[-1].path) if targets else 'targets'} != {result.ignored_target}).sum()"
     else:

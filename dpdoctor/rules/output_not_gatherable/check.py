@@ -7,26 +7,26 @@ from collections.abc import Iterator
 from dpdoctor.analysis.advice.pass_code import PassCode
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
-from dpdoctor.strategies.dp.inspected import Inspected, inspected
-from dpdoctor.strategies.dp.record import Result
-from dpdoctor.strategies.dp.split_faults import cut_tensor, starved_replica
+from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
+from dpdoctor.strategies.dp.record import ReplicaOutput
+from dpdoctor.strategies.dp.split_faults import non_batch_split, too_few_samples
 from dpdoctor.units import format_shape
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected(evidence.run):
+    for each in inspected_passes(evidence.run):
         crashed = each.crash is not None and each.crash.phase == "gather"
-        if starved_replica(each) or cut_tensor(each):
+        if too_few_samples(each) or non_batch_split(each):
             continue
         # A string does not fail, so it is blamed last.
-        for result in sorted(each.seen.results, key=lambda result: result.types[0] == "str"):
+        for result in sorted(each.record.results, key=lambda result: result.types[0] == "str"):
             fault = _fault(each, result) if crashed or result.types[0] == "str" else None
             if fault is not None:
-                yield Diagnosis("error", each.seen.site, *fault)
+                yield Diagnosis("error", each.record.site, *fault)
 
 
-def _fault(each: Inspected, result: Result) -> tuple[str, str] | None:
+def _fault(each: InspectedPass, result: ReplicaOutput) -> tuple[str, str] | None:
     """The message and the cure."""
     name, kind, tensor = f"output{result.path}", result.types[0], PassCode(each).first_input
     subject = f"`{name}`" if result.path else "The output"
@@ -58,8 +58,8 @@ def _fault(each: Inspected, result: Result) -> tuple[str, str] | None:
     )
 
 
-def _tensor_fault(each: Inspected, result: Result, subject: str, inside: str) -> tuple[str, str] | None:
-    tensor, dim = PassCode(each).first_input, each.seen.dim
+def _tensor_fault(each: InspectedPass, result: ReplicaOutput, subject: str, inside: str) -> tuple[str, str] | None:
+    tensor, dim = PassCode(each).first_input, each.record.dim
     shapes = [shape.sizes for shape in result.shapes if shape]
     if result.on_host:
         return (

@@ -10,9 +10,9 @@ from dpdoctor.analysis.advice.statements import source_at
 from dpdoctor.analysis.error_messages import gpus_named, is_device_error
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
-from dpdoctor.strategies.dp.inspected import Inspected, inspected
-from dpdoctor.strategies.dp.record import Stray
-from dpdoctor.strategies.dp.split_faults import unsplit_argument
+from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
+from dpdoctor.strategies.dp.record import CrossDeviceRef
+from dpdoctor.strategies.dp.split_faults import unsplit_input
 from dpdoctor.units import format_shape
 
 _CAUSES = {
@@ -26,32 +26,32 @@ _CAUSES = {
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected(evidence.run):
-        crash, stray = each.crash, each.seen.stray
-        if crash is None and stray is not None and each.seen.failure is None:
-            message = f"{_cause(stray)}. All {each.seen.replicas} replicas do that work on one GPU."
-            yield Diagnosis("warning", stray.site or each.seen.site, message, _fix(each, stray))
-        if crash is None or crash.phase != "apply" or not is_device_error(crash.message) or unsplit_argument(each):
+    for each in inspected_passes(evidence.run):
+        crash, stray = each.crash, each.record.stray
+        if crash is None and stray is not None and each.record.failure is None:
+            message = f"{_cause(stray)}. All {each.record.replicas} replicas do that work on one GPU."
+            yield Diagnosis("warning", stray.site or each.record.site, message, _fix(each, stray))
+        if crash is None or crash.phase != "apply" or not is_device_error(crash.message) or unsplit_input(each):
             continue
         # A tensor left on the host would fail on one GPU too.
         gpus = sorted(gpus_named(crash.message))
-        if len(gpus) < 2 and crash.replicas == list(range(each.seen.replicas)):
+        if len(gpus) < 2 and crash.replicas == list(range(each.record.replicas)):
             continue
         stray = crash.stray
         met = f"GPU {gpus[0]}'s tensors met GPU {gpus[1]}'s" if len(gpus) > 1 else "tensors of two GPUs met"
         cause = _cause(stray) if stray else "The module puts a tensor on a fixed GPU, or shares one among its replicas"
-        site = (stray and stray.site) or crash.site or each.seen.site
+        site = (stray and stray.site) or crash.site or each.record.site
         yield Diagnosis(
             "error", site, f"{cause}. In replica {min(crash.replicas, default=1)}, {met}.", _fix(each, stray)
         )
 
 
-def _cause(stray: Stray) -> str:
+def _cause(stray: CrossDeviceRef) -> str:
     shape = f" ({format_shape(stray.shape.sizes)})" if stray.shape else ""
     return _CAUSES[stray.kind].format(name=stray.name, shape=shape)
 
 
-def _fix(each: Inspected, stray: Stray | None) -> str:
+def _fix(each: InspectedPass, stray: CrossDeviceRef | None) -> str:
     device = f"{PassCode(each).first_input}.device"
     if stray is None:
         return f"# Take the device from an input.\ntensor = tensor.to({device})"

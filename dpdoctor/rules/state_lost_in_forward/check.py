@@ -11,21 +11,21 @@ from dpdoctor.analysis.advice.statements import statement_at
 from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
-from dpdoctor.strategies.dp.inspected import inspected
+from dpdoctor.strategies.dp.inspected import inspected_passes
 from dpdoctor.strategies.dp.record import LostState, ReplicaObservations
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected(evidence.run):
+    for each in inspected_passes(evidence.run):
         for lost in each.trace.observations.of(ReplicaObservations).lost_state:
-            if lost.wrapper != each.seen.wrapper:
+            if lost.wrapper != each.record.wrapper:
                 continue
             reader = "every pass starts again from it"
             if lost.read_at is not None:
                 reader = f"that is what {os.path.basename(lost.read_at.file)}:{lost.read_at.line} reads"
             message = (
-                f"Each of the {each.seen.replicas} replicas sets its own `{lost.path}` to {lost.new}, and is then "
+                f"Each of the {each.record.replicas} replicas sets its own `{lost.path}` to {lost.new}, and is then "
                 f"thrown away. The original's is still {lost.old}, and {reader}."
             )
             yield Diagnosis("error", lost.site or lost.read_at, message, _fix(each.run, lost, PassCode(each)))

@@ -1,4 +1,4 @@
-"""Whether a script trains a wrapped module without going through its wrapper."""
+"""Detects a script that trains a wrapped module without calling its wrapper."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from dpdoctor.record.trace import Trace, Wrapper
 
 
 def bypass_of(trace: Trace, wrapper: Wrapper) -> DirectUse | None:
-    """A call now and then is not a bypass. Nor is a DataParallel that the script builds and never touches."""
+    """Return the direct use of the wrapper's module, if the script trains that way in at least half of its steps.
+
+    A DataParallel that the script builds and never touches does not count.
+    """
     for use in trace.observations.direct_uses:
-        is_habit = use.steps >= min(2, trace.steps) and 2 * use.steps >= trace.steps
-        if use.wrapper == wrapper.id and use.steps and is_habit:
+        is_regular = use.steps >= min(2, trace.steps) and 2 * use.steps >= trace.steps
+        if use.wrapper == wrapper.id and use.steps and is_regular:
             return use if use.through_wrapper or wrapper.kind == "DistributedDataParallel" else None
     return None
 

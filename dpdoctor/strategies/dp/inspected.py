@@ -1,4 +1,4 @@
-"""The passes that the probe inspected, each with its process, its wrapper and the script's fate."""
+"""Joins each inspected forward pass with its process, its wrapper and the script's error."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from functools import cached_property
 
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Loader, Trace, Wrapper
-from dpdoctor.strategies.dp.record import Failure, Pass, ReplicaObservations, SplitTensor
+from dpdoctor.strategies.dp.record import ForwardPass, PassFailure, ReplicaObservations, SplitTensor
 
 
 @dataclass
-class Inspected:
+class InspectedPass:
+    """A recorded forward pass, with the facts that the correctness rules derive from it."""
+
     run: Run
     trace: Trace
-    seen: Pass
+    record: ForwardPass
 
     @property
     def wrapper(self) -> Wrapper | None:
-        return None if self.seen.wrapper is None else self.trace.wrappers[self.seen.wrapper]
+        return None if self.record.wrapper is None else self.trace.wrappers[self.record.wrapper]
 
     @property
     def module_type(self) -> str:
@@ -28,24 +30,24 @@ class Inspected:
 
     @property
     def loader(self) -> Loader | None:
-        return None if self.seen.loader is None else self.trace.loaders[self.seen.loader]
+        return None if self.record.loader is None else self.trace.loaders[self.record.loader]
 
     @cached_property
-    def crash(self) -> Failure | None:
-        """The pass's failure, if it ended the script. One that the script catches is its own affair."""
-        failure, error = self.seen.failure, self.trace.error
+    def crash(self) -> PassFailure | None:
+        """The pass's failure, if it ended the script. None if the script caught it."""
+        failure, error = self.record.failure, self.trace.error
         if failure is None or error is None or failure.message not in error.message:
             return None
         return failure if failure.type == error.type or f"Caught {failure.type} " in error.message else None
 
     @property
     def scattered(self) -> list[SplitTensor]:
-        """The tensors of which the replicas got pieces."""
-        return [tensor for tensor in self.seen.tensors if tensor.chunks]
+        """The tensor arguments that scatter split among the replicas."""
+        return [tensor for tensor in self.record.tensors if tensor.chunks]
 
     @cached_property
     def batch(self) -> SplitTensor | None:
-        """The argument that best stands for the batch."""
+        """The argument that is most likely to be the batch."""
         tensors = self.scattered
         votes = Counter(self.rows(tensor) for tensor in tensors if not is_square(tensor) and not tensor.reused)
         fetched = self.loader.batch_size if self.loader else None
@@ -64,21 +66,22 @@ class Inspected:
         return self.batch.chunks if self.batch else []
 
     def rows(self, tensor: SplitTensor) -> int:
-        return tensor.shape.sizes[self.seen.dim]
+        """Return the tensor's size in the dimension that is split."""
+        return tensor.shape.sizes[self.record.dim]
 
-    def piece(self, tensor: SplitTensor) -> tuple[int, ...]:
-        """The shape that the first replica got."""
+    def chunk_shape(self, tensor: SplitTensor) -> tuple[int, ...]:
+        """Return the shape of the first replica's chunk of the tensor."""
         sizes = list(tensor.shape.sizes)
-        sizes[self.seen.dim] = tensor.chunks[0]
+        sizes[self.record.dim] = tensor.chunks[0]
         return tuple(sizes)
 
 
-def inspected(run: Run) -> Iterator[Inspected]:
-    """The pass that crashed comes first, since it has the most to say."""
+def inspected_passes(run: Run) -> Iterator[InspectedPass]:
+    """Return the run's inspected passes, with any that ended the script first."""
     found = [
-        Inspected(run, trace, seen)
+        InspectedPass(run, trace, record)
         for trace in run.processes
-        for seen in trace.observations.of(ReplicaObservations).passes
+        for record in trace.observations.of(ReplicaObservations).passes
     ]
     return iter(sorted(found, key=lambda each: each.crash is None))
 

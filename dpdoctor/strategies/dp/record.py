@@ -1,4 +1,4 @@
-"""A forward pass of a wrapper, seen from close up: what each replica got, did and returned."""
+"""The record of one inspected forward pass: what each replica received, did and returned."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class WholeArgument:
 
 
 @dataclass
-class Result:
+class ReplicaOutput:
     """What the replicas returned at one place among their outputs. The lists have one entry a replica."""
 
     path: str
@@ -64,8 +64,8 @@ class SequenceLayer:
 
 
 @dataclass
-class Stray:
-    """Something of the original's that a replica used."""
+class CrossDeviceRef:
+    """A tensor, module or device of another GPU that a replica used."""
 
     kind: Literal["attribute", "variable", "method", "module", "device"]
     name: str
@@ -76,24 +76,24 @@ class Stray:
 
 
 @dataclass
-class Failure:
+class PassFailure:
     phase: str
     type: str
     message: str
     site: Site | None
     # The replicas that failed, by their place.
     replicas: list[int] = field(default_factory=list)
-    stray: Stray | None = None
+    stray: CrossDeviceRef | None = None
     # The code that failed asks for `parameters()`.
     asked_for_parameters: bool = False
 
 
 @dataclass
-class Pass:
+class ForwardPass:
     call: int
     site: Site | None
     wrapper: int | None = None
-    # The GPUs on offer, and how many of them got a replica.
+    # The wrapper's GPUs, and how many of them got a replica.
     gpus: int = 0
     replicas: int = 0
     dim: int = 0
@@ -106,7 +106,7 @@ class Pass:
     parameter_names: list[str] = field(default_factory=list)
     # Replicas that were started with none of the positional arguments.
     empty_replicas: int = 0
-    results: list[Result] = field(default_factory=list)
+    results: list[ReplicaOutput] = field(default_factory=list)
     sequence_layers: list[SequenceLayer] = field(default_factory=list)
     # A layer that normalises over the batch and gets one value a channel from each sample.
     needs_two_samples: str | None = None
@@ -116,8 +116,8 @@ class Pass:
     # Where a replica looped over its own parameters.
     parameters_site: Site | None = None
     # A part of the original that ran in a replica's place.
-    stray: Stray | None = None
-    failure: Failure | None = None
+    stray: CrossDeviceRef | None = None
+    failure: PassFailure | None = None
 
 
 @dataclass
@@ -139,5 +139,5 @@ class LostState:
 @dataclass
 class ReplicaObservations:
     # The first passes of each kind, and the last that failed.
-    passes: list[Pass] = field(default_factory=list)
+    passes: list[ForwardPass] = field(default_factory=list)
     lost_state: list[LostState] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What the replicas of one forward pass were given."""
+"""Records the arguments that the replicas of one forward pass receive."""
 
 from __future__ import annotations
 
@@ -19,30 +19,41 @@ from dpdoctor.strategies.dp.record import WholeArgument
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
 
-_MOST_ITEMS = 64
-_MOST_ARRAYS = 8
-_HOLD_NO_DATA = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
+_MAX_ITEMS = 64
+_MAX_ARRAYS = 8
+_TYPES_WITHOUT_ARRAYS = (
+    str,
+    bytes,
+    int,
+    float,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    nn.Module,
+)
 
 # A replica's positional and keyword arguments.
 Arguments = tuple[Any, Any]
 
 
 def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """`value`, and all that scatter reaches inside it."""
+    """Yield `value` and everything that scatter reaches inside it, each with its path."""
     yield path, value
     if isinstance(value, tuple | list | dict):
-        for key, item in itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), _MOST_ITEMS):
+        for key, item in itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), _MAX_ITEMS):
             yield from _parts(item, f"{path}[{key!r}]")
 
 
 def by_path(arguments: Arguments) -> dict[str, Any]:
+    """Return the arguments and their items, keyed by paths such as `args[0]['image']`."""
     positional, keywords = arguments
     found = itertools.chain(_parts(positional, "args"), _parts(keywords, "kwargs"))
-    return {path: value for path, value in itertools.islice(found, 8 * _MOST_ITEMS) if "[" in path}
+    return {path: value for path, value in itertools.islice(found, 8 * _MAX_ITEMS) if "[" in path}
 
 
 def whole_arguments(replicas: Sequence[dict[str, Any]]) -> list[WholeArgument]:
-    """`replicas` are each one's arguments, by path."""
+    """Return the lists and objects that scatter did not split, given each replica's arguments by path."""
     found = []
     for path, value in replicas[0].items():
         other = replicas[1].get(path)
@@ -50,10 +61,10 @@ def whole_arguments(replicas: Sequence[dict[str, Any]]) -> list[WholeArgument]:
             if len(value) > 1 and isinstance(other, list | tuple) and len(other) == len(value):
                 found.append(WholeArgument(path, type(value).__name__, len(value), type(value[0]).__name__))
         elif value is other and not isinstance(value, torch.Tensor | dict):
-            arrays = dict(itertools.islice(_arrays_in(value, "", 3), _MOST_ARRAYS))
+            arrays = dict(itertools.islice(_arrays_in(value, "", 3), _MAX_ARRAYS))
             if arrays:
                 found.append(WholeArgument(path, type(value).__name__, arrays=arrays))
-    return found[:_MOST_ARRAYS]
+    return found[:_MAX_ARRAYS]
 
 
 def _arrays_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Shape]]:
@@ -64,13 +75,13 @@ def _arrays_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Shape]]
         array: Any = value
         if array.ndim:
             yield path, Shape(array.shape, str(array.dtype))
-    elif depth and value is not None and not isinstance(value, _HOLD_NO_DATA):
-        for suffix, item in itertools.islice(_members(value), _MOST_ITEMS):
+    elif depth and value is not None and not isinstance(value, _TYPES_WITHOUT_ARRAYS):
+        for suffix, item in itertools.islice(_members(value), _MAX_ITEMS):
             yield from _arrays_in(item, path + suffix, depth - 1)
 
 
 def _members(value: Any) -> Iterable[tuple[str, Any]]:
-    """Runs none of the object's own code."""
+    """Return an object's items or attributes, without running any of its own code."""
     if isinstance(value, list | tuple):
         return ((f"[{index}]", item) for index, item in enumerate(value))
     if isinstance(value, dict):
@@ -90,8 +101,8 @@ def _members(value: Any) -> Iterable[tuple[str, Any]]:
     return ((f".{name}", item) for name, item in members.items())
 
 
-class Reads(Watcher):
-    """Which entries of a list one replica read."""
+class ListReads(Watcher):
+    """Records which entries of a list one replica reads."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -113,13 +124,14 @@ class Reads(Watcher):
             self.runs.append(min(index.stop, length))
 
     def paired_with(self, rows: int, length: int) -> bool:
+        """Return whether the replica read only the first entries, one for each of its rows."""
         # `zip` takes one entry too many from the list if that comes first.
         return any(run in (rows, rows + 1) and run < length for run in self.runs) or self.indices == set(range(rows))
 
 
 def _watched(kind: Any) -> Any:
     class Watched(kind):  # type: ignore[misc]
-        reads: Reads | None = None
+        reads: ListReads | None = None
 
         def __iter__(self) -> Any:
             entries = super().__iter__()
@@ -140,8 +152,8 @@ def _watched(kind: Any) -> Any:
 _WATCHED_LIST, _WATCHED_TUPLE = _watched(list), _watched(tuple)
 
 
-def with_watched_lists(value: Any, path: str, reads: dict[str, Reads]) -> Any:
-    """One replica's arguments, with the lists at the paths in `reads` swapped for ones that note their reads."""
+def with_watched_lists(value: Any, path: str, reads: dict[str, ListReads]) -> Any:
+    """Return one replica's arguments, with each list in `reads` replaced by a subclass that records reads."""
     if path in reads and type(value) in (list, tuple):
         watched = (_WATCHED_LIST if type(value) is list else _WATCHED_TUPLE)(value)
         watched.reads = reads[path]
@@ -155,14 +167,14 @@ def with_watched_lists(value: Any, path: str, reads: dict[str, Reads]) -> Any:
     return value
 
 
-def could_tell_a_subclass(root: nn.Module) -> bool:
-    """Code that asks for `type(lengths)` must not be given a watched list."""
+def checks_exact_types(root: nn.Module) -> bool:
+    """Return whether the model's code may call `type()` on a list, and so could notice a watched one."""
     names = {kind.__module__ for module in root.modules() for kind in type(module).__mro__[:-1]}
-    return any(_asks_for_types(name) for name in names if not name.startswith("torch."))
+    return any(_module_checks_types(name) for name in names if not name.startswith("torch."))
 
 
 @functools.cache
-def _asks_for_types(module_name: str) -> bool:
+def _module_checks_types(module_name: str) -> bool:
     members = list(getattr(sys.modules.get(module_name), "__dict__", {}).values())
     own_classes = [found for found in members if isinstance(found, type) and found.__module__ == module_name]
     members += [member for kind in own_classes for member in vars(kind).values()]

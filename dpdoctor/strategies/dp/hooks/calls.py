@@ -1,4 +1,4 @@
-"""Strings DataParallel's phases together into calls, and records what each one moved."""
+"""Groups DataParallel's phases into calls, and records the tensors that each call moves between GPUs."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ from dpdoctor.tracker.watchers.module_use import ModuleUse
 from dpdoctor.tracker.watchers.modules import Modules
 from dpdoctor.tracker.watchers.wrappers import Wrappers
 
-# From the autograd node of each gathered tensor. Weak, so an entry lives no longer than its graph.
+# Keyed by the autograd node of each gathered tensor. Weak, so an entry lives no longer than its graph.
 Gathered = weakref.WeakKeyDictionary[Any, tuple[Call, Transfer]]
 
-_MOST_TRANSFERS_IN_A_CALL = 64
+_MAX_TRANSFERS_PER_CALL = 64
 _ORDER = ["scatter", "replicate", "apply", "gather"]
 
 
 class Calls(Watcher):
-    """A method that is given a torch function's arguments has that function's names for them."""
+    """Builds one `Call` for each forward pass. Its methods take the arguments of torch's functions."""
 
     def __init__(
         self, session: Session, wrappers: Wrappers, modules: Modules, inspector: Inspector, use: ModuleUse
@@ -46,13 +46,13 @@ class Calls(Watcher):
         self._counted: set[int] = set()
 
     @property
-    def _is_bystander(self) -> bool:
-        """Wrappers inside replicas, and the same functions when the backward pass calls them."""
+    def _is_nested(self) -> bool:
+        """Whether the caller is a replica or the backward pass, whose scatters and gathers are not recorded."""
         return self._session.within("apply", "backward", "loss-backward")
 
     def enter(self, phase: str) -> Activity | None:
-        """None if the phase is not watched, or is open already."""
-        if self._session.current.phase == phase or self._is_bystander:
+        """Begin a phase. Return None if it is nested in another, or has begun already."""
+        if self._session.current.phase == phase or self._is_nested:
             return None
         self._advance(phase)
         return self._session.enter(phase, call=self._call.id)
@@ -65,7 +65,7 @@ class Calls(Watcher):
             self._session.afterwards("loss", self._call.id)
 
     def _advance(self, name: str) -> None:
-        # Subclasses scatter several times, or replicate first. Only applying ends a call's preparation.
+        # Subclasses scatter several times, or replicate first. So a new call starts only after an apply.
         if name != "gather" and ("apply" in self._done or not self._is_current(name)):
             self._session.driver_thread = threading.get_ident()
             self._session.reach_point()
@@ -79,13 +79,14 @@ class Calls(Watcher):
         self._done.add(name)
 
     def _is_current(self, phase: str) -> bool:
-        """A wrapper with one device only scatters. One with several may still have just one chunk to apply."""
+        """Return whether the phase belongs to the latest call."""
+        # A wrapper with one device only scatters. One with several may still have just one chunk to apply.
         calls = self._session.calls
         goes_on = len(self._call.devices) != 1 or "replicate" in {phase, *self._done}
         return bool(calls) and calls[-1] is self._call and goes_on
 
     def scattering(self, inputs: Any, kwargs: Any, target_gpus: Sequence[Any], dim: int = 0) -> None:
-        if not self._is_bystander:
+        if not self._is_nested:
             self._paths = {id(t): path for path, t in (*tensors_in(inputs, "args"), *tensors_in(kwargs, "kwargs"))}
             self._inspector.scattering((inputs, kwargs), target_gpus, dim)
 
@@ -97,11 +98,11 @@ class Calls(Watcher):
         if self._session.current.phase == "scatter":
             self._session.recognise([tensor], "input")
             self._call.devices = self._call.devices or [chunk.get_device() for chunk in chunks]
-            if len(self._call.inputs) < _MOST_TRANSFERS_IN_A_CALL:
+            if len(self._call.inputs) < _MAX_TRANSFERS_PER_CALL:
                 self._call.inputs.append(_transfer(self._paths.get(id(tensor), ""), tensor, dim, chunks))
 
     def replicating(self, network: nn.Module, devices: Sequence[Any], *_: Any, **__: Any) -> None:
-        if self._is_bystander:
+        if self._is_nested:
             return
         self._call.devices = [device if type(device) is int else _get_device_index(device, True) for device in devices]
         self._inspector.replicating(network)
@@ -113,14 +114,14 @@ class Calls(Watcher):
         self._call.wrapper = wrapper.id
         wrapper.calls += 1
         self._use.wrapper_called(network)
-        if self._needs_census():
+        if self._needs_layer_count():
             wrapper.layers = list_layers(network, self._modules)
 
     def applying(self, replicas: Sequence[Any], inputs: Any, keywords: Any) -> Arguments | None:
-        """Returns the inputs and keywords to use in place of these, if any."""
+        """Start watching the replicas. Return the inputs and keywords to use in place of these, if any."""
         self._call.training = self._modules.take_wrappers_mode()
-        census = self._census(replicas)
-        self._modules.look_inside(self._session.shielded(census.count) if census else None)
+        counter = self._flop_counter(replicas)
+        self._modules.look_inside(self._session.shielded(counter.count) if counter else None)
         return self._inspector.applying(replicas, inputs, keywords)
 
     def apply_failed(self, inputs: Any, keywords: Any) -> None:
@@ -130,13 +131,13 @@ class Calls(Watcher):
         self._inspector.applied()
         self._modules.look_outside()
 
-    def _needs_census(self) -> bool:
-        """Layers are counted in a wrapper's first training pass, when lazy and frozen ones are settled."""
+    def _needs_layer_count(self) -> bool:
+        """Return whether this is the wrapper's first training pass, by which lazy and frozen layers are final."""
         return self._call.wrapper not in self._counted and self._call.with_gradients and not self._session.timed
 
-    def _census(self, replicas: Sequence[Any]) -> Census | None:
+    def _flop_counter(self, replicas: Sequence[Any]) -> Census | None:
         wrapper = self._call.wrapper
-        if wrapper is None or not self._needs_census():
+        if wrapper is None or not self._needs_layer_count():
             return None
         self._counted.add(wrapper)
         modules = [replica for replica in replicas if isinstance(replica, nn.Module)]
@@ -151,18 +152,18 @@ class Calls(Watcher):
         self._count_moved(tensors, gpu_of(whole))
 
     def gathering(self, outputs: Sequence[Any], target_device: Any, dim: int = 0) -> None:
-        if not self._is_bystander:
+        if not self._is_nested:
             self._inspector.gathering(outputs)
 
     def gather_failed(self, outputs: Sequence[Any], target_device: Any, dim: int = 0) -> None:
-        if not self._is_bystander:
+        if not self._is_nested:
             self._inspector.gather_failed(outputs)
 
     def returned(self, result: Any, /, outputs: Sequence[Any], target_device: Any, dim: int = 0) -> None:
-        if self._is_bystander:
+        if self._is_nested:
             return
         shards = [dict(tensors_in(output)) for output in outputs]
-        for path, whole in list(tensors_in(result))[:_MOST_TRANSFERS_IN_A_CALL]:
+        for path, whole in list(tensors_in(result))[:_MAX_TRANSFERS_PER_CALL]:
             transfer = _transfer(path, whole, dim, [shard[path] for shard in shards if path in shard])
             self._call.outputs.append(transfer)
             if isinstance(whole.grad_fn, torch.autograd.function.BackwardCFunction):
@@ -175,9 +176,9 @@ class Calls(Watcher):
                 self._session.moved(replica[0].get_device(), sum(map(size_of, replica)))
         self._session.recognise(sums, "gradient")
 
-    def _count_moved(self, chunks: Sequence[torch.Tensor], home: int | None) -> None:
+    def _count_moved(self, chunks: Sequence[torch.Tensor], source_device: int | None) -> None:
         for chunk in chunks:
-            if gpu_of(chunk) != home:
+            if gpu_of(chunk) != source_device:
                 self._session.moved(chunk.get_device(), size_of(chunk))
 
 

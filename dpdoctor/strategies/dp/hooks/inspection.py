@@ -1,4 +1,4 @@
-"""Builds the close-up record of a wrapper's forward pass, and chooses which passes to inspect and keep."""
+"""Records a wrapper's forward passes in detail, and chooses which passes to inspect and keep."""
 
 from __future__ import annotations
 
@@ -17,31 +17,33 @@ from torch import nn
 from dpdoctor.backends.tensors import dtype_name, shape_of
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Call
-from dpdoctor.strategies.dp.hooks import strays
+from dpdoctor.strategies.dp.hooks import cross_device_refs
 from dpdoctor.strategies.dp.hooks.arguments import (
     Arguments,
-    Reads,
+    ListReads,
     by_path,
-    could_tell_a_subclass,
+    checks_exact_types,
     whole_arguments,
     with_watched_lists,
 )
 from dpdoctor.strategies.dp.hooks.replica_layers import ReplicaLayers
 from dpdoctor.strategies.dp.hooks.replica_state import ReplicaState
 from dpdoctor.strategies.dp.hooks.results import describe_results
-from dpdoctor.strategies.dp.record import Failure, Pass, ReplicaObservations, SplitTensor
+from dpdoctor.strategies.dp.record import ForwardPass, PassFailure, ReplicaObservations, SplitTensor
 from dpdoctor.tracker.ending import describe_error
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.loaders import Loaders
 
-_PASSES_OF_A_KIND = 2
-_MOST_PASSES_FROM_A_LINE = 12
-_MOST_PASSES = 48
-_LONGEST_MESSAGE = 1000
+_MAX_PASSES_PER_KIND = 2
+_MAX_PASSES_PER_LINE = 12
+_MAX_PASSES = 48
+_MAX_MESSAGE_LENGTH = 1000
 
 
 class Inspector(Watcher):
+    """Fills in a `ForwardPass` for the first few passes of each kind, and for any that fails."""
+
     def __init__(self, session: Session, loaders: Loaders) -> None:
         super().__init__(session)
         self._loaders = loaders
@@ -52,12 +54,12 @@ class Inspector(Watcher):
         self.begin(Call(-1, 0, None, False))
 
     def begin(self, call: Call) -> None:
-        self._state.look_away()
-        self._call, self._pass = call, Pass(call.id, call.site, loader=self._loaders.latest)
+        self._state.unhook()
+        self._call, self._pass = call, ForwardPass(call.id, call.site, loader=self._loaders.latest)
         self._original: Callable[[], nn.Module | None] = lambda: None
         self._reused: set[str] = set()
         self._layers: ReplicaLayers | None = None
-        self._reads: list[dict[str, Reads]] = []
+        self._reads: list[dict[str, ListReads]] = []
         self._is_kept = self._is_described = False
 
     def scattering(self, arguments: Arguments, gpus: Sequence[Any], dim: int) -> None:
@@ -76,7 +78,7 @@ class Inspector(Watcher):
     def applying(
         self, replicas: Sequence[Any], inputs: Sequence[Any], keywords: Sequence[Any] | None
     ) -> Arguments | None:
-        """Returns the inputs and keywords to use in place of these, if there are lists to watch."""
+        """Start inspecting the pass. If there are lists to watch, return the inputs and keywords to use instead."""
         found, call = self._pass, self._call
         found.wrapper, found.replicas = call.wrapper, len(replicas)
         if torch.is_autocast_enabled("cuda"):
@@ -92,9 +94,9 @@ class Inspector(Watcher):
         self._layers = ReplicaLayers(self._session, found, original, replicas[0])
         self._state.begin(found, original, replicas[0])
         lists = [whole.path for whole in found.whole if whole.length == sum(chunks)]
-        if not lists or len(inputs) != len(keywords or ()) or could_tell_a_subclass(original):
+        if not lists or len(inputs) != len(keywords or ()) or checks_exact_types(original):
             return None
-        self._reads = [{path: Reads(self._session) for path in lists} for _ in arguments]
+        self._reads = [{path: ListReads(self._session) for path in lists} for _ in arguments]
         pairs = list(zip(arguments, self._reads, strict=True))
         return (
             [with_watched_lists(each[0], "args", reads) for each, reads in pairs],
@@ -102,7 +104,7 @@ class Inspector(Watcher):
         )
 
     def _describe(self, arguments: list[Arguments]) -> None:
-        """Only for a pass that is kept: most are like one that has been seen."""
+        """Record the arguments of a pass that is kept."""
         if self._is_described:
             return
         self._is_described = True
@@ -125,27 +127,29 @@ class Inspector(Watcher):
         passes, site = self._session.trace.observations.of(ReplicaObservations).passes, self._pass.site
         # A pass of a timed step is only described, so it does not stand in for an inspected one.
         kind, untimed = (*kind, self._session.timed), (*kind, False)
-        is_wanted = self._kept[kind] < _PASSES_OF_A_KIND and not (self._session.timed and self._kept[untimed])
-        if is_wanted and self._kept[site] < _MOST_PASSES_FROM_A_LINE and len(passes) < _MOST_PASSES:
+        is_wanted = self._kept[kind] < _MAX_PASSES_PER_KIND and not (self._session.timed and self._kept[untimed])
+        if is_wanted and self._kept[site] < _MAX_PASSES_PER_LINE and len(passes) < _MAX_PASSES:
             self._kept.update([kind, site])
             passes.append(self._pass)
             self._is_kept = True
 
     def applied(self) -> None:
-        """Also after a failure."""
+        """Stop watching the replicas, whether or not they failed."""
         if self._layers is not None:
             self._layers.close()
             self._layers = None
         self._state.end()
-        self._state.await_reads()
+        self._state.watch_reads()
         chunks = self._pass.tensors[0].chunks if self._pass.tensors else []
         for whole in self._pass.whole if self._reads else ():
             if whole.length and whole.path in self._reads[0]:
                 reads = [each[whole.path] for each in self._reads]
                 # With one row each, reading entry 0 is what any use of the list looks like.
-                is_telling = chunks[0] > 1 or all(each.runs for each in reads)
+                is_conclusive = chunks[0] > 1 or all(each.runs for each in reads)
                 pairs = zip(reads, chunks, strict=False)
-                whole.read_from_start = is_telling and all(each.paired_with(rows, whole.length) for each, rows in pairs)
+                whole.read_from_start = is_conclusive and all(
+                    each.paired_with(rows, whole.length) for each, rows in pairs
+                )
 
     def apply_failed(self, inputs: Sequence[Any], keywords: Sequence[Any] | None) -> None:
         self._describe(_paired(inputs, keywords))
@@ -164,12 +168,12 @@ class Inspector(Watcher):
         passes = self._session.trace.observations.of(ReplicaObservations).passes
         if not self._is_kept:
             # A script may catch errors for ever, and only the last can be the one that ends it.
-            del passes[_MOST_PASSES:]
+            del passes[_MAX_PASSES:]
             passes.append(self._pass)
             self._is_kept = True
 
     def replica_failed(self, error: BaseException, where: str) -> None:
-        """Runs in the replica's thread. The caller will be given the error of the first."""
+        """Record a replica's error, from its thread. Torch raises the lowest replica's, so that one is kept."""
         named = re.match(r"in replica (\d+) on device (\d+)", where)
         if named is None:
             return
@@ -178,9 +182,9 @@ class Inspector(Watcher):
             others = self._pass.failure.replicas if self._pass.failure else []
             if self._pass.failure is None or replica < min(others):
                 failure = self._pass.failure = _failure("apply", error)
-                failure.asked_for_parameters = strays.asks_for_parameters(error)
+                failure.asked_for_parameters = cross_device_refs.asks_for_parameters(error)
                 if original is not None and "device" in failure.message:
-                    failure.stray = strays.find_stray(error, original, int(named[2]))
+                    failure.stray = cross_device_refs.find_cross_device_ref(error, original, int(named[2]))
             self._pass.failure.replicas = sorted([*others, replica])
 
 
@@ -193,14 +197,14 @@ def _count(positional: Any) -> int:
 
 
 def _is_compiled(root: nn.Module) -> bool:
-    """A compiler would trace the hooks, or build other code because of them."""
+    """Return whether any part is compiled or scripted. Hooks would change the code that the compiler builds."""
     return any(
         isinstance(part, torch.jit.ScriptModule) or "_orig_mod" in part._modules or part._compiled_call_impl
         for part in root.modules()
     )
 
 
-def _failure(phase: str, error: BaseException) -> Failure:
+def _failure(phase: str, error: BaseException) -> PassFailure:
     described = describe_error(error)
     site = Site(described.file, described.line) if described.file and described.line else None
-    return Failure(phase, described.type, described.message[:_LONGEST_MESSAGE], site)
+    return PassFailure(phase, described.type, described.message[:_MAX_MESSAGE_LENGTH], site)

@@ -1,4 +1,4 @@
-"""DataParallel's five phases.
+"""Hooks DataParallel's five phases: scatter, replicate, apply, gather and reduce.
 
 The hooks sit on the functions that the class, its subclasses and the functional form all end up in,
 and on `torch.nn.parallel.comm` below them, which hand-written wrappers call.
@@ -17,7 +17,7 @@ from dpdoctor.compat.patch import wrap
 from dpdoctor.strategies.dp.hooks.calls import Calls
 from dpdoctor.tracker.session import Session
 
-# Given the arguments of torch's function, after its result if it has one by then.
+# Called with the arguments of torch's function. One that runs afterwards gets the result first.
 Observer = Callable[..., None]
 
 
@@ -30,6 +30,8 @@ def _as_phase(
     session: Session, calls: Calls, phase: str, before: Observer | None = None, after: Observer | None = None,
     failed: Observer | None = None,
 ) -> Callable[..., Any]:  # fmt: skip
+    """Return a hook that runs a torch function as `phase`, and calls the observers around it."""
+
     def run(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         activity = calls.enter(phase)
         try:
@@ -88,7 +90,7 @@ def _watch_functions(session: Session, calls: Calls) -> None:
 
 
 def _watch_communication(session: Session, calls: Calls) -> None:
-    """These see each tensor that crosses between GPUs, in the backward pass too."""
+    """Hook the functions that copy tensors between GPUs, in the backward pass too."""
     wrap(comm, "scatter")(_as_phase(session, calls, "scatter", after=calls.scattered))
     wrap(comm, "broadcast_coalesced")(_as_phase(session, calls, "replicate", after=calls.broadcast))
     wrap(comm, "gather")(_as_phase(session, calls, "gather", after=calls.joined))

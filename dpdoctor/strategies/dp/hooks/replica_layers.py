@@ -14,15 +14,17 @@ from torch.nn.modules import module as module_hooks
 
 from dpdoctor.backends.tensors import tensors_in
 from dpdoctor.compat import frames
-from dpdoctor.strategies.dp.hooks.strays import stray_module
-from dpdoctor.strategies.dp.record import Pass, SequenceLayer
+from dpdoctor.strategies.dp.hooks.cross_device_refs import ref_to_original
+from dpdoctor.strategies.dp.record import ForwardPass, SequenceLayer
 from dpdoctor.tracker.session import Session
 
-_MOST_SEQUENCE_LAYERS = 8
+_MAX_SEQUENCE_LAYERS = 8
 
 
 class ReplicaLayers:
-    def __init__(self, session: Session, inspected: Pass, original: nn.Module, replica: nn.Module) -> None:
+    """Records sequence layers, batch normalisation, float16 outputs and calls of the original's layers."""
+
+    def __init__(self, session: Session, inspected: ForwardPass, original: nn.Module, replica: nn.Module) -> None:
         self._pass, self._original = inspected, original
         self._paths = {id(part): path for path, part in replica.named_modules()}
         self._originals = {id(part): path for path, part in original.named_modules()}
@@ -46,16 +48,16 @@ class ReplicaLayers:
     def _original_ran(self, module: nn.Module) -> None:
         is_replicas_thread = threading.get_ident() != self._caller
         if self._pass.stray is None and is_replicas_thread and next(module.parameters(), None) is not None:
-            stray = self._pass.stray = stray_module(module, self._original, frames.user_site())
+            ref = self._pass.stray = ref_to_original(module, self._original, frames.user_site())
             # The line that calls the bound method, not one inside it.
             stack = traceback.walk_stack(sys._getframe(1))
-            lines = ((frame.f_code.co_filename, line) for frame, line in stack if stray.name in frame.f_code.co_names)
-            stray.site = frames.first_user_site(lines) or stray.site
+            lines = ((frame.f_code.co_filename, line) for frame, line in stack if ref.name in frame.f_code.co_names)
+            ref.site = frames.first_user_site(lines) or ref.site
 
     def _note_input(self, module: nn.Module, path: str, shape: torch.Size) -> None:
         if isinstance(module, nn.RNNBase | nn.MultiheadAttention) and len(shape) == 3:
             steps, batch = (shape[1], shape[0]) if module.batch_first else (shape[0], shape[1])
-            if len(self._pass.sequence_layers) < _MOST_SEQUENCE_LAYERS:
+            if len(self._pass.sequence_layers) < _MAX_SEQUENCE_LAYERS:
                 layer = SequenceLayer(path, type(module).__name__, bool(module.batch_first), steps, batch)
                 self._pass.sequence_layers.append(layer)
         elif isinstance(module, nn.modules.batchnorm._BatchNorm) and self._pass.needs_two_samples is None:

@@ -1,4 +1,4 @@
-"""Attributes that a replica rebinds, and who reads them afterwards.
+"""Finds attributes that a replica assigns, and whose stale value the script then reads from the original.
 
 Both hooks sit on `nn.Module` itself, and only while there is something to watch.
 """
@@ -19,24 +19,24 @@ from dpdoctor.backends.tensors import tensors_in
 from dpdoctor.compat import frames
 from dpdoctor.compat.patch import Undo, replace
 from dpdoctor.record.basics import Site
-from dpdoctor.strategies.dp.record import LostState, Pass, ReplicaObservations
+from dpdoctor.strategies.dp.record import ForwardPass, LostState, ReplicaObservations
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.bytecode import next_instruction
 from dpdoctor.units import format_shape
 
-_MOST_SUSPECTS = 2000
-_MOST_RECORDS = 8
+_MAX_STALE_ATTRIBUTES = 2000
+_MAX_RECORDS = 8
 _UNSET = object()
 _PLAIN = (bool, int, float, str, torch.device, torch.dtype, torch.Size)
 
 
-class _Place(NamedTuple):
+class _CodeLine(NamedTuple):
     code: CodeType
     line: int
 
 
 @dataclass
-class _Suspect:
+class _StaleAttribute:
     """An attribute of the original that missed a replica's write."""
 
     original: weakref.ref[nn.Module]
@@ -49,18 +49,18 @@ class _Suspect:
 class ReplicaState:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._suspects: dict[tuple[int, str], _Suspect] = {}
-        # Of the pass that is being inspected. Every replica runs the same code, so the first speaks for all.
-        self._pass: Pass | None = None
+        self._stale: dict[tuple[int, str], _StaleAttribute] = {}
+        # Of the pass that is being inspected. All replicas run the same code, so only the first is watched.
+        self._pass: ForwardPass | None = None
         self._parts: dict[int, tuple[str, nn.Module, nn.Module]] = {}
-        self._early_reads: dict[tuple[int, str], set[_Place]] = defaultdict(set)
+        self._early_reads: dict[tuple[int, str], set[_CodeLine]] = defaultdict(set)
         # Early reads that went straight into a call.
         self._passed_on: set[tuple[int, str]] = set()
-        self._writes: dict[tuple[int, str], tuple[_Place, Site | None]] = {}
+        self._writes: dict[tuple[int, str], tuple[_CodeLine, Site | None]] = {}
         self._undos: list[Undo] = []
 
-    def begin(self, inspected: Pass, original: nn.Module, replica: nn.Module) -> None:
-        self.look_away()
+    def begin(self, inspected: ForwardPass, original: nn.Module, replica: nn.Module) -> None:
+        self.unhook()
         originals = dict(original.named_modules())
         self._pass = inspected
         self._parts = {
@@ -86,7 +86,7 @@ class ReplicaState:
     def end(self) -> None:
         if self._pass is None:
             return
-        self.look_away()
+        self.unhook()
         try:
             for key, (place, site) in self._writes.items():
                 self._compare(key, place, site, self._pass.wrapper)
@@ -95,25 +95,25 @@ class ReplicaState:
             self._early_reads.clear()
             self._passed_on.clear()
 
-    def await_reads(self) -> None:
-        """From the end of a forward pass until `look_away`."""
-        self.look_away()
-        for (_, name), suspect in self._suspects.items():
-            original = suspect.original()
-            suspect.stale_id = id(None if original is None else _value(original, name))
-        if not self._suspects:
+    def watch_reads(self) -> None:
+        """Watch for reads of the original's stale attributes, from the end of a forward pass until `unhook`."""
+        self.unhook()
+        for (_, name), stale in self._stale.items():
+            original = stale.original()
+            stale.stale_id = id(None if original is None else _value(original, name))
+        if not self._stale:
             return
-        suspects, read = self._suspects, self._session.shielded(self._read_from_original)
+        watched, read = self._stale, self._session.shielded(self._read_from_original)
 
         def get_attribute(module: nn.Module, name: str) -> Any:
-            if not torch.compiler.is_compiling() and (id(module), name) in suspects:
+            if not torch.compiler.is_compiling() and (id(module), name) in watched:
                 read(module, name, sys._getframe(1))
             return super(nn.Module, module).__getattribute__(name)
 
         # A lost write is a fault only if the script then reads the original's stale value.
         self._undos.append(replace(nn.Module, "__getattribute__", get_attribute))
 
-    def look_away(self) -> None:
+    def unhook(self) -> None:
         while self._undos:
             self._undos.pop()()
 
@@ -122,10 +122,10 @@ class ReplicaState:
         if self._pass is None or frames.user_file(code.co_filename) is None:
             return
         if (id(replica), name) not in self._writes:
-            self._early_reads[id(replica), name].add(_Place(code, frame.f_lineno))
+            self._early_reads[id(replica), name].add(_CodeLine(code, frame.f_lineno))
             if next_instruction(frame).startswith(("CALL", "PRECALL", "KW_NAMES")):
                 self._passed_on.add((id(replica), name))
-        # `next(self.parameters(), None)` is ready for there to be none. Without a default it fails aloud.
+        # `next(self.parameters(), None)` allows for an empty iterator. Without a default it raises.
         asks_for_all = name in ("parameters", "named_parameters") and "next" not in code.co_names
         if asks_for_all and next(self._parts[id(replica)][2].parameters(), None) is not None:
             self._pass.parameters_site = self._pass.parameters_site or frames.user_site()
@@ -133,41 +133,41 @@ class ReplicaState:
     def _written(self, replica: nn.Module, name: str, frame: FrameType) -> None:
         while frame.f_code.co_name == "__setattr__" and frame.f_back is not None:
             frame = frame.f_back
-        # What torch's own layers rebind, they work out afresh in each pass.
+        # Torch's own layers recompute what they assign in each pass.
         if not str(frame.f_globals.get("__name__")).startswith("torch."):
-            self._writes.setdefault((id(replica), name), (_Place(frame.f_code, frame.f_lineno), frames.user_site()))
+            self._writes.setdefault((id(replica), name), (_CodeLine(frame.f_code, frame.f_lineno), frames.user_site()))
 
-    def _compare(self, key: tuple[int, str], write: _Place, site: Site | None, wrapper: int | None) -> None:
+    def _compare(self, key: tuple[int, str], write: _CodeLine, site: Site | None, wrapper: int | None) -> None:
         (path, replica, original), name = self._parts[key[0]], key[1]
         old, new, reads = _value(original, name), _value(replica, name), self._early_reads[key]
         if old is new or (isinstance(old, _PLAIN) and type(old) is type(new) and old == new):
             return
         is_buffer = name in original._buffers
-        record = LostState(wrapper, f"{path}.{name}".lstrip("."), site, None, is_buffer, _words(old), _words(new))
+        record = LostState(wrapper, f"{path}.{name}".lstrip("."), site, None, is_buffer, _describe(old), _describe(new))
         is_rnn_state = old is None and key in self._passed_on and len(reads) == 1 and _is_state_of(replica, new)
         if is_rnn_state or _is_carried(old, new, reads, write):
             self._report(record)
-        elif len(self._suspects) < _MOST_SUSPECTS:
+        elif len(self._stale) < _MAX_STALE_ATTRIBUTES:
             own_code = {write.code, *(read.code for read in reads)}
-            self._suspects[id(original), name] = _Suspect(weakref.ref(original), record, own_code, id(old))
+            self._stale[id(original), name] = _StaleAttribute(weakref.ref(original), record, own_code, id(old))
 
     def _read_from_original(self, module: nn.Module, name: str, frame: FrameType) -> None:
-        suspect = self._suspects[id(module), name]
-        if frames.user_file(frame.f_code.co_filename) is None or frame.f_code in suspect.own_code:
+        stale = self._stale[id(module), name]
+        if frames.user_file(frame.f_code.co_filename) is None or frame.f_code in stale.own_code:
             return
-        del self._suspects[id(module), name]
-        if suspect.original() is not module:
+        del self._stale[id(module), name]
+        if stale.original() is not module:
             return
-        if id(_value(module, name)) != suspect.stale_id:
-            self._suspects[id(module), name] = suspect
+        if id(_value(module, name)) != stale.stale_id:
+            self._stale[id(module), name] = stale
             return
-        suspect.record.read_at = frames.user_site()
-        self._report(suspect.record)
+        stale.record.read_at = frames.user_site()
+        self._report(stale.record)
 
     def _report(self, record: LostState) -> None:
         known = self._session.trace.observations.of(ReplicaObservations).lost_state
         is_new = all((found.site, found.read_at) != (record.site, record.read_at) for found in known)
-        if is_new and len(known) < _MOST_RECORDS:
+        if is_new and len(known) < _MAX_RECORDS:
             known.append(record)
 
 
@@ -179,12 +179,12 @@ def _value(module: nn.Module, name: str) -> Any:
     return getattr(type(module), name, _UNSET)
 
 
-def _is_carried(old: Any, new: Any, reads: set[_Place], write: _Place) -> bool:
-    """Whether each pass builds on the last one's value. A cache, which is only filled or moved, does not."""
+def _is_carried(old: Any, new: Any, reads: set[_CodeLine], write: _CodeLine) -> bool:
+    """Return whether each pass builds on the last one's value. A cache, which is only filled or moved, does not."""
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
         return bool(reads) and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
     if isinstance(old, int | float) and isinstance(new, int | float | torch.Tensor):
-        # A tally that only the line which raises it ever reads changes nothing.
+        # A counter that is read only where it is incremented has no effect.
         is_flag_or_limit = isinstance(old, bool) or "max" in write.code.co_names
         return write in reads and len(reads) > 1 and not is_flag_or_limit
     states = new if isinstance(new, tuple | list) else [new]
@@ -196,7 +196,7 @@ def _is_state_of(module: nn.Module, value: Any) -> bool:
     return any(tensor.dim() > 1 and tensor.size(-1) in sizes for _, tensor in tensors_in(value))
 
 
-def _words(value: Any) -> str:
+def _describe(value: Any) -> str:
     if value is _UNSET:
         return "unset"
     if isinstance(value, torch.Tensor):

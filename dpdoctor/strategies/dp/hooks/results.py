@@ -1,4 +1,4 @@
-"""What the replicas of one forward pass returned."""
+"""Records the outputs of the replicas of one forward pass."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dpdoctor.backends.tensors import shape_of
-from dpdoctor.strategies.dp.record import Result
+from dpdoctor.strategies.dp.record import ReplicaOutput
 from dpdoctor.tracker.watchers.loss_graph import (
     Term,
     constant_of,
@@ -21,8 +21,8 @@ from dpdoctor.tracker.watchers.loss_graph import (
     terms_of,
 )
 
-_MOST_RESULTS = 32
-_MOST_TERMS = 16
+_MAX_RESULTS = 32
+_MAX_TERMS = 16
 
 
 class _Mean(NamedTuple):
@@ -32,13 +32,13 @@ class _Mean(NamedTuple):
     ignored_target: int | None = None
 
 
-def describe_results(outputs: Sequence[Any], may_read_values: bool) -> list[Result]:
-    return list(itertools.islice(_results(outputs, "", may_read_values), _MOST_RESULTS))
+def describe_results(outputs: Sequence[Any], may_read_values: bool) -> list[ReplicaOutput]:
+    return list(itertools.islice(_results(outputs, "", may_read_values), _MAX_RESULTS))
 
 
-def _results(values: Sequence[Any], path: str, may_read_values: bool) -> Iterator[Result]:
+def _results(values: Sequence[Any], path: str, may_read_values: bool) -> Iterator[ReplicaOutput]:
     first = values[0]
-    result = Result(path, [type(value).__name__ for value in values], [None] * len(values))
+    result = ReplicaOutput(path, [type(value).__name__ for value in values], [None] * len(values))
     if all(isinstance(value, torch.Tensor) and not value.is_nested for value in values):
         result.types, result.shapes = ["Tensor"] * len(values), [shape_of(value) for value in values]
         result.on_host = not all(value.is_cuda for value in values)
@@ -60,7 +60,7 @@ def _results(values: Sequence[Any], path: str, may_read_values: bool) -> Iterato
 
 
 def _unequal_means(losses: Sequence[torch.Tensor], may_read_values: bool) -> Sequence[_Mean]:
-    """The first term of the loss for which the replicas averaged different numbers of values."""
+    """Return the first term of the loss for which the replicas averaged different numbers of values."""
     terms = [_means(loss.grad_fn, may_read_values) for loss in losses]
     if len({len(found) for found in terms}) == 1:
         for term in zip(*terms, strict=True):
@@ -71,8 +71,8 @@ def _unequal_means(losses: Sequence[torch.Tensor], may_read_values: bool) -> Seq
 
 
 def _means(node: Any, may_read_values: bool) -> list[_Mean]:
-    """The means that a number is the sum of."""
-    terms = itertools.islice(terms_of(node), _MOST_TERMS) if node is not None else ()
+    """Return the means that were added up to give this autograd node."""
+    terms = itertools.islice(terms_of(node), _MAX_TERMS) if node is not None else ()
     return [mean for term in terms if (mean := _as_mean(term, may_read_values)) is not None]
 
 

@@ -1,4 +1,4 @@
-"""Finds, in the traceback of a replica that failed, the thing of the original's that it used."""
+"""Finds the tensor, module or device of another GPU that a replica used."""
 
 from __future__ import annotations
 
@@ -17,32 +17,36 @@ from torch import nn
 from dpdoctor.backends.tensors import gpu_of, shape_of, tensors_in
 from dpdoctor.compat import frames
 from dpdoctor.record.basics import Site
-from dpdoctor.strategies.dp.record import Stray
+from dpdoctor.strategies.dp.record import CrossDeviceRef
 
 Stack = list[tuple[FrameType, int]]
 
 _READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
-def find_stray(error: BaseException, original: nn.Module, device: int) -> Stray | None:
+def find_cross_device_ref(error: BaseException, original: nn.Module, device: int) -> CrossDeviceRef | None:
+    """Search a failed replica's traceback for something that is not on its `device`."""
     stack = list(traceback.walk_tb(error.__traceback__))
-    return _foreign_module(stack, original, device) or next(_foreign_values(stack, device), None)
+    return _module_on_other_gpu(stack, original, device) or next(_values_on_other_gpu(stack, device), None)
 
 
 def asks_for_parameters(error: BaseException) -> bool:
+    """Return whether the code that raised the error calls `parameters()`."""
     stack = list(traceback.walk_tb(error.__traceback__))
     # A generator or a call such as `torch.stack` may fail one frame further in.
     return any(not {"parameters", "named_parameters"}.isdisjoint(frame.f_code.co_names) for frame, _ in stack[-2:])
 
 
-def stray_module(module: nn.Module, original: nn.Module, site: Site | None) -> Stray:
-    """How a replica came to run `module`: by a method or closure that holds the original, or by keeping it unlisted."""
+def ref_to_original(module: nn.Module, original: nn.Module, site: Site | None) -> CrossDeviceRef:
+    """Return how a replica reached `module`: through a bound method or closure, or as an unregistered module."""
     parts = {id(part) for part in original.modules()}
     for part in original.modules() if id(module) in parts else ():
         for name, value in vars(part).items():
             if any(id(held) in parts for held in _held_by(value)):
-                return Stray("method", name, site, method=value.__name__ if isinstance(value, MethodType) else None)
-    return Stray("module", type(module).__name__, site)
+                return CrossDeviceRef(
+                    "method", name, site, method=value.__name__ if isinstance(value, MethodType) else None
+                )
+    return CrossDeviceRef("module", type(module).__name__, site)
 
 
 def _held_by(function: Any) -> list[Any]:
@@ -62,25 +66,25 @@ def _site(stack: Stack) -> Site | None:
     return frames.first_user_site((frame.f_code.co_filename, line) for frame, line in reversed(stack))
 
 
-def _foreign_module(stack: Stack, original: nn.Module, device: int) -> Stray | None:
+def _module_on_other_gpu(stack: Stack, original: nn.Module, device: int) -> CrossDeviceRef | None:
     for depth, (frame, _) in enumerate(stack):
         module = frame.f_locals.get("self")
         if not isinstance(module, nn.Module) or getattr(module, "_is_replica", False):
             continue
         if any(gpu_of(tensor) not in (None, device) for tensor in (*module.parameters(), *module.buffers())):
-            return stray_module(module, original, _site(stack[:depth]) or _site(stack))
+            return ref_to_original(module, original, _site(stack[:depth]) or _site(stack))
     return None
 
 
 def _names_up_to(code: CodeType, last_line: int) -> list[tuple[str, int]]:
-    """The attributes and outer variables that a function reads, each with its line, the latest first."""
+    """Return the attributes and outer variables that a function reads, each with its line, the latest first."""
     lines = {offset: line for start, end, line in code.co_lines() if line for offset in range(start, end, 2)}
     reads = [op for op in dis.get_instructions(code) if op.opname in _READS and op.offset in lines]
     found = [(op.argval, lines[op.offset]) for op in reads if lines[op.offset] <= last_line]
     return sorted(found, key=lambda pair: -pair[1])
 
 
-def _foreign_values(stack: Stack, device: int) -> Iterator[Stray]:
+def _values_on_other_gpu(stack: Stack, device: int) -> Iterator[CrossDeviceRef]:
     for frame, line in reversed(stack):
         if frames.user_file(frame.f_code.co_filename) is None:
             continue
@@ -93,7 +97,7 @@ def _foreign_values(stack: Stack, device: int) -> Iterator[Stray]:
             value = attributes.get(name, outer.get(name))
             for _, tensor in tensors_in(value):
                 if gpu_of(tensor) not in (None, device):
-                    yield Stray(kind, name, site, shape_of(tensor))
+                    yield CrossDeviceRef(kind, name, site, shape_of(tensor))
             named = re.fullmatch(r"cuda:(\d+)", str(value)) if isinstance(value, str | torch.device) else None
             if named and int(named[1]) != device:
-                yield Stray("device", f"self.{name}" if name in attributes else name, site)
+                yield CrossDeviceRef("device", f"self.{name}" if name in attributes else name, site)
