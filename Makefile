@@ -23,6 +23,7 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 score: $(READY)
 	DPDOCTOR=$(abspath $(BIN))/dpdoctor $(BIN)/python tests/cases/score.py tests/cases
