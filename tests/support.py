@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,7 @@ from dpdoctor.commands.profile import profile
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Run
+from dpdoctor.units import format_seconds
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = ROOT / "tests" / "cases"
@@ -42,7 +44,16 @@ def profile_file(path, *args, **options):
     run = profile(parse_target([str(path), *map(str, args)]), Options(**options), lambda text: None)
     bugs = [note for note in run.notes if "bug in dpdoctor" in note or "probe failed" in note]
     assert not bugs, bugs
+    assert_one_step_time(run)
     return run
+
+
+def assert_one_step_time(run):
+    """Each finding that gives a step's time gives the phases' sum, and none saves as much."""
+    for found in run.findings if run.phases else ():
+        quoted = re.findall(r"step takes (?:about )?([\d.,]+ m?s)|([\d.,]+ m?s) step", found.message)
+        assert set(map("".join, quoted)) <= {format_seconds(run.step_seconds)}, found.message
+        assert found.saves_seconds is None or 0 <= found.saves_seconds < run.step_seconds, found
 
 
 def finding(run, rule):

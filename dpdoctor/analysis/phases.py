@@ -40,12 +40,17 @@ def _without_validation(spans: list[Span]) -> list[Span]:
     return spans[: last + 2]
 
 
+def lead_process(run: Run) -> Trace:
+    """Return the process whose step a report gives: the one that trained longest."""
+    return max((trace for trace in run.processes if trace.gpus and trace.spans), key=lambda trace: trace.steps)
+
+
 def summarise_phases(run: Run) -> list[Phase]:
-    """Of the process that trained longest; each rank gives its own GPU's figures."""
+    """Return the lead process's phases. Each rank gives its own GPU's figures."""
     summaries = {process: _Summary(trace) for process, trace in enumerate(run.processes) if trace.gpus and trace.spans}
     if not summaries:
         return []
-    lead = summaries[max(summaries, key=lambda process: run.processes[process].steps)]
+    lead = next(summary for summary in summaries.values() if summary.trace is lead_process(run))
     phases = []
     for name in (name for name in ORDER if lead.has(name)):
         shares = [

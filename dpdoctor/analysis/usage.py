@@ -8,7 +8,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from dpdoctor.analysis.layers import trainable_bytes
+from dpdoctor.analysis.layers import trainable_bytes, weight_bytes
 from dpdoctor.analysis.timeline import NEVER, Blocks
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
@@ -36,6 +36,10 @@ class Usage:
     @property
     def replicas(self) -> int:
         return len(self.typical.devices)
+
+    @property
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.wrapper.layers)
 
     @property
     def trainable_bytes(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.trace import Trace
+from dpdoctor.record.work import Work
 
 
 class Allocation(NamedTuple):
@@ -50,6 +51,8 @@ class Reading(NamedTuple):
 
     host: float
     devices: dict[int, float]
+    # What each device's ops cost since the previous stamp, if the backend sees ops.
+    work: dict[int, Work] | None = None
 
 
 class Backend(Protocol):

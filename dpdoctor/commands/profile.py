@@ -187,6 +187,7 @@ def _diagnose(run: Run, unlimited: Run | None) -> None:
         device.needed_bytes = roomy.needed_bytes = roomy.peak_allocated_bytes
         roomy.limit_bytes = device.limit_bytes
     unlimited.script, unlimited.setup = run.script, run.setup
+    unlimited.phases = run.phases or unlimited.phases
     for trace, roomy_trace in zip(run.processes, unlimited.processes, strict=False):
         roomy_trace.out_of_memory, roomy_trace.error = trace.out_of_memory, trace.error
     diagnose(unlimited)

@@ -1,4 +1,4 @@
-"""The cost model: how long transfers, kernels and Python take. Every result is an estimate."""
+"""The cost model: what an op, a copy and Python's work cost. Every result is an estimate."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Literal
 
 from dpdoctor.errors import BadInput
 from dpdoctor.hardware.gpus import GpuModel
+from dpdoctor.record.work import Work
 
 Precision = Literal["float32", "tf32", "half"]
 
@@ -37,19 +38,20 @@ FORWARD_OP_SECONDS = 20e-6
 REPLICA_OP_SECONDS = 28e-6
 BACKWARD_OP_SECONDS = 48e-6
 BACKWARD_START_SECONDS = 0.7e-3
-# Each tensor of an op that takes lists of them, as optimizers' do.
-LISTED_TENSOR_SECONDS = 4e-6
+# Each tensor beyond the usual few, in an op that takes lists of them, as optimizers' do.
+_LISTED_TENSOR_SECONDS = 4e-6
+_USUAL_OPERANDS = 4
 # These four are paid for each replica.
 REPLICATED_TENSOR_SECONDS = 42e-6
 REDUCED_TENSOR_SECONDS = 29e-6
 SPLIT_TENSOR_SECONDS = 150e-6
 REPLICA_THREAD_SECONDS = 550e-6
 # cuDNN keeps its plans for each thread. A new thread makes one for each shape, or under `benchmark` tunes one.
-CONVOLUTION_PLAN_SECONDS = 4.5e-3
-CONVOLUTION_TUNING_SECONDS = 70e-3
+_CONVOLUTION_PLAN_SECONDS = 4.5e-3
+_CONVOLUTION_TUNING_SECONDS = 70e-3
 # One time step of one layer and direction of an RNN, however small its batch.
-FORWARD_CELL_SECONDS = 20e-6
-BACKWARD_CELL_SECONDS = 36e-6
+_FORWARD_CELL_SECONDS = 20e-6
+_BACKWARD_CELL_SECONDS = 36e-6
 
 _KERNEL_FLOOR_SECONDS = 2.5e-6
 _LINK_EFFICIENCY = 0.8
@@ -67,28 +69,48 @@ def find_link(name: str) -> Link:
         raise BadInput(f"Unknown link {name!r}.", f"The links are {', '.join(LINKS)}.") from None
 
 
+def planning(shapes: int, tunes: bool) -> Work:
+    """Return the cost of convolutions that are new to their thread. `tunes` is `cudnn.benchmark`."""
+    return Work(plans=shapes, planning=shapes * (_CONVOLUTION_TUNING_SECONDS if tunes else _CONVOLUTION_PLAN_SECONDS))
+
+
 @dataclass(frozen=True)
 class CostModel:
     gpu: GpuModel
     link: Link
 
-    def kernel_seconds(self, flops: float, traffic_bytes: float, precision: Precision) -> float:
-        """A kernel waits for its arithmetic or for its memory, whichever is slower."""
+    def op(self, flops: float, traffic_bytes: float, precision: Precision = "float32", tensors: int = 0) -> Work:
+        """Return an op's cost, less its launch. A kernel waits for the slower of its arithmetic and its memory."""
+        arithmetic = self._arithmetic_seconds(flops, precision)
+        return Work(
+            ops=1,
+            host=_LISTED_TENSOR_SECONDS * max(0, tensors - _USUAL_OPERANDS),
+            arithmetic=arithmetic,
+            memory=max(0.0, self.memory_seconds(traffic_bytes) - arithmetic),
+            fixed=_KERNEL_FLOOR_SECONDS,
+        )
+
+    def rnn(self, cells: int, flops: float, precision: Precision, backward: bool) -> Work:
+        each = _BACKWARD_CELL_SECONDS if backward else _FORWARD_CELL_SECONDS
+        return Work(ops=1, cells=cells * each, cell_arithmetic=self._arithmetic_seconds(flops, precision))
+
+    def _arithmetic_seconds(self, flops: float, precision: Precision) -> float:
         gpu = self.gpu
         tflops = {"float32": gpu.float32_tflops, "tf32": gpu.tf32_tflops, "half": gpu.half_tflops}[precision]
         if tflops == gpu.float32_tflops:
             precision = "float32"
-        arithmetic = flops / (tflops * 1e12 * _ARITHMETIC_EFFICIENCY[precision])
-        memory = traffic_bytes / (gpu.bandwidth_gbs * 1e9 * _BANDWIDTH_EFFICIENCY)
-        return _KERNEL_FLOOR_SECONDS + max(arithmetic, memory)
+        return flops / (tflops * 1e12 * _ARITHMETIC_EFFICIENCY[precision])
 
-    def peer_seconds(self, size: float) -> float:
+    def memory_seconds(self, size: float) -> float:
+        return size / (self.gpu.bandwidth_gbs * 1e9 * _BANDWIDTH_EFFICIENCY)
+
+    def peer_copy(self, size: float) -> Work:
         rated_gbs = self.gpu.nvlink_gbs if self.link.name == "nvlink" else None
         speed = rated_gbs * 1e9 * _LINK_EFFICIENCY if rated_gbs else self.link.bytes_per_second
-        return self.link.latency_seconds + size / speed
+        return Work(link=size / speed, fixed=self.link.latency_seconds)
 
-    def host_copy_seconds(self, size: float, pinned: bool) -> float:
+    def host_copy(self, size: float, pinned: bool) -> Work:
         """The host is reached over PCIe even where the GPUs have NVLink."""
         pcie = LINKS[self.gpu.pcie] if self.link.name == "nvlink" else self.link
         speed = pcie.bytes_per_second if pinned else min(pcie.bytes_per_second, _PAGEABLE_BYTES_PER_SECOND)
-        return pcie.latency_seconds + size / speed
+        return Work(ops=1, host_copies=size / speed, fixed=pcie.latency_seconds)

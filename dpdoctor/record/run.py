@@ -176,6 +176,8 @@ class Run:
     phases: list[Phase] = field(default_factory=list)
     # The estimated speed-up over one GPU: its low and its high end.
     speed_up: Annotated[list[float], within(min_length=2, max_length=2)] | None = None
+    # The estimated step on one GPU, if the batch would fit there. On a shared card only its ratio to the step holds.
+    one_gpu_seconds: Annotated[float, duration()] | None = None
     findings: list[Finding] = field(default_factory=list)
     silenced: list[Finding] = field(default_factory=list)
     outlook: Outlook | None = None
@@ -200,6 +202,10 @@ class Run:
         """Several devices are one physical card, so their times say nothing about several GPUs."""
         cards = [(device.host, device.uuid) for device in self.devices if device.uuid]
         return len(set(cards)) < len(cards)
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(phase.seconds for phase in self.phases)
 
     @property
     def highest_peak(self) -> int:

@@ -13,6 +13,7 @@ from dpdoctor.record.columns import columns_type, from_columns, to_columns
 from dpdoctor.record.constraints import duration, within
 from dpdoctor.record.encoding import CustomEncoded
 from dpdoctor.record.observations import Observations
+from dpdoctor.record.work import Work
 
 
 @dataclass(slots=True)
@@ -70,6 +71,8 @@ class Span:
     device_seconds: dict[int, Annotated[float, duration()]] = field(default_factory=dict)
     # Bytes that crossed a link, under the GPU at the far end from the wrapper's home.
     moved_bytes: dict[int, int] = field(default_factory=dict)
+    # What each GPU's ops cost. None where the backend does not see ops.
+    work: dict[int, Work] | None = None
 
 
 @dataclass

@@ -17,7 +17,8 @@ from dpdoctor.analysis.timeline import Change, Timeline
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Basis, Device, Kind, Run, Severity
-from dpdoctor.strategies.dp.speed.estimate import Speed, speed_of
+from dpdoctor.strategies.dp.speed.stages import step_of
+from dpdoctor.strategies.dp.speed.step import Step
 from dpdoctor.units import MIB
 
 if TYPE_CHECKING:
@@ -33,9 +34,9 @@ class Evidence:
     usages: list[Usage]
 
     @cached_property
-    def speed(self) -> Speed | None:
-        """None where no batch was split."""
-        return speed_of(self.run, self.usages)
+    def step(self) -> Step | None:
+        """The report's step, from which every time in a finding comes. None where no batch was split."""
+        return step_of(self.run, self.usages)
 
     @cached_property
     def imbalance(self) -> Imbalance | None:

@@ -15,9 +15,10 @@ from dpdoctor.errors import BadInput
 from dpdoctor.record.run import Finding, Outlook, Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.silencing import ignored_in
-from dpdoctor.strategies.dp.speed.estimate import speed_up
+from dpdoctor.strategies.dp.speed.one_gpu import fits_one_gpu
 
 _SEVERITIES = ("error", "warning", "note")
+_SHARED_CARD = "These are not multi-GPU times: they are scaled to a step that was measured on one shared card."
 
 
 def all_rules() -> list[Rule]:
@@ -50,7 +51,7 @@ def diagnose(run: Run) -> None:
                 (run.silenced if silenced else run.findings).append(_finding(rule, diagnosis, evidence))
                 if diagnosis.cure and diagnosis.severity != "note" and rule.kind == "memory" and not silenced:
                     cures.append((rule.restructures, diagnosis.cure))
-    step = sum(phase.seconds for phase in run.phases) or 1.0
+    step = run.step_seconds or 1.0
 
     def rank(finding: Finding) -> tuple[int, float]:
         gain = max((finding.saves_bytes or 0) / max(run.highest_peak, 1), (finding.saves_seconds or 0) / step)
@@ -58,11 +59,19 @@ def diagnose(run: Run) -> None:
 
     run.findings.sort(key=rank)
     with _noting_failure(run, "The estimate of the speed-up"):
-        run.speed_up = list(speed_up(run, evidence.speed)) if evidence.speed else None
+        run.speed_up, run.one_gpu_seconds = _against_one_gpu(evidence)
     with _noting_failure(run, "The replay of all cures together"):
         if cures:
             peaks = evidence.timeline.peaks(*(cure for _, cure in sorted(cures, key=lambda pair: pair[0])))
             run.outlook = Outlook(max(peaks), evidence.imbalance_of(peaks))
+
+
+def _against_one_gpu(evidence: Evidence) -> tuple[list[float] | None, float | None]:
+    step = evidence.step
+    if step is None:
+        return None, None
+    is_known = step.is_complete and fits_one_gpu(evidence.run, step)
+    return step.gain_range(), step.on_one_gpu().seconds if is_known else None
 
 
 @contextlib.contextmanager
@@ -90,6 +99,7 @@ def check_comments(file: str, source: str) -> None:
 
 def _finding(rule: Rule, diagnosis: Diagnosis, evidence: Evidence) -> Finding:
     file, line = diagnosis.site or (None, None)
+    is_shared = evidence.run.shares_one_card and diagnosis.saves_seconds is not None
     return Finding(
         rule.name,
         rule.kind,
@@ -97,7 +107,7 @@ def _finding(rule: Rule, diagnosis: Diagnosis, evidence: Evidence) -> Finding:
         diagnosis.basis or evidence.run.memory_basis,
         file,
         line,
-        diagnosis.message,
+        f"{diagnosis.message} {_SHARED_CARD}" if is_shared else diagnosis.message,
         diagnosis.fix,
         saves_bytes=max(0, evidence.timeline.saving(diagnosis.cure)) if diagnosis.cure else None,
         saves_seconds=diagnosis.saves_seconds,

@@ -13,6 +13,7 @@ def time_spans(spans: Sequence[Span], readings: Sequence[Reading]) -> None:
     """A phase is over when the host and every GPU have passed its end, so phases add up to the step."""
     for span, (before, after) in zip(spans, itertools.pairwise(readings), strict=True):
         span.seconds = max(0.0, _latest(after) - _latest(before))
+        span.work = after.work
         span.device_seconds = {
             device: max(0.0, reached - before.devices[device])
             for device, reached in after.devices.items()

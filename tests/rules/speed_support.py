@@ -3,8 +3,9 @@
 import copy
 import textwrap
 
+from dpdoctor.analysis.phases import summarise_phases
 from dpdoctor.rules.engine import diagnose
-from tests.support import profile_file, write_script
+from tests.support import assert_one_step_time, profile_file, write_script
 
 
 def write_and_run(folder, source, *args, **options):
@@ -38,7 +39,23 @@ def rediagnosed(run, change):
     change(run)
     diagnose(run)
     assert not [note for note in run.notes if "bug" in note]
+    assert_one_step_time(run)
     return run
+
+
+def as_if_measured(run):
+    """Leave only what real GPUs give: times, allocations and layers, but no ops."""
+    for trace in run.processes:
+        for span in trace.spans:
+            span.work = None
+
+
+def change_times(run, phase, change):
+    """Call `change` on each span of this phase, and sum the phases again."""
+    for span in run.processes[0].spans:
+        if span.phase == phase:
+            change(span)
+    run.phases = summarise_phases(run)
 
 
 def speed_rules(run):

@@ -4,7 +4,7 @@ import pytest
 
 from dpdoctor.analysis.usage import usages
 from dpdoctor.strategies.dp.speed import left_out
-from tests.rules.speed_support import rediagnosed, run_well, speed_rules, with_cures, write_and_run
+from tests.rules.speed_support import as_if_measured, rediagnosed, run_well, speed_rules, with_cures, write_and_run
 from tests.support import MIB, finding, line_of, peaks
 
 RULE = "large-linear"
@@ -95,6 +95,10 @@ def test_names_the_wrapper_the_layer_and_its_figures(faulty):
     assert speed_rules(run) == [RULE]
 
 
+def test_fires_on_a_measured_step_too(faulty):
+    assert speed_rules(rediagnosed(faulty[1], as_if_measured)) == [RULE]
+
+
 def test_the_cure_runs_and_does_to_memory_what_was_said(faulty):
     path, run = faulty
     found = finding(run, RULE)
@@ -106,10 +110,7 @@ def test_the_cure_runs_and_does_to_memory_what_was_said(faulty):
 
 
 def test_no_warning_where_the_link_is_fast_and_the_gpu_slow(faulty):
-    def change(run):
-        run.setup.link, run.setup.gpu_model = "nvlink", "t4"
-
-    found = finding(rediagnosed(faulty[1], change), RULE)
+    found = finding(run_well(faulty[0], link="nvlink", gpu_model="t4"), RULE)
     assert found is None or found.severity == "note"
 
 

@@ -3,7 +3,7 @@ import pytest
 from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile
 from dpdoctor.launch.target import parse_target
-from tests.rules.speed_support import rediagnosed, speed_rules, with_cures, write_and_run
+from tests.rules.speed_support import change_times, rediagnosed, speed_rules, with_cures, write_and_run
 from tests.support import finding, line_of
 
 RULE = "python-bound-replicas"
@@ -49,13 +49,14 @@ def test_where_one_gpu_would_do_it_speaks_alone_and_says_so(faulty):
 
 
 def test_at_no_amount_of_work_does_too_small_to_split_speak_beside_it(faulty):
-    def with_flops(flops):
-        def change(run):
-            for layer in run.processes[0].wrappers[0].layers:
-                layer.flops = flops
+    def with_arithmetic(seconds):
+        def add(span):
+            span.seconds = max(span.seconds, seconds)
+            for work in span.work.values():
+                work.arithmetic = seconds
 
-        run = rediagnosed(faulty[1], change)
+        run = rediagnosed(faulty[1], lambda run: change_times(run, "apply", add))
         return tuple((found.rule, found.severity) for found in run.findings if found.kind == "speed")
 
-    outcomes = {with_flops(flops * 10**9) for flops in (0.001, 1, 2, 2.5, 3, 4, 20)}
+    outcomes = {with_arithmetic(ms / 1000) for ms in (0.01, 1, 2, 3, 3.5, 4, 4.5, 5, 6, 30)}
     assert outcomes == {((RULE, "warning"),), (("too-small-to-split", "warning"),), ((RULE, "note"),), ()}

@@ -2,7 +2,15 @@ import re
 
 import pytest
 
-from tests.rules.speed_support import rediagnosed, run_well, speed_rules, with_cures, write_and_run
+from tests.rules.speed_support import (
+    as_if_measured,
+    change_times,
+    rediagnosed,
+    run_well,
+    speed_rules,
+    with_cures,
+    write_and_run,
+)
 from tests.support import CASES, finding, line_of
 
 RULE = "too-small-to-split"
@@ -55,21 +63,35 @@ def test_silent_if_the_batch_might_not_fit_on_one_gpu(faulty):
 
 
 def long_apply(run):
-    next(phase for phase in run.phases if phase.name == "apply").seconds = 0.5
+    as_if_measured(run)
+    change_times(run, "apply", lambda span: setattr(span, "seconds", 0.5))
+
+
+def test_a_measured_step_gives_the_same_answer_as_its_ops(faulty):
+    run = rediagnosed(faulty[1], as_if_measured)
+    assert speed_rules(run) == [RULE] and "shared card" not in finding(run, RULE).message
+    assert run.one_gpu_seconds == pytest.approx(faulty[1].one_gpu_seconds, rel=0.25)
 
 
 def test_silent_if_the_gpus_did_work_that_was_not_counted(faulty):
     run = rediagnosed(faulty[1], long_apply)
     assert finding(run, RULE) is None
-    assert run.speed_up[1] == 2
+    assert (run.speed_up, run.one_gpu_seconds) == ([0.5, 2], None)
 
 
-def test_times_from_one_shared_card_are_no_evidence(faulty):
+def test_times_from_one_shared_card_are_no_evidence_and_the_finding_says_so(faulty):
     def change(run):
         long_apply(run)
         run.devices[1].uuid = run.devices[0].uuid
 
-    assert finding(rediagnosed(faulty[1], change), RULE)
+    message = finding(rediagnosed(faulty[1], change), RULE).message
+    assert "A step takes 50" in message and "not multi-GPU times" in message
+
+
+def test_time_spent_making_batches_is_in_every_step_and_not_in_the_speed_up(faulty):
+    run = rediagnosed(faulty[1], lambda run: change_times(run, "other", lambda span: setattr(span, "seconds", 1.0)))
+    assert finding(run, RULE).saves_seconds == pytest.approx(finding(faulty[1], RULE).saves_seconds, rel=0.2)
+    assert run.one_gpu_seconds > 0.99 and run.speed_up == pytest.approx(faulty[1].speed_up)
 
 
 def test_says_that_a_gru_is_held_back_by_its_time_steps():

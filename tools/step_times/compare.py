@@ -12,7 +12,7 @@ from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.run import Run
-from dpdoctor.strategies.dp.speed.estimate import speed_of
+from dpdoctor.strategies.dp.speed.stages import step_of
 
 from .jobs import DATA, ROOT
 
@@ -37,8 +37,8 @@ def clock_seconds(on_one_gpu: Run) -> float:
 
 def estimate_seconds(on_several_gpus: Run) -> float:
     """What the rules take one GPU to need, knowing only the run on several."""
-    speed = speed_of(on_several_gpus, list(usages(on_several_gpus)))
-    return speed.one_gpu() if speed else math.nan
+    step = step_of(on_several_gpus, list(usages(on_several_gpus)))
+    return step.on_one_gpu().busy_seconds if step else math.nan
 
 
 def _summary(name: str, ratios: Sequence[float]) -> str:

@@ -57,7 +57,7 @@ class SimulatedBackend:
         return [stamp.clocks for stamp in stamps]
 
     def waited(self, seconds: float) -> None:
-        machine.clock.host += seconds
+        machine.clock.spend(machine.thread.device, seconds)
 
     def drain(self, last: bool) -> list[MemoryEvent]:
         return machine.take_events()

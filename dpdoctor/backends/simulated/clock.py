@@ -1,4 +1,4 @@
-"""Estimated time: the host queues work, and each device does its queue in order."""
+"""Estimated time: the host launches ops, and each GPU runs its queue in order."""
 
 from __future__ import annotations
 
@@ -6,37 +6,70 @@ from collections import defaultdict
 
 from dpdoctor.backends.base import Reading
 from dpdoctor.hardware import costs
+from dpdoctor.record.work import Work
 
 
 class Clock:
     def __init__(self) -> None:
         self.host = 0.0
+        # How many replica threads are alive. The simulator runs them in turn, but they are timed side by side.
+        self.replicas = 0
         self._devices: dict[int, float] = defaultdict(float)
-        # Each device has a backward thread of its own, and it needs no GIL. Empty between passes.
-        self._backward_threads: dict[int, float] = {}
+        # How far each GPU's own thread has got: a replica's, or the autograd engine's.
+        self._threads: dict[int, float] = {}
+        self._work: dict[int, Work] = defaultdict(Work)
 
-    def launch(self, device: int, seconds: float, in_backward: bool, tensors: int = 0) -> None:
-        listing = costs.LISTED_TENSOR_SECONDS * tensors
+    def launch(self, device: int, work: Work, in_backward: bool) -> None:
         if in_backward:
-            free = self._backward_threads.get(device, self.host + costs.BACKWARD_START_SECONDS)
-            queued = self._backward_threads[device] = max(free, self.host) + costs.BACKWARD_OP_SECONDS + listing
+            if not self._threads:
+                self.spend(device, costs.BACKWARD_START_SECONDS)
+            work += Work(host=work.ops * costs.BACKWARD_OP_SECONDS)
+            queued = self._threads[device] = self._thread(device) + work.host_seconds
+        elif self.replicas:
+            work += Work(host=work.ops * costs.REPLICA_OP_SECONDS)
+            # An op waits at the GIL for one op of each other replica. Planning needs no GIL.
+            queued = self._threads[device] = self._thread(device) + self.replicas * work.host + work.planning
         else:
-            # `backward()` returned only once its threads had queued everything.
-            queued = self.host = max([self.host, *self._backward_threads.values()]) + costs.FORWARD_OP_SECONDS + listing
-            self._backward_threads.clear()
-        self._devices[device] = max(self._devices[device], queued) + seconds
+            work += Work(host=work.ops * costs.FORWARD_OP_SECONDS)
+            self.join()
+            queued = self.host = self.host + work.host_seconds
+        self._devices[device] = max(self._devices[device], queued) + work.gpu_seconds
+        self._work[device] += work
 
-    def transfer(self, devices: list[int], seconds: float) -> None:
-        """It starts once every device that takes part is ready."""
-        done = max(map(self.reached, devices)) + seconds
+    def spend(self, device: int, seconds: float) -> None:
+        """Charge host time that launches no kernel."""
+        self.host = (self.host if self.replicas else self._slowest_thread()) + seconds
+        self._work[device] += Work(host=seconds)
+
+    def join(self) -> None:
+        """Make the host wait for the GPUs' threads."""
+        self.host, self.replicas = self._slowest_thread(), 0
+        self._threads.clear()
+
+    def transfer(self, devices: list[int], work: Work) -> None:
+        """Charge a copy between GPUs. It starts once every one that takes part is ready."""
+        done = max(map(self.reached, devices)) + work.gpu_seconds
         for device in devices:
             self._devices[device] = done
+            self._work[device] += work
 
     def synchronise(self, device: int) -> None:
-        self.host = self.reached(device)
+        if self.replicas or device in self._threads:
+            self._threads[device] = self.reached(device)
+        else:
+            self.host = self.reached(device)
+        self._work[device] += Work(syncs=1)
 
     def reached(self, device: int) -> float:
-        return max(self.host, self._devices[device])
+        return max(self._thread(device), self._devices[device])
 
     def read(self) -> Reading:
-        return Reading(self.host, {device: self.reached(device) for device in list(self._devices)})
+        """Return the time, and the work since the previous reading."""
+        work, self._work = dict(self._work), defaultdict(Work)
+        return Reading(self.host, {device: self.reached(device) for device in list(self._devices)}, work)
+
+    def _thread(self, device: int) -> float:
+        return max(self.host, self._threads.get(device, 0.0))
+
+    def _slowest_thread(self) -> float:
+        return max([self.host, *self._threads.values()])

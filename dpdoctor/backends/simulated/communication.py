@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.nn.parallel import comm
 
 from dpdoctor.backends.simulated.kernels.copies import copy_values
 from dpdoctor.backends.simulated.machine import machine
@@ -19,7 +20,7 @@ from dpdoctor.backends.simulated.tensors import new_like, virtual_device
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.contents import View, write
 from dpdoctor.backends.tensors import size_of
-from dpdoctor.compat.patch import replace
+from dpdoctor.compat.patch import replace, wrap
 from dpdoctor.hardware import costs
 
 Tensor = torch.Tensor
@@ -31,6 +32,10 @@ _POLL_SECONDS = 0.05
 _STALLED_SECONDS = 10.0
 
 
+def _spend(seconds: float) -> None:
+    machine.clock.spend(machine.thread.device, seconds)
+
+
 def scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, streams: Any) -> list[Tensor]:
     if sizes is not None and len(sizes) != len(devices):
         raise RuntimeError(
@@ -38,6 +43,7 @@ def scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, stream
             f"len(devices) = {len(devices)} and len(chunk_sizes) = {len(sizes)}"
         )
     chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split_with_sizes(list(sizes), dim)
+    _spend(costs.SPLIT_TENSOR_SECONDS * len(chunks))
     placed = []
     for index, (chunk, device) in enumerate(zip(chunks, devices, strict=False)):
         with (streams and streams[index]) or contextlib.nullcontext():
@@ -59,6 +65,7 @@ def gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tens
             raise RuntimeError(
                 f"Input tensor at index {index} has invalid shape {list(tensor.shape)}, but expected {expected}"
             )
+    _spend(costs.SPLIT_TENSOR_SECONDS * len(tensors))
     sizes, shape = [tensor.size(dim) for tensor in tensors], list(first.shape)
     shape[dim] = sum(sizes)
     channels_last = all(
@@ -83,7 +90,7 @@ def broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
         if copy is not tensor:
             copy_values(tensor, copy)
     # NCCL pipelines it along a ring, so it takes about as long as one copy.
-    machine.clock.transfer(list(devices), machine.costs.peer_seconds(size_of(tensor)))
+    machine.clock.transfer(list(devices), machine.costs.peer_copy(size_of(tensor)))
     return copies
 
 
@@ -124,7 +131,7 @@ def broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], limit
                     # Not a view in autograd's eyes, so that the copies do not share a version counter.
                     replica[place] = part.data
             del flats
-    machine.clock.host += costs.REPLICATED_TENSOR_SECONDS * len(tensors) * len(devices)
+    _spend(costs.REPLICATED_TENSOR_SECONDS * len(tensors) * len(devices))
     return copies
 
 
@@ -138,18 +145,32 @@ def _flatten(group: list[Tensor]) -> Tensor:
 
 
 def nccl_reduce(inputs: Sequence[Tensor], output: Tensor, root: int, *unused: Any) -> None:
-    machine.clock.transfer([tensor.get_device() for tensor in inputs], machine.costs.peer_seconds(size_of(output)))
+    machine.clock.transfer([tensor.get_device() for tensor in inputs], machine.costs.peer_copy(size_of(output)))
     lazy.define_gradients([output], lambda *parts: [torch.stack(parts).sum(0)], inputs)
+
+
+def _reduce_coalesced(original: Any, /, inputs: Sequence[Sequence[Tensor]], *args: Any, **kwargs: Any) -> Any:
+    _spend(costs.REDUCED_TENSOR_SECONDS * sum(map(len, inputs)))
+    return original(inputs, *args, **kwargs)
 
 
 class _ThreadInTurn(threading.Thread):
     """Still a thread of its own, with its own cuBLAS handle and autocast state, but runs repeat exactly."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # `parallel_apply` makes all its threads before it starts one.
+        machine.clock.replicas += 1
+
+    def join(self, timeout: float | None = None) -> None:
+        super().join(timeout)
+        machine.clock.join()
+
     def start(self) -> None:
-        machine.clock.host += costs.REPLICA_THREAD_SECONDS
+        _spend(costs.REPLICA_THREAD_SECONDS)
         super().start()
         place, since = None, time.monotonic()
-        self.join(_POLL_SECONDS)
+        super().join(_POLL_SECONDS)
         while self.is_alive():
             now, waits = self._place()
             if now != place:
@@ -157,7 +178,7 @@ class _ThreadInTurn(threading.Thread):
             elif waits or time.monotonic() - since > _STALLED_SECONDS:
                 # It is waiting for the other replicas, as synchronised BatchNorm does.
                 return
-            self.join(_POLL_SECONDS)
+            super().join(_POLL_SECONDS)
 
     def _place(self) -> tuple[object, bool]:
         """Where the thread is, and whether that is in a wait. A thread that is merely slow must keep its turn."""
@@ -186,6 +207,7 @@ def install() -> None:
     }
     for name, function in natives.items():
         replace(torch._C, name, function)
+    wrap(comm, "reduce_add_coalesced")(_reduce_coalesced)
     # Only the replicas' threads take turns, so only this module's view of `threading` changes.
     in_turn = types.SimpleNamespace(**{**vars(threading), "Thread": _ThreadInTurn})
     replace(sys.modules["torch.nn.parallel.parallel_apply"], "threading", in_turn)

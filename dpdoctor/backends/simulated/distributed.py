@@ -23,6 +23,7 @@ from dpdoctor.backends.simulated.tensors import CPU
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.tensors import size_of
 from dpdoctor.compat.patch import replace, wrap
+from dpdoctor.record.work import Work
 
 Tensor = torch.Tensor
 
@@ -69,7 +70,7 @@ class VirtualGroup(dist.ProcessGroup):
         on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
         if on_gpu:
             moved = passes * sum(map(size_of, results or inputs)) * (self.size() - 1) / self.size()
-            machine.clock.launch(on_gpu[0].get_device(), machine.costs.peer_seconds(moved), True)
+            machine.clock.launch(on_gpu[0].get_device(), Work(ops=1) + machine.costs.peer_copy(moved), True)
         if on_gpu and self._is_bulk(inputs or results):
             for result in results:
                 lazy.doubt(result)

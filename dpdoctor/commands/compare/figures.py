@@ -6,13 +6,13 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping
 
-from dpdoctor.analysis.phases import steady_steps
+from dpdoctor.analysis.phases import lead_process, steady_steps
 from dpdoctor.analysis.problems import is_whole
 from dpdoctor.analysis.usage import usages
 from dpdoctor.record.results import Arm, Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.strategies.arms import StrategyArm
-from dpdoctor.strategies.dp.speed.estimate import WORST_TO_BEST, misses_work, speed_of, speed_up
+from dpdoctor.strategies.dp.speed.stages import step_of
 
 
 def samples_per_step(run: Run) -> int | None:
@@ -39,27 +39,20 @@ def add_figures(comparison: Comparison, dp: Run, strategies: Mapping[str, Strate
         if "single" in arms and (alone := arms["single"].step_seconds):
             for arm in arms.values():
                 arm.speed_up = [alone / arm.step_seconds] * 2 if arm.step_seconds else []
-    elif is_whole(dp):
-        for name, estimate in _estimated_speed_ups(dp).items():
-            if name in arms:
-                arms[name].speed_up = estimate
+    elif is_whole(dp) and (step := step_of(dp, list(usages(dp)))):
+        # Steps that were measured on one shared card say nothing about each other.
+        alone = arms["single"].step_seconds if "single" in arms and not dp.shares_one_card else None
+        for name, arm in arms.items():
+            centre = alone / arm.step_seconds if alone and arm.step_seconds else None
+            changed = step.under_ddp() if name == "ddp" else step
+            arm.speed_up = [1.0, 1.0] if name == "single" else step.gain_range(changed, centre)
 
 
 def _arm(run: Run, strategy: StrategyArm) -> Arm:
-    lead = max(run.processes, key=lambda trace: trace.steps)
+    lead = lead_process(run)
     # A simulation's wait for data is real time on a host that is busy simulating.
     left_out = ("data",) if run.backend == "simulated" else ()
     steps = [sum(span.seconds for span in spans if span.phase not in left_out) for spans in steady_steps(lead)]
     seconds = sum(phase.seconds for phase in run.phases if phase.name not in left_out)
     spread = [min(*steps, seconds), max(*steps, seconds)] if steps else []
     return Arm(samples_per_step(run), strategy.moved_bytes(run), seconds or None, spread)
-
-
-def _estimated_speed_ups(dp: Run) -> Mapping[str, list[float]]:
-    speed = speed_of(dp, list(usages(dp)))
-    if speed is None:
-        return {}
-    gains = [speed.under(each).one_gpu() / speed.under(each).ddp() for each in WORST_TO_BEST]
-    most = float(speed.work.lead.replicas)
-    high = most if misses_work(dp, speed) else min(max(gains), most)
-    return {"single": [1.0, 1.0], "dp": list(speed_up(dp, speed)), "ddp": [min(*gains, high), high]}

@@ -5,30 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
-from dpdoctor.strategies.dp.speed.estimate import FAST_HOST
+from dpdoctor.strategies.dp.speed.step import FAST_HOST
 from dpdoctor.units import counted, format_seconds
 
 _FIX = "# In place of the line that turns it on:\ntorch.backends.cudnn.benchmark = False"
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    speed = evidence.speed
-    tuning = [one for one in speed.work.passes if one.tunes and one.convolutions] if speed else []
-    if speed is None or not tuning:
+    step = evidence.step
+    shapes = max((stage.work.plans for stage in step.stages if stage.tunes), default=0) if step else 0
+    if step is None or not shapes:
         return
-    fast = speed.under(FAST_HOST)
-    severity = time_severity(fast.data_parallel() - fast.untuned().data_parallel(), fast.data_parallel())
+    fast = step.under(FAST_HOST)
+    severity = time_severity(fast.saving(step.untuned().under(FAST_HOST)), fast.busy_seconds)
     if severity is None:
         return
-    now, cured = speed.data_parallel(), speed.untuned().data_parallel()
-    worst = max(tuning, key=lambda one: one.convolutions)
+    usage, call = max(step.calls, key=lambda pair: sum(len(layer.convolutions) for layer in pair[0].wrapper.layers))
     message = (
-        f"cudnn.benchmark is on, and cuDNN keeps what it tuned for each thread. The wrapper starts {worst.replicas} "
-        f"new threads in every forward pass, and each tunes {counted(worst.convolutions, 'shape')} of convolution "
-        f"again. A step takes about {format_seconds(now)}, and {format_seconds(cured)} with it off. "
-        "DDP tunes only once."
+        f"cudnn.benchmark is on, and cuDNN keeps what it tuned for each thread. The wrapper starts {len(call.devices)} "
+        f"new threads in every forward pass, and each tunes {counted(shapes, 'shape')} of convolution again. A step "
+        f"takes {format_seconds(step.seconds)}, and would take about {format_seconds(step.untuned().seconds)} with it "
+        "off. DDP tunes only once."
     )
-    yield Diagnosis(severity, worst.usage.wrapper.site, message, _FIX, saves_seconds=now - cured, basis="estimated")
+    saving = step.saving(step.untuned())
+    yield Diagnosis(severity, usage.wrapper.site, message, _FIX, saves_seconds=saving, basis="estimated")
 
 
 RULE = Rule("cudnn-benchmark-repeated", "speed", check)

@@ -25,10 +25,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     if run.script.argv[:1] == ["--model"]:
         # The loader is dpdoctor's own.
         return
-    speed = evidence.speed
-    rest = sum(phase.seconds for phase in run.phases if phase.name != "data")
-    if speed is not None:
-        rest = speed.data_parallel() if run.shares_one_card else max(rest, speed.data_parallel())
+    reported = sum(phase.seconds for phase in run.phases if phase.name == "data")
+    rest = run.step_seconds - reported
     # Ranks run the same lines. The one that waits least shows what is the loader's doing and not the host's.
     found: dict[Site | None, list[tuple[float, Loader]]] = defaultdict(list)
     for trace in run.processes:
@@ -41,14 +39,16 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             continue
         workers = _enough_workers(loader, wait, rest)
         how = f"has {counted(loader.workers, 'worker')}" if loader.workers else "loads in the training process"
+        # The report's step may fall between two of the workers' bursts, or in one.
+        in_step = min(wait, reported)
         message = (
-            f"Each step waits about {format_seconds(wait)} for this loader, which {how}; the rest of the step takes "
-            f"about {format_seconds(rest)}, so the GPUs are idle {wait / (wait + rest):.0%} of the time. The wait was "
-            "timed on the machine that ran dpdoctor, and will differ with other CPUs and disks."
+            f"A step takes {format_seconds(run.step_seconds)}, and waits {format_seconds(in_step)} of that for this "
+            f"loader, which {how}. Over all the steps that were seen, the GPUs are idle {wait / (wait + rest):.0%} of "
+            "the time. The wait was timed on the machine that ran dpdoctor, and will differ with other CPUs and disks."
         )
         left = max(0.0, _loading(loader, wait, rest) / workers - rest)
         fix, site = loader_code(run, loader, workers), loader.built_at or loader.site
-        yield Diagnosis(severity, site, message, fix, saves_seconds=wait - left, basis="estimated")
+        yield Diagnosis(severity, site, message, fix, saves_seconds=in_step * (1 - left / wait), basis="estimated")
 
 
 def _wait(trace: Trace, loader: Loader) -> float:

@@ -11,49 +11,47 @@ from dpdoctor.analysis.usage import Usage, is_trained
 from dpdoctor.record.trace import Layer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
 from dpdoctor.strategies.dp.speed import left_out
-from dpdoctor.strategies.dp.speed.estimate import FAST_HOST, Speed
+from dpdoctor.strategies.dp.speed.step import FAST_HOST, WEIGHT_PHASES, Step
 from dpdoctor.units import counted, format_seconds, format_size
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    speed = evidence.speed
-    if speed is None:
-        return
-    speed = speed.untuned()
+    step = evidence.step
     for usage in evidence.usages:
-        if is_trained(usage.typical) and (diagnosis := _diagnose(evidence, usage, speed)):
+        if step and is_trained(usage.typical) and (diagnosis := _diagnose(evidence, usage, step)):
             yield diagnosis
 
 
-def _diagnose(evidence: Evidence, usage: Usage, speed: Speed) -> Diagnosis | None:
-    fast = speed.under(FAST_HOST)
+def _diagnose(evidence: Evidence, usage: Usage, step: Step) -> Diagnosis | None:
+    def gpu_time_saved(group: list[Layer]) -> float:
+        return step.gpu_time_saved(left_out.without(step, usage, group))
 
-    def saving(group: list[Layer]) -> float:
-        return speed.gpu_time_saved(left_out.without(speed.work, usage, group))
-
-    group = max(left_out.candidates(usage), key=saving, default=None)
-    severity = time_severity(saving(group), fast.data_parallel()) if group else None
+    group = max(left_out.candidates(usage), key=gpu_time_saved, default=None)
+    severity = time_severity(gpu_time_saved(group), step.untuned().under(FAST_HOST).busy_seconds) if group else None
     if group is None or severity is None:
         return None
-    cure = left_out.on_one_gpu(usage, group)
-    message = f"{_about_time(usage, speed, group)} {_about_memory(evidence, usage, cure)}"
-    if fast.doing(left_out.without(speed.work, usage, group)).gain() < 1:
+    cure, fixed = left_out.on_one_gpu(usage, group), left_out.without(step, usage, group)
+    message = f"{_about_time(usage, step, group)} {_about_memory(evidence, usage, cure)}"
+    if step.hides(fixed):
+        message += " The host's work hides part of the copying, so the step gains less."
+    if fixed.untuned().under(FAST_HOST).gain() < 1:
         message += " Even so, one GPU may be as fast."
     fix = wrap_rest_code(evidence.run, usage, group, left_out.rest_of(left_out.running_layers(usage), group))
-    return Diagnosis(severity, usage.wrapper.site, message, fix, cure, saving(group), "estimated")
+    return Diagnosis(severity, usage.wrapper.site, message, fix, cure, step.saving(fixed), "estimated")
 
 
-def _about_time(usage: Usage, speed: Speed, group: list[Layer]) -> str:
+def _about_time(usage: Usage, step: Step, group: list[Layer]) -> str:
     every, size = usage.wrapper.layers, weight_bytes(group)
     largest = max(group, key=lambda layer: layer.parameter_bytes)
     others = f" and {counted(len(group) - 1, 'other layer')}" if len(group) > 1 else ""
     arithmetic = sum(layer.flops for layer in group) / max(sum(layer.flops for layer in every), 1)
-    # Backward does twice the forward pass's arithmetic.
-    saved = 3 * (speed.arithmetic(group) - speed.arithmetic(group, 1 / usage.replicas))
+    calls = step.calls_of(usage)
+    copying = sum(step.total(phase).link * step.share_of_bytes(phase, calls * size) for phase in WEIGHT_PHASES)
+    saved = step.pace * calls * left_out.saved_by_splitting(step, usage, group)
     return (
         f"{largest.type} `{largest.path}`{others}: {size / weight_bytes(every):.0%} of the weights "
         f"({format_size(size)}), but {arithmetic:.0%} of the arithmetic. Broadcasting the weights and reducing their "
-        f"gradients takes about {format_seconds(2 * speed.link(size))} a step over {speed.costs.link.name}; "
+        f"gradients takes about {format_seconds(copying)} a step over {step.costs.link.name}; "
         f"splitting their work saves {format_seconds(saved)}."
     )
 

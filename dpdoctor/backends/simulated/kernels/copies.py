@@ -10,7 +10,7 @@ import torch
 from dpdoctor.backends.simulated.kernels.registry import kernel, library
 from dpdoctor.backends.simulated.kernels.storage import resize
 from dpdoctor.backends.simulated.kernels.work import launch
-from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.backends.simulated.tensors import is_virtual
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.contents import View, is_dense, write
@@ -30,12 +30,12 @@ def copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = F
     _stage(source, target, non_blocking)
     size = size_of(target)
     if is_virtual(source) and is_virtual(target):
-        machine.clock.transfer([source.get_device(), target.get_device()], machine.costs.peer_seconds(size))
+        machine.clock.transfer([source.get_device(), target.get_device()], machine.costs.peer_copy(size))
         copy_values(source, target)
         return target
     device = max(source.get_device(), target.get_device())
     pinned = (target if is_virtual(source) else source).is_pinned()
-    machine.clock.launch(device, machine.costs.host_copy_seconds(size, pinned), False)
+    machine.clock.launch(device, machine.costs.host_copy(size, pinned), in_backward())
     if not (pinned and non_blocking):
         machine.clock.synchronise(device)
     if is_virtual(target):

@@ -11,30 +11,24 @@ from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.hardware import costs
 from dpdoctor.hardware.costs import Precision
 
-# The cost of an op covers this many tensors.
-_USUAL_OPERANDS = 4
 _thread = threading.local()
 
 
 def launch(device: int, tensors: Iterable[torch.Tensor], flops: int = 0, precision: Precision = "float32") -> None:
     sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
-    seconds = machine.costs.kernel_seconds(flops, sum(sizes), precision)
-    machine.clock.launch(device, seconds, in_backward(), max(0, len(sizes) - _USUAL_OPERANDS))
+    machine.clock.launch(device, machine.costs.op(flops, sum(sizes), precision, len(sizes)), in_backward())
 
 
 def launch_cells(device: int, cells: int, flops: int, precision: Precision) -> None:
-    """An RNN waits for its arithmetic or for its cells to be queued, whichever is slower."""
-    each = costs.BACKWARD_CELL_SECONDS if in_backward() else costs.FORWARD_CELL_SECONDS
-    machine.clock.launch(device, max(cells * each, machine.costs.kernel_seconds(flops, 0, precision)), in_backward())
+    machine.clock.launch(device, machine.costs.rnn(cells, flops, precision, in_backward()), in_backward())
 
 
 def plan(device: int, problem: Hashable) -> None:
-    """cuDNN keeps its plans for each thread. Replicas plan side by side, so each holds up only its own GPU."""
+    """Charge cuDNN's plan for a convolution, unless this thread has one already."""
     planned = vars(_thread).setdefault("planned", set())
     if not in_backward() and (device, problem) not in planned:
         planned.add((device, problem))
-        tunes = torch.backends.cudnn.benchmark
-        machine.clock.transfer([device], costs.CONVOLUTION_TUNING_SECONDS if tunes else costs.CONVOLUTION_PLAN_SECONDS)
+        machine.clock.launch(device, costs.planning(1, torch.backends.cudnn.benchmark), False)
 
 
 def precision_of(dtype: torch.dtype, library: str) -> Precision:

@@ -1,1 +1,1 @@
-"""The work in a step, and how long it would take under each strategy."""
+"""A DataParallel job's step, and what changes to it would do to its time."""

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from dpdoctor.analysis.batch import shares
 from dpdoctor.analysis.layers import frozen_bytes, weight_bytes
 from dpdoctor.analysis.timeline import Blocks, Change, freed_by, scaled
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.trace import Layer
+from dpdoctor.record.work import Work
 from dpdoctor.strategies.dp.memory.chunks import is_lasting_workspace
-from dpdoctor.strategies.dp.speed.workload import Pass, Workload
+from dpdoctor.strategies.dp.speed.step import Step
 from dpdoctor.units import MIB
 
 _LEAST_BYTES = 8 * MIB
@@ -67,23 +66,28 @@ def _scores_every_row(usage: Usage, tables: Sequence[Layer]) -> bool:
     return any(block.role is None and block.requested % (2 * rows * chunk) == 0 for block in made)
 
 
-def without(work: Workload, usage: Usage, group: Sequence[Layer]) -> Workload:
-    """They run on the whole batch on one GPU, and what passes between them and the rest crosses the link."""
+def without(step: Step, usage: Usage, group: Sequence[Layer]) -> Step:
+    """Return the step with these layers run on one GPU. What passes between them and the rest crosses the link."""
+    calls = step.calls_of(usage)
+    if group[0].type == "Linear":
+        # A smaller gather is no credit to this fix: computing the loss inside the wrapper brings the same.
+        edge = max(0, group[0].input_bytes - sum(output.bytes for output in usage.typical.outputs))
+    else:
+        edge = sum(layer.output_bytes for layer in group)
+    added = step.costs.peer_copy(calls * 2 * edge * (1 - 1 / usage.replicas))
+    added += Work(arithmetic=calls * saved_by_splitting(step, usage, group))
+    size = calls * weight_bytes(group)
+    return step.moving_less("replicate", size).moving_less("reduce", size).followed_by(added)
 
-    def change(one: Pass) -> Pass:
-        crossing = 1 - (shares(one.call.inputs[0]).get(usage.home, 0) if one.call.inputs else 0)
-        is_tail = group[0].type == "Linear"
-        edge = crossing * (group[0].input_bytes if is_tail else looked_up)
-        return replace(
-            one,
-            layers=rest_of(one.layers, group),
-            # A smaller gather is no credit to this cure: computing the loss inside the wrapper brings the same.
-            gathered_bytes=max(one.gathered_bytes, edge) if is_tail else one.gathered_bytes + edge,
-        )
 
-    looked_up = sum(layer.output_bytes for layer in group)
-    calls = sum(one.usage is usage for one in work.passes)
-    return replace(work.changed(change, usage), outside_layers=[*work.outside_layers, *list(group) * calls])
+def saved_by_splitting(step: Step, usage: Usage, group: Sequence[Layer]) -> float:
+    """Return the kernel time that the other GPUs take off these layers in a call, forward and backward."""
+    whole, split = (
+        sum(step.costs.op(layer.flops / gpus, layer.parameter_bytes, layer.precision).gpu_seconds for layer in group)
+        for gpus in (1, usage.replicas)
+    )
+    # Backward does twice the forward pass's arithmetic.
+    return 3 * (whole - split)
 
 
 def on_one_gpu(usage: Usage, group: Sequence[Layer]) -> Change:

@@ -4,61 +4,65 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dpdoctor.analysis.batch import rows_of
 from dpdoctor.record.run import Device, Run
-from dpdoctor.strategies.dp.speed.estimate import FAVOURABLE, Speed
-from dpdoctor.strategies.dp.speed.workload import Ops, Workload
+from dpdoctor.record.work import BATCH_TIMES
+from dpdoctor.strategies.dp.speed.step import FAVOURABLE, WEIGHT_PHASES, Stage, Step
 
 # A smaller speed-up than this is not worth a second GPU.
 WORTHWHILE = 1.15
 _LARGER_BATCHES = [1 << power for power in range(1, 15)]
 
 
-def one_gpu_would_do(run: Run, speed: Speed) -> bool:
-    """The batch fits there, and splitting gains little even on a fast host with the other faults cured."""
-    at_best = speed.doing(_all_inside(speed.work)).under(FAVOURABLE)
-    return max(speed.gain(), at_best.gain()) < WORTHWHILE and _fits_one_gpu(run, speed)
+def one_gpu_would_do(run: Run, step: Step) -> bool:
+    """Return whether the batch fits there, and splitting gains little even on a fast host with other faults fixed."""
+    at_best = replace(step, stages=[_all_inside(stage, step.replicas) for stage in step.stages]).under(FAVOURABLE)
+    return max(step.gain(), at_best.gain()) < WORTHWHILE and fits_one_gpu(run, step)
 
 
-def batch_that_pays(run: Run, speed: Speed) -> int | None:
-    """None if memory would run out first."""
-    room = min(map(_spare, _devices(run, speed))) * speed.work.lead.replicas
-    for scale in _LARGER_BATCHES:
-        if (scale - 1) * _activations(speed) > room:
+def batch_size(step: Step) -> int:
+    inputs = step.calls[0][1].inputs
+    return rows_of(inputs[0]) if inputs else 0
+
+
+def batch_that_pays(run: Run, step: Step) -> int | None:
+    """Return the first doubling of the batch at which splitting pays, or None if memory would run out first."""
+    room, activations = min(map(_spare, _devices(run, step))) * step.replicas, _activations(step)
+    for factor in _LARGER_BATCHES:
+        if (factor - 1) * activations > room:
             break
-        if replace(speed, scale=scale).gain() >= WORTHWHILE:
-            return scale * speed.work.batch
+        if step.with_batch(factor).gain() >= WORTHWHILE:
+            return factor * batch_size(step)
     return None
 
 
-def _all_inside(work: Workload) -> Workload:
-    """As the memory rules would have it: one wrapper around everything, the loss too, and no wait for uploads."""
-    outside = work.outside_forward.bytes + work.outside_backward.bytes
-    return replace(
-        work,
-        passes=[replace(one, scattered_bytes=0, gathered_bytes=0) for one in work.passes],
-        uploaded_bytes=0,
-        backward=Ops(work.backward.count, work.backward.bytes + outside),
-        outside_forward=Ops(work.outside_forward.count),
-        outside_backward=Ops(work.outside_backward.count),
-    )
-
-
-def _fits_one_gpu(run: Run, speed: Speed) -> bool:
-    home, *others = _devices(run, speed)
-    added = min(_activations(speed) * (1 - 1 / (len(others) + 1)), sum(gpu.peak_allocated_bytes for gpu in others))
+def fits_one_gpu(run: Run, step: Step) -> bool:
+    home, *others = _devices(run, step)
+    added = min(_activations(step) * (1 - 1 / step.replicas), sum(gpu.peak_allocated_bytes for gpu in others))
     return added < _spare(home) and not any(trace.out_of_memory for trace in run.processes)
 
 
-def _devices(run: Run, speed: Speed) -> list[Device]:
-    lead = speed.work.lead
-    by_number = {device.seen_as.get(lead.usage.process): device for device in run.devices}
-    return [by_number[number] for number in lead.call.devices]
+def _all_inside(stage: Stage, replicas: int) -> Stage:
+    """Return the stage as the memory rules would have it: all work in one wrapper, and no wait for uploads."""
+    unsplit = replace(stage.unsplit, host_copies=0.0)
+    even = {name: getattr(unsplit, name) / replicas for name in BATCH_TIMES}
+    link = stage.work.link if stage.phase in WEIGHT_PHASES else 0.0
+    return stage._replace(work=replace(stage.work, host_copies=0.0, link=link, **even), unsplit=unsplit)
+
+
+def _devices(run: Run, step: Step) -> list[Device]:
+    usage, call = step.lead
+    by_number = {device.seen_as.get(usage.process): device for device in run.devices}
+    return [by_number[number] for number in call.devices]
 
 
 def _spare(device: Device) -> int:
     return (device.limit_bytes or device.total_bytes) - device.peak_allocated_bytes
 
 
-def _activations(speed: Speed) -> float:
-    """An upper bound: all that the forward passes make."""
-    return sum(one.ops.bytes for one in speed.work.passes) + speed.work.uploaded_bytes
+def _activations(step: Step) -> int:
+    """Return an upper bound: the inputs, and all that the forward passes make."""
+    calls = {call.id for _, call in step.calls}
+    made = (block for block in step.lead[0].trace.blocks if block.phase == "apply" and block.call in calls)
+    inputs = sum(tensor.bytes for _, call in step.calls for tensor in call.inputs)
+    return inputs + sum(block.requested for block in made if block.role not in ("scratch", "workspace"))

@@ -1,0 +1,91 @@
+"""Builds the step that what-ifs change from the spans behind a report's phases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dpdoctor.analysis.phases import lead_process, steady_steps
+from dpdoctor.analysis.usage import Usage, is_trained
+from dpdoctor.hardware import costs
+from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS
+from dpdoctor.record.run import Run
+from dpdoctor.record.trace import Call, Span
+from dpdoctor.record.work import BATCH_TIMES, Work
+from dpdoctor.strategies.dp.speed.measured import measured_work
+from dpdoctor.strategies.dp.speed.step import COPYING_PHASES, WEIGHT_PHASES, Stage, Step, replay
+
+# How often a phase reads or writes each weight, whatever the batch.
+_WEIGHT_PASSES = {"apply": 1, "backward": 3}
+
+
+def step_of(run: Run, usages: Sequence[Usage]) -> Step | None:
+    """Return the report's step, or None if it has none in which a batch was split."""
+    if not run.phases:
+        return None
+    trace = lead_process(run)
+    split = {call.id: (usage, call) for usage in usages if usage.trace is trace for call in usage.calls}
+
+    def calls_in(spans: Sequence[Span]) -> list[tuple[Usage, Call]]:
+        return [split[call] for call in sorted(split.keys() & {span.call for span in spans})]
+
+    def rank(spans: Sequence[Span]) -> int:
+        return max((1 + is_trained(call) for _, call in calls_in(spans)), default=0)
+
+    spans = max(steady_steps(trace), key=rank, default=[])
+    calls = calls_in(spans)
+    if not calls:
+        return None
+    gpu = MODELS.get(run.setup.gpu_model, MODELS[DEFAULT_MODEL])
+    model = costs.CostModel(gpu, costs.LINKS.get(run.setup.link, costs.LINKS[gpu.link]))
+    spans = [span for span in spans if span.phase != "data"]
+    works, is_complete = [span.work or {} for span in spans], True
+    if any(span.work is None for span in spans):
+        works, is_complete = measured_work(run, model, spans, calls)
+    stages = [
+        _stage(model, span, list(work.values()) or [Work()], calls) for span, work in zip(spans, works, strict=True)
+    ]
+
+    reported = {phase.name: phase.seconds for phase in run.phases}
+    between = sum(stage.work.host_seconds + stage.work.gpu_seconds for stage in stages if stage.phase == "other")
+    # A loop with no DataLoader makes its batches between the steps.
+    idle = reported.get("data", 0.0) + max(0.0, reported.get("other", 0.0) - between)
+    busy = sum(reported.values()) - idle
+    if busy <= 0:
+        return None
+    return Step(stages, calls, model, idle, busy / replay(stages), is_complete)
+
+
+def _stage(model: costs.CostModel, span: Span, works: list[Work], calls: Sequence[tuple[Usage, Call]]) -> Stage:
+    own = [(usage, call) for usage, call in calls if call.id == span.call] if span.phase == "apply" else []
+    weights = sum(usage.weight_bytes for usage, _ in own or calls)
+    weight_traffic = model.memory_seconds(weights * _WEIGHT_PASSES.get(span.phase, 0))
+    works = [_with_fixed_part(work, span.phase, weight_traffic) for work in works]
+    total = sum(works, Work())
+    busiest = Work(*map(max, zip(*(vars(work).values() for work in works), strict=True)))
+
+    # The autograd engine has a thread for each GPU. Everything else shares the GIL.
+    work = busiest if span.phase in ("backward", "loss-backward") else replace(busiest, host=total.host)
+    if work.syncs:
+        work = replace(work, host_copies=total.host_copies)
+
+    if span.phase in COPYING_PHASES:
+        unsplit = Work(host_copies=total.host_copies, syncs=total.syncs)
+    else:
+        unsplit = replace(work, link=0.0, **{name: getattr(total, name) for name in (*BATCH_TIMES, "host_copies")})
+    if own:
+        # Only the wrapper's threads are new in each step.
+        unsplit = replace(unsplit, host=work.ops * costs.FORWARD_OP_SECONDS, plans=0, planning=0.0)
+
+    moved = span.moved_bytes.values() if work.link else [0]
+    # Weights go round a ring, to all GPUs at once.
+    size = max(moved, default=0) if span.phase in WEIGHT_PHASES else sum(moved)
+    return Stage(span.phase, work, unsplit, size, tunes=any(call.cudnn_benchmark for _, call in own))
+
+
+def _with_fixed_part(work: Work, phase: str, weight_traffic: float) -> Work:
+    """Count what the kernels spend on the weights as time that does not grow with the batch."""
+    if phase in ("optimizer", *WEIGHT_PHASES):
+        return replace(work, arithmetic=0.0, memory=0.0, fixed=work.fixed + work.arithmetic + work.memory)
+    part = min(work.memory, weight_traffic)
+    return replace(work, memory=work.memory - part, fixed=work.fixed + part)

@@ -1,0 +1,176 @@
+"""The report's step, as stages that a what-if changes and replays. docs/cost-model.md describes the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from dpdoctor.analysis.usage import Usage, is_trained
+from dpdoctor.hardware import costs
+from dpdoctor.record.trace import Call
+from dpdoctor.record.work import BATCH_TIMES, GPU_TIMES, HOST_TIMES, Work
+
+# These phases move weights. Any other that uses the link moves a part of the batch.
+WEIGHT_PHASES = ("replicate", "reduce")
+COPYING_PHASES = ("scatter", "gather", "gather-backward", *WEIGHT_PHASES)
+# Where the host sets the pace of both steps the conditions cancel out, but the counts of its work are still rough.
+_LEEWAY = 1.15
+
+
+class Conditions(NamedTuple):
+    """Factors on a step's times, for what differs between machines and what the model may have wrong."""
+
+    host: float = 1.0
+    planning: float = 1.0
+    link: float = 1.0
+    kernels: float = 1.0
+
+
+# The constants come from a virtual machine with a slow host, and a GPU on which cuDNN has many plans to weigh.
+FAST_HOST = Conditions(host=0.4, planning=0.12)
+FAVOURABLE = FAST_HOST._replace(planning=0.0, link=0.8, kernels=1.5)
+# Without peer access, copies go through the host and take twice as long.
+_UNFAVOURABLE = Conditions(host=1.25, planning=1.25, link=2.0, kernels=1 / 1.5)
+
+
+class Stage(NamedTuple):
+    """One span of the step."""
+
+    phase: str
+    # Of the host and the busiest GPU.
+    work: Work
+    # What the same ops would cost on one GPU with no wrapper.
+    unsplit: Work
+    moved_bytes: int = 0
+    # Its convolutions run under `cudnn.benchmark`.
+    tunes: bool = False
+
+
+def replay(stages: Sequence[Stage]) -> float:
+    """Return how long the stages take in a loop. The GPU can neither begin one before the host nor end it before."""
+    host = gpu = start = 0.0
+    # The first turn builds up the host's lead.
+    for _ in range(2):
+        start = gpu
+        for work in (stage.work for stage in stages):
+            gpu = max(max(gpu, host) + work.gpu_seconds, host + work.host_seconds)
+            host = gpu if work.syncs else host + work.host_seconds
+    return gpu - start
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step of a DataParallel job. Unchanged, it takes exactly as long as the report's phases."""
+
+    stages: Sequence[Stage]
+    calls: Sequence[tuple[Usage, Call]]
+    costs: costs.CostModel
+    # The wait for data, which no what-if changes.
+    idle_seconds: float
+    # The report's time for each second of the replay.
+    pace: float
+    # False if much of a measured step went on kernels that were not seen.
+    is_complete: bool
+
+    @property
+    def seconds(self) -> float:
+        return self.idle_seconds + self.busy_seconds
+
+    @property
+    def busy_seconds(self) -> float:
+        return self.pace * replay(self.stages)
+
+    @property
+    def lead(self) -> tuple[Usage, Call]:
+        """The call that a finding about the whole job points at."""
+        return max(self.calls, key=lambda pair: (is_trained(pair[1]), pair[0].weight_bytes))
+
+    @property
+    def replicas(self) -> int:
+        return len(self.lead[1].devices)
+
+    def calls_of(self, usage: Usage) -> int:
+        return sum(other is usage for other, _ in self.calls)
+
+    def total(self, *phases: str) -> Work:
+        """Return the work of these phases, or of all, in the report's seconds."""
+        works = (stage.work for stage in self.stages if not phases or stage.phase in phases)
+        return sum(works, Work()).scaled(self.pace, *HOST_TIMES, *GPU_TIMES)
+
+    def share_of_bytes(self, phase: str, size: float) -> float:
+        """Return what part `size` is of all that this phase moves."""
+        return min(1.0, size / max(1, sum(stage.moved_bytes for stage in self.stages if stage.phase == phase)))
+
+    # What-ifs
+
+    def changed(self, change: Callable[[Stage, Work], Work]) -> Step:
+        """Return the step with a change that holds on any number of GPUs."""
+        stages = [x._replace(work=change(x, x.work), unsplit=change(x, x.unsplit)) for x in self.stages]
+        return replace(self, stages=stages)
+
+    def under(self, conditions: Conditions) -> Step:
+        def change(stage: Stage, work: Work) -> Work:
+            # The host itself makes a copy that it waits for.
+            work = work.scaled(conditions.host, "host", "cells", *["host_copies"] * bool(work.syncs))
+            work = work.scaled(conditions.host if stage.tunes else conditions.planning, "planning")
+            return work.scaled(conditions.link, "link").scaled(conditions.kernels, *BATCH_TIMES, "fixed")
+
+        return self.changed(change)
+
+    def untuned(self) -> Step:
+        """Return the step with `cudnn.benchmark` off."""
+        factor = costs.planning(1, tunes=False).planning / costs.planning(1, tunes=True).planning
+        step = self.changed(lambda stage, work: work.scaled(factor if stage.tunes else 1.0, "planning"))
+        return replace(step, stages=[stage._replace(tunes=False) for stage in step.stages])
+
+    def with_batch(self, factor: float) -> Step:
+        def change(stage: Stage, work: Work) -> Work:
+            return work.scaled(factor, *BATCH_TIMES, "host_copies", *["link"] * (stage.phase not in WEIGHT_PHASES))
+
+        return self.changed(change)
+
+    def moving_less(self, phase: str, size: float) -> Step:
+        kept = 1 - self.share_of_bytes(phase, size)
+        return self.changed(lambda stage, work: work.scaled(kept if stage.phase == phase else 1.0, "link"))
+
+    def followed_by(self, work: Work) -> Step:
+        """Return the step with more work that one GPU would not have."""
+        return replace(self, stages=[*self.stages, Stage("other", work, Work())])
+
+    def on_one_gpu(self) -> Step:
+        return replace(self, stages=[stage._replace(work=stage.unsplit) for stage in self.stages])
+
+    def under_ddp(self) -> Step:
+        """Return the step for the same batch in all. A ring moves the gradients nearly twice, with no overlap."""
+        share = 1 / self.replicas
+        size = sum({usage.wrapper.id: usage.trainable_bytes for usage, call in self.calls if is_trained(call)}.values())
+        all_reduce = self.costs.peer_copy(2 * size * (1 - share))
+        return self.on_one_gpu().with_batch(share).followed_by(all_reduce)
+
+    # Comparisons
+
+    def saving(self, changed: Step) -> float:
+        return max(0.0, self.seconds - changed.seconds)
+
+    def gpu_time_saved(self, changed: Step) -> float:
+        """Return the saving with no host to hide it. That a slow host does is another fault."""
+        return self.total().gpu_seconds - changed.total().gpu_seconds
+
+    def hides(self, changed: Step) -> bool:
+        """Return whether the host's work hides much of the GPU time that a change saves."""
+        return self.saving(changed) < 0.7 * self.gpu_time_saved(changed)
+
+    def gain(self, changed: Step | None = None) -> float:
+        """Return the speed-up over one GPU of this step, or of a change to it, leaving out the wait for data."""
+        return self.on_one_gpu().busy_seconds / (changed or self).busy_seconds
+
+    def gain_range(self, changed: Step | None = None, centre: float | None = None) -> list[float]:
+        """Return the low and high end of `gain` on other machines. `centre` replaces the gain on this one."""
+        changed = changed or self
+        gain, most = self.gain(changed), float(self.replicas)
+        if not self.is_complete and centre is None:
+            return [1 / most, most]
+        gains = [gain, *(self.under(each).gain(changed.under(each)) for each in (_UNFAVOURABLE, FAVOURABLE))]
+        low, high = (pick(gains) * (centre or gain) / gain for pick in (min, max))
+        return [min(low, most) / _LEEWAY, min(high * _LEEWAY, most)]
