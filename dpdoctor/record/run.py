@@ -144,6 +144,8 @@ class Finding:
     fix: str
     saves_bytes: int | None = None
     saves_seconds: float | None = None
+    # The strategy that the fix ports the job to, such as "DDP".
+    ports_to: str | None = None
 
 
 @dataclass

@@ -20,6 +20,8 @@ from dpdoctor.units import GIB, counted, format_seconds, format_size
 
 NO_FINDINGS = "No findings."
 _MAX_SOURCE_LINES = 12
+_ABOUT_AS_FAST = 1.15
+_MUCH_FASTER = 1.5
 
 
 def place(file: str | None, line: int | None) -> str:
@@ -99,6 +101,30 @@ def main_chunks(run: Run) -> list[int]:
 
 
 def verdict(run: Run) -> str:
+    """Return the report's headline."""
+    one_gpu = _about_one_gpu(run)
+    return f"{one_gpu} {_about_memory(run, says_balanced=False)}" if one_gpu else _about_memory(run, says_balanced=True)
+
+
+def _about_one_gpu(run: Run) -> str | None:
+    """Return how one GPU compares, if that is the most useful news."""
+    if not (run.one_gpu_seconds and run.speed_up and is_whole(run)):
+        return None
+    loud = [finding for finding in run.findings if finding.severity != "note"]
+    is_slow = any(finding.kind == "speed" for finding in loud)
+    if (loud and not is_slow) or any(finding.severity == "error" for finding in loud):
+        return None
+    if any(finding.kind == "speed" for finding in run.silenced):
+        return None
+    factor, is_sure = run.step_seconds / run.one_gpu_seconds, run.speed_up[1] < _ABOUT_AS_FAST
+    if is_sure and (is_slow or factor >= _MUCH_FASTER):
+        return f"One GPU would be about {f'{factor:.1f}× ' * (factor >= _ABOUT_AS_FAST)}as fast, by the estimate."
+    if factor >= _MUCH_FASTER:
+        return f"One GPU may be faster: the estimated speed-up over it is {factor_range(run.speed_up)}."
+    return None
+
+
+def _about_memory(run: Run, says_balanced: bool) -> str:
     top = highest(run)
     peak = f"{gpu_label(run, top)} peaks at {format_size(top.peak_allocated_bytes)}"
     idle = [device for device in run.devices if not device.peak_allocated_bytes]
@@ -106,7 +132,9 @@ def verdict(run: Run) -> str:
     if (run.imbalance or 0) >= BALANCED:
         peak += f", {run.imbalance:.1f}× the others."
     else:
-        peak += f"; the GPUs {'in use ' * bool(idle)}are balanced." if run.imbalance and whole else "."
+        peak += (
+            f"; the GPUs {'in use ' * bool(idle)}are balanced." if run.imbalance and whole and says_balanced else "."
+        )
     peak = peak if whole else f"In the part that ran, {peak}"
     if top.needed_bytes:
         peak = f"{gpu_label(run, top)} would peak at {format_size(top.needed_bytes)} with no limit."
@@ -116,15 +144,27 @@ def verdict(run: Run) -> str:
         them = "it" if len(idle) == 1 else "them"
         peak += "." if any(device.in_job for device in idle) else f": no wrapper was given {them}."
     loud = [finding for finding in run.findings if finding.severity != "note"]
-    savings = [finding.saves_bytes for finding in loud if finding.kind == "memory" and finding.saves_bytes]
-    if len(savings) > 1 and run.outlook:
-        freed = max(map(full_peak, run.devices)) - run.outlook.peak_allocated_bytes
-        return f"{peak} {len(savings)} changes free {format_size(freed)}."
-    if savings:
-        return f"{peak} One change frees {format_size(savings[0])}."
+    fixes = [finding for finding in loud if finding.kind == "memory" and finding.saves_bytes]
+    if fixes:
+        freed = fixes[0].saves_bytes or 0
+        if len(fixes) > 1 and run.outlook:
+            freed = max(map(full_peak, run.devices)) - run.outlook.peak_allocated_bytes
+        else:
+            fixes = fixes[:1]
+        return f"{peak} {_fixes_free(fixes)} {format_size(freed)}."
     if (imbalance := imbalance_of(run)) and not top.needed_bytes:
         peak += f" The main cause is {format_size(imbalance.leading.bytes)} more of {imbalance.leading.category}."
     return f"{peak} {counted(len(loud), 'finding')} below." if loud else peak
+
+
+def _fixes_free(fixes: Sequence[Finding]) -> str:
+    """Return the start of a sentence that says what these fixes free. A port is not called a change."""
+    ports = [finding.ports_to for finding in fixes if finding.ports_to]
+    changes = len(fixes) - len(ports)
+    if not ports:
+        return "One change frees" if changes == 1 else f"{changes} changes free"
+    port = f"A port to {ports[0]}"
+    return f"{port} and {counted(changes, 'other change')} free" if changes else f"{port} frees"
 
 
 def gain(finding: Finding) -> str:

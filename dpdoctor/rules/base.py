@@ -92,8 +92,8 @@ class Rule:
     name: str
     kind: Kind
     check: Callable[[Evidence], Iterable[Diagnosis]]
-    # The cure rebuilds the job, so it is replayed after the cures that only adjust it.
-    restructures: bool = False
+    # The strategy that the fix ports the job to. It is replayed after the fixes that only adjust the job.
+    ports_to: str | None = None
 
     @property
     def folder(self) -> Path:

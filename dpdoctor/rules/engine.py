@@ -50,7 +50,7 @@ def diagnose(run: Run) -> None:
                 silenced = _is_silenced(run, rule, diagnosis)
                 (run.silenced if silenced else run.findings).append(_finding(rule, diagnosis, evidence))
                 if diagnosis.cure and diagnosis.severity != "note" and rule.kind == "memory" and not silenced:
-                    cures.append((rule.restructures, diagnosis.cure))
+                    cures.append((bool(rule.ports_to), diagnosis.cure))
     step = run.step_seconds or 1.0
 
     def rank(finding: Finding) -> tuple[int, float]:
@@ -111,4 +111,5 @@ def _finding(rule: Rule, diagnosis: Diagnosis, evidence: Evidence) -> Finding:
         diagnosis.fix,
         saves_bytes=max(0, evidence.timeline.saving(diagnosis.cure)) if diagnosis.cure else None,
         saves_seconds=diagnosis.saves_seconds,
+        ports_to=rule.ports_to,
     )

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from dpdoctor.reports.wording import verdict
 from tests.rules.speed_support import (
     as_if_measured,
     change_times,
@@ -38,6 +39,8 @@ def test_fires_alone_on_the_wrappers_line(faulty):
     assert speed_rules(run) == [RULE]
     low, high = run.speed_up
     assert 0 < low < high < 1
+    assert verdict(run).startswith(f"One GPU would be about {run.step_seconds / run.one_gpu_seconds:.1f}× as fast")
+    assert run.step_seconds - run.one_gpu_seconds == pytest.approx(found.saves_seconds)
 
 
 def test_one_gpu_cures_it_and_no_rule_asks_for_more(faulty):

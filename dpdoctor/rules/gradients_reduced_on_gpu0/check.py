@@ -49,4 +49,4 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         )
 
 
-RULE = Rule("gradients-reduced-on-gpu0", "memory", check, restructures=True)
+RULE = Rule("gradients-reduced-on-gpu0", "memory", check, ports_to="DDP")

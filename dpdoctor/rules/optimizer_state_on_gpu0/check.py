@@ -63,4 +63,4 @@ def _momentum_only(usage: Usage, optimizer: Optimizer) -> Change:
     return change
 
 
-RULE = Rule("optimizer-state-on-gpu0", "memory", check, restructures=True)
+RULE = Rule("optimizer-state-on-gpu0", "memory", check, ports_to="DDP")

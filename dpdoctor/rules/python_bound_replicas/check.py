@@ -55,4 +55,4 @@ def _message(step: Step) -> str:
     return f"{text} DDP would take about {ddp}, and one GPU {alone}."
 
 
-RULE = Rule("python-bound-replicas", "speed", check)
+RULE = Rule("python-bound-replicas", "speed", check, ports_to="DDP")
