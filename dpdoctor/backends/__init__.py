@@ -1,1 +1,1 @@
-"""Back ends give the probe one stream of allocations and times, from real or virtual GPUs."""
+"""Backends give the tracker one stream of allocations and times, from real or simulated GPUs."""

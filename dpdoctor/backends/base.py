@@ -1,4 +1,4 @@
-"""What the probe needs from a back end."""
+"""The interface between the tracker and a backend."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Release(NamedTuple):
 
 
 class Recognition(NamedTuple):
-    """The block at this address turned out to have this role."""
+    """An event that gives a role, such as "parameter", to the block at an address."""
 
     moment: int
     device: int
@@ -58,25 +58,25 @@ class Reading(NamedTuple):
 class Backend(Protocol):
     @property
     def started(self) -> bool:
-        """Whether the script has started CUDA."""
+        """Return whether the script has started CUDA."""
 
     def moment(self) -> int:
-        """A number that places this instant among the memory events."""
+        """Return a number that orders this instant among the memory events."""
 
     def stamp(self) -> Stamp:
         """Note the time on the host and on each device, without waiting for either."""
 
     def read(self, stamps: Sequence[Stamp]) -> list[Reading]:
-        """May wait for the devices."""
+        """Return the times at which the stamps were reached. This may wait for the devices."""
 
     def waited(self, seconds: float) -> None:
-        """The host spent this much real time away from the GPUs, on loading data."""
+        """Count real time that the host spent loading data."""
 
     def drain(self, last: bool) -> list[MemoryEvent]:
-        """The memory events since the previous call, in order on each device."""
+        """Return the memory events since the previous call, in order on each device."""
 
     def resume(self, with_stacks: bool) -> None:
-        """Begin the next stretch of recording."""
+        """Start recording again after a drain."""
 
     def describe(self, trace: Trace) -> None:
         """Fill in the GPUs and whatever else only the back end knows."""

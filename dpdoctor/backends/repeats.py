@@ -1,4 +1,4 @@
-"""For a back end whose memory events are costly to fetch: a step that repeats the one before need not be."""
+"""The interface of a backend that can skip a repeated step, because its memory events are costly to fetch."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ Readdressing = dict[tuple[int, int], int]
 @runtime_checkable
 class SkipsRepeats(Protocol):
     def usage_since_resuming(self) -> object:
-        """Equal for two stretches that allocated the same, left the same held, and reached no new peak."""
+        """Return a value that is equal for two steps that allocate and keep the same, and reach no new peak."""
 
     def skip(self) -> None:
         """Drop the memory events since the previous drain."""
 
     def readdressing(self) -> Readdressing:
-        """After a drain: where the skipped steps had left the blocks that were alive before them."""
+        """Return, after a drain, the new addresses of the blocks that were alive before the skipped steps."""

@@ -30,7 +30,7 @@ def gpu_of(tensor: torch.Tensor) -> int | None:
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors inside nested tuples, lists and dicts, each with the subscripts that lead to it."""
+    """Yield the tensors inside nested tuples, lists and dicts, each with the subscripts that lead to it."""
     if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, tuple | list):
@@ -42,7 +42,7 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]
 
 
 def wrap_tensor_method(name: str) -> Callable[[Function], Function]:
-    """As `wrap(torch.Tensor, name)`, keeping torch's own lists of methods in step."""
+    """Wrap a method of `torch.Tensor`, and keep it allowed on a lazy module's parameters."""
 
     def install(around: Function) -> Function:
         original = getattr(torch.Tensor, name)

@@ -1,1 +1,1 @@
-"""Ways to get inside another program without editing it. Standard library only."""
+"""Patching, import hooks, and the manifest of the torch names that dpdoctor relies on. Standard library only."""

@@ -26,7 +26,7 @@ def count_as_users(paths: Iterable[str]) -> None:
 
 
 def count_as_library(folder: str) -> None:
-    """For a library that may be installed from a source tree."""
+    """Treat the files in `folder` as a library's, even if it is installed from a source tree."""
     _library_paths.append(folder + os.sep)
     user_file.cache_clear()
 
@@ -37,7 +37,7 @@ def is_ours(filename: str) -> bool:
 
 @functools.cache
 def user_file(filename: str) -> str | None:
-    """The absolute path of `filename` if it is the user's code."""
+    """Return the absolute path of `filename` if it is the user's code, or else None."""
     if filename.startswith("<") or filename in ("", "??") or is_ours(filename):
         return None
     path = os.path.normpath(os.path.join(_start_folder, filename))
@@ -56,13 +56,13 @@ def user_frame() -> FrameType | None:
 
 
 def user_site() -> Site | None:
-    """The innermost line of the user's on this thread's stack."""
+    """Return the innermost line of the user's code on this thread's stack."""
     frame = user_frame()
     return None if frame is None else first_user_site([(frame.f_code.co_filename, frame.f_lineno)])
 
 
 def user_stack() -> list[Site]:
-    """The user's lines on this thread's stack, from the innermost out."""
+    """Return the lines of the user's code on this thread's stack, the innermost first."""
     sites = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -81,7 +81,7 @@ def first_user_site(lines: Iterable[tuple[str, int]]) -> Site | None:
 
 
 def stack_signature() -> int:
-    """The same number whenever the program comes back to this very point by the same calls."""
+    """Return a hash of the stack, which is equal whenever the same calls lead to the same line."""
     places = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -17,7 +17,7 @@ _failure_handlers: list[Callable[[str, Exception], object]] = []
 
 
 def on_failure(handler: Callable[[str, Exception], object]) -> None:
-    """A callback's error goes to `handler(module name, error)`, and not to the `import` statement."""
+    """Send a callback's error to `handler(module name, error)`, so that the script's `import` does not raise it."""
     _failure_handlers.append(handler)
 
 

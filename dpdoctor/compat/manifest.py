@@ -46,7 +46,7 @@ def check(torch: ModuleType, notes: list[str], skip: Collection[str] = ()) -> No
 
 
 def _when_loaded(name: str, callback: Callable[[ModuleType | None], None]) -> None:
-    """As `when_imported`, but call back with None if its package turns out to have no such module."""
+    """Call back with the module once it is imported, or with None if its package has no such module."""
 
     def look_in(package: ModuleType | None) -> None:
         if package is not None and (name in sys.modules or importlib.util.find_spec(name)):

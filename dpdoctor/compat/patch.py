@@ -21,7 +21,7 @@ _journals: list[dict[tuple[int, str], Undo]] = []
 
 @contextlib.contextmanager
 def undone_afterwards() -> Iterator[None]:
-    """Puts back whatever is wrapped or replaced inside the block."""
+    """Restore, when the block ends, whatever was wrapped or replaced inside it."""
     _journals.append({})
     try:
         yield

@@ -112,7 +112,7 @@ class CudaBackend:
             return [Reading(stamp.clocks.host, {}) for stamp in stamps]
 
     def waited(self, seconds: float) -> None:
-        """Real clocks have counted it already."""
+        """Do nothing, since real clocks have counted the time already."""
 
     def drain(self, last: bool) -> list[MemoryEvent]:
         if not self.started or not self._has_history:
@@ -151,9 +151,9 @@ class CudaBackend:
         return usage
 
     def _totals(self, device: int) -> tuple[int, ...]:
-        """Two counts that only grow; then the levels that a repeated step leaves alone.
+        """Return two counters that only grow, and then the levels that a repeated step leaves unchanged.
 
-        Not the requested bytes that are held: they include freed blocks that wait for another stream.
+        The requested bytes that are held are left out: they include freed blocks that wait for another stream.
         """
         statistics = torch._C._cuda_memoryStats(device)
         blocks, requested, segments = (statistics[name]["all"] for name in ("allocation", "requested_bytes", "segment"))
@@ -172,7 +172,7 @@ class CudaBackend:
         return taken
 
     def _find_cublas_workspaces(self) -> list[Recognition]:
-        """Nothing marks them in the history, but they are what goes when torch is told to drop them."""
+        """Find cuBLAS's workspaces, which the history does not mark, by clearing them and seeing what is freed."""
         if self._broken or self.graphs_may_run:
             return []
         torch._C._cuda_clearCublasWorkspaces()
@@ -228,7 +228,7 @@ class CudaBackend:
 
 
 def _snapshot() -> Any:
-    """On a thread of its own where one can be started.
+    """Take the allocator's snapshot, on a thread of its own if one can be started.
 
     Naming the stacks imports parts of torch that leave reference cycles. Made here, those would hold the script's
     frames, and the tensors in them, until the next collection.

@@ -20,7 +20,7 @@ class Marks(NamedTuple):
 
 
 class Clocks:
-    """Making an event, or a stream's Python object, costs more than recording one. So both are kept."""
+    """Records CUDA events. It reuses events and stream objects, since making one costs more than recording it."""
 
     def __init__(self) -> None:
         self._origins: dict[int, tuple[torch.cuda.Event, float]] = {}
@@ -29,7 +29,7 @@ class Clocks:
         self._used = 0
 
     def restart(self, devices: Iterable[int], stretches_ahead: int) -> None:
-        """Earlier marks can no longer be read. Events are made now for that many stretches like the last."""
+        """Discard the earlier marks, and make enough events for `stretches_ahead` recordings like the last one."""
         wanted = stretches_ahead * self._used + 1
         self._used = 0
         self._origins = {}

@@ -78,9 +78,9 @@ class History:
         return events
 
     def catch_up(self, entries: Sequence[Entry], segments: Sequence[Entry]) -> dict[int, int]:
-        """For entries that follow skipped steps, each of which replaced some blocks by others of the same sizes.
+        """Match the blocks from before some skipped steps to the blocks of the same sizes that replaced them.
 
-        Returns the new address of each block that was replaced.
+        Return the new address of each block that was replaced.
         """
         blocks = ((address, block) for address, block in _blocks_in(segments) if block["state"] == "active_allocated")
         alive = {address: block["requested_size"] for address, block in blocks}
@@ -140,7 +140,7 @@ def settings_in(snapshot: Entry) -> AllocatorSettings:
 
 
 def _blocks_in(segments: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:
-    """Those that are not free, with their addresses."""
+    """Yield each block that is not free, with its address."""
     for segment in segments:
         address = segment["address"]
         for block in segment["blocks"]:
@@ -150,8 +150,10 @@ def _blocks_in(segments: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:
 
 
 def _fate(entries: Sequence[Entry], index: int) -> tuple[bool, bool]:
-    """Whether a block was the first to be freed with nothing allocated meanwhile, as a kernel's scratch space is;
-    and whether the cache was emptied right after. Other threads' entries may come in between.
+    """Return whether a block is a kernel's scratch space, and whether the cache was emptied right after it.
+
+    It is scratch space if it is the first block to be freed, with nothing allocated in between. Other threads' entries
+    may come in between.
     """
     freed = False
     for later in map(entries.__getitem__, range(index + 1, len(entries))):

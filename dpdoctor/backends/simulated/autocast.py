@@ -150,7 +150,7 @@ def _cover_torchvision(module: ModuleType) -> None:
 
 
 def _as_virtual(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For the functions that take a device type, which defaults to "cuda"."""
+    """Call a function that takes a device type, with the virtual device in the place of "cuda", its default."""
     device = kwargs.pop("device_type", None)
     if device is None and args and isinstance(args[0], str):
         device, args = args[0], args[1:]

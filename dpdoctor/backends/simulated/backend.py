@@ -63,7 +63,7 @@ class SimulatedBackend:
         return machine.take_events()
 
     def resume(self, with_stacks: bool) -> None:
-        """Virtual time does not pass while a stack is taken, so stacks are always on."""
+        """Do nothing. Stacks are always recorded, since taking one costs no simulated time."""
 
     def describe(self, trace: Trace) -> None:
         trace.gpus = [self._describe(index) for index in range(len(machine.allocators))]

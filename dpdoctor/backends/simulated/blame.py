@@ -1,4 +1,4 @@
-"""Recognises a script's failure that comes from the want of a real GPU, and so is not its fault."""
+"""Recognises a failure that comes from the lack of a real GPU, and so is not the script's fault."""
 
 from __future__ import annotations
 

@@ -106,7 +106,7 @@ def _gather_into(tensors: Sequence[Tensor], out: Tensor, dim: int) -> Tensor:
 
 
 def _groups(tensors: Sequence[Tensor], limit: int) -> Iterator[list[int]]:
-    """Places in `tensors`, by type. A group closes after the tensor that takes it past the limit."""
+    """Group the indices of `tensors` by type. A group closes after the tensor that takes it past the limit."""
     open_groups: dict[torch.dtype, list[int]] = {}
     filled: dict[torch.dtype, int] = {}
     for place, tensor in enumerate(tensors):
@@ -155,7 +155,7 @@ def _reduce_coalesced(original: Any, /, inputs: Sequence[Sequence[Tensor]], *arg
 
 
 class _ThreadInTurn(threading.Thread):
-    """Still a thread of its own, with its own cuBLAS handle and autocast state, but runs repeat exactly."""
+    """A thread that runs only after the previous one, so runs repeat. It has its own cuBLAS and autocast state."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -181,7 +181,7 @@ class _ThreadInTurn(threading.Thread):
             super().join(_POLL_SECONDS)
 
     def _place(self) -> tuple[object, bool]:
-        """Where the thread is, and whether that is in a wait. A thread that is merely slow must keep its turn."""
+        """Return where the thread is, and whether it is waiting there. A thread that is merely slow keeps its turn."""
         frame = sys._current_frames().get(self.ident or 0)
         if frame is None:
             return None, False

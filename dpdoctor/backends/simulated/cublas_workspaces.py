@@ -24,7 +24,7 @@ class Workspaces:
 
     @classmethod
     def of(cls, release: tuple[int, ...], capability: tuple[int, int], sizes_set: Mapping[Library, int]) -> Workspaces:
-        """`sizes_set` are the script's, through `torch.backends.cuda`. They win over the environment's."""
+        """Return this release's workspaces. `sizes_set`, from `torch.backends.cuda`, win over the environment's."""
         is_large = capability[0] in ((9, 10, 12) if release >= (2, 12) else (9,))
         pairs = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
         pairs = pairs or ([(4096, 8)] if is_large else [(4096, 2), (16, 8)])

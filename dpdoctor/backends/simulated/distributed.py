@@ -65,7 +65,7 @@ class VirtualGroup(dist.ProcessGroup):
     def _exchange(
         self, results: Sequence[Tensor], inputs: Sequence[Tensor], run: Callable[..., Any], passes: float = 1
     ) -> Any:
-        """`run` is the same collective on CPU copies of `results` and `inputs`."""
+        """Simulate a collective. `run` performs it on CPU copies of `results` and `inputs`."""
         tensors = [*results, *inputs]
         on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
         if on_gpu:
@@ -88,7 +88,7 @@ class VirtualGroup(dist.ProcessGroup):
 
     @staticmethod
     def _is_bulk(tensors: Sequence[Tensor]) -> bool:
-        """Every rank must come to the same answer."""
+        """Return whether only the cost of sending is simulated, and not the values. All ranks must agree on this."""
         large = sum(tensor.numel() for tensor in tensors) > _MOST_FLOATS_THAT_TRAVEL or in_backward()
         return large and tensors[0].is_floating_point() and not machine.settings.real_values
 
@@ -101,7 +101,7 @@ class VirtualGroup(dist.ProcessGroup):
         return _finished(tensors)
 
     def _hold_until_reaped(self, tensors: Sequence[Tensor]) -> None:
-        """NCCL's watchdog lets go of a finished collective's tensors only when it next wakes.
+        """Keep a finished collective's tensors alive, as NCCL's watchdog does until it next wakes.
 
         So DDP's first bucket is usually still there in the second step, after the lasting ones were built.
         """
@@ -196,7 +196,7 @@ class VirtualGroup(dist.ProcessGroup):
 
 @functools.cache
 def _let_the_reducer_pin_memory() -> None:
-    """To find unused parameters it asks C++ for pinned memory, which only a real back end can give."""
+    """Fake the pinned memory that DDP's reducer asks C++ for when it looks for unused parameters."""
     op = torch.ops.aten.empty_strided.default
     make = torch.library.get_kernel(op, "CPU")
 

@@ -1,4 +1,4 @@
-"""The virtual machine: its devices, their memory, and what happened to it."""
+"""The simulated machine: its GPUs, their memory, and the events that the tracker reads."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class _ThreadState(threading.local):
 
 
 class Machine:
-    """There is one, `machine`, because torch's kernel table is one for the whole process."""
+    """The state of the virtual GPUs. There is one, `machine`, because a process has one table of kernels."""
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -95,7 +95,7 @@ class Machine:
     # Devices
 
     def cards(self, start_driver: bool = False) -> list[int]:
-        """As on CUDA, the variable is read for the last time when the driver starts."""
+        """Return the visible GPUs. As on CUDA, CUDA_VISIBLE_DEVICES is last read when the driver starts."""
         if self._cards is not None:
             return self._cards
         cards = visible_cards(self.settings, os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -116,7 +116,7 @@ class Machine:
         self.started = True
 
     def capacity(self, device: int) -> int:
-        """What the allocator may take."""
+        """Return the bytes that the allocator may take."""
         limits = self.settings.limits
         if limits:
             return limits[min(device, len(limits) - 1)]
@@ -126,13 +126,13 @@ class Machine:
         return self.capacity(device) + self.model.context_bytes
 
     def limit(self, device: int, fraction: float) -> int | None:
-        """What the allocator may take when the script allows it this fraction of the GPU."""
+        """Return the bytes that the allocator may take when the script allows it this fraction of the GPU."""
         if self.settings.unlimited:
             return None
         return min(self.capacity(device), int(fraction * self.total_memory(device)))
 
     def checked(self, device: int | None) -> int:
-        """The device meant by an index that may be missing or negative."""
+        """Start CUDA, and return a valid device index. A missing or negative one means the current device."""
         if not self.started or self.in_bad_fork:
             torch.cuda._lazy_init()
         if device is None or device < 0:
@@ -173,7 +173,7 @@ class Machine:
                 return self._last_number
 
     def collect(self) -> None:
-        """Storages die in weak references' callbacks, at any time; they are freed here, at safe ones."""
+        """Free the storages that have died. Weak references' callbacks run at any time, so they only queue them."""
         with self._lock:
             while self.dying:
                 storage = self.dying.popleft()
@@ -186,7 +186,7 @@ class Machine:
 
     @contextlib.contextmanager
     def scratch(self, device: int, *sizes: int) -> Iterator[None]:
-        """Memory that a kernel holds only while it runs."""
+        """Allocate memory that a kernel holds only while it runs."""
         held = []
         try:
             for size in sizes:
@@ -230,14 +230,14 @@ class Machine:
             self._awaiting_length = self.guesses.get((kind, detail, site))
 
     def _note_guessed_length(self, shape: Shape | None) -> None:
-        """The first tensor made after a shape was guessed is the result, and its first axis is the guess."""
+        """Record the length of a guessed shape: the first axis of the first tensor that is made after the guess."""
         if self._awaiting_length is not None and shape is not None and shape.sizes:
             lengths, self._awaiting_length = self._awaiting_length.lengths, None
             if len(lengths) < _MOST_LENGTHS and shape.sizes[0] not in lengths:
                 lengths.append(shape.sizes[0])
 
     def unmodelled(self, op: str, tensors: Iterable[torch.Tensor]) -> None:
-        """The op's kernel takes memory of its own, by no known rule. That only matters beside large tensors."""
+        """Record that the op's kernel takes memory by no known rule, if its tensors are large enough to matter."""
         if any(tensor.numel() * tensor.element_size() >= MIB for tensor in tensors):
             self.guess("kernel", op)
 

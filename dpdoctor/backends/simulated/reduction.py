@@ -25,7 +25,7 @@ def _power_of_two_within(number: int, limit: int) -> int:
 
 
 def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """(stride, size) pairs, innermost first, with neighbours in memory joined."""
+    """Return (stride, size) pairs, innermost first, with neighbours in memory joined."""
     merged: list[tuple[int, int]] = []
     for stride, size in sorted(axis for axis in axes if axis[1] > 1):
         if merged and merged[-1][0] * merged[-1][1] == stride:
@@ -43,7 +43,7 @@ def staging_bytes(
     accumulator_bytes: int,
     gpu: GpuModel,
 ) -> tuple[int, int]:
-    """The buffer and its semaphores, or two zeros."""
+    """Return the sizes of the buffer and of its semaphores, or two zeros."""
     axes = list(zip(strides, shape, strict=True))
     folded = _merged([axis for dim, axis in enumerate(axes) if dim in reduced])
     kept = _merged([axis for dim, axis in enumerate(axes) if dim not in reduced])

@@ -53,7 +53,7 @@ def is_virtual(tensor: torch.Tensor) -> bool:
 
 
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie between a tensor's first and its last, both included."""
+    """Return how many elements lie between a tensor's first and its last, both included."""
     span = 1
     for size, stride in zip(shape, strides, strict=True):
         if size == 0:
@@ -68,7 +68,7 @@ def strides_for(shape: tuple[int, ...], memory_format: torch.memory_format | Non
 
 
 def layout_for(tensor: torch.Tensor) -> torch.memory_format:
-    """Channels last if the strides rise from channels through the last axis to the batch. Ties go to the usual."""
+    """Return channels last if the strides rise from channels through the last axis to the batch, with no tie."""
     if tensor.dim() not in (4, 5) or tensor.stride(1) == 0:
         return torch.contiguous_format
     sizes, strides, least = tensor.shape, tensor.stride(), tensor.stride(1)
@@ -115,11 +115,11 @@ def _died(queue: Callable[[Storage], None], storage: Storage, reference: object)
 
 
 def new_like(tensor: torch.Tensor, device: int | None = None) -> torch.Tensor:
-    """Contiguous, whatever the layout of `tensor`."""
+    """Return a new contiguous tensor with the shape and dtype of `tensor`."""
     return new_tensor(tensor.get_device() if device is None else device, tensor.shape, tensor.dtype)
 
 
 def locate(tensor: torch.Tensor) -> tuple[Storage | None, int]:
-    """A tensor's storage and the byte at which it starts there. An empty tensor has none."""
+    """Return a tensor's storage and the byte at which it starts there. An empty tensor has no storage."""
     address = tensor.data_ptr()
     return machine.storages.get(address >> OFFSET_BITS), address & _OFFSET_MASK

@@ -1,4 +1,4 @@
-"""Which virtual cards a process sees, given CUDA_VISIBLE_DEVICES."""
+"""Works out which virtual GPUs a process sees, given CUDA_VISIBLE_DEVICES."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from dpdoctor.record.limits import MOST_GPUS
 
 
 def visible_cards(settings: Settings, variable: str | None) -> list[int]:
-    """The value that dpdoctor was started with describes the real machine, so only a change counts.
+    """Return the numbers of the GPUs that the process sees.
 
-    A script that names cards was written for a machine that has them, so they are taken to exist.
+    The value that dpdoctor was started with describes the real machine, so only a change counts. A script that names
+    GPUs was written for a machine that has them, so they are taken to exist.
     """
     if variable is None or variable == settings.visible_at_launch:
         return list(range(settings.gpus))

@@ -23,7 +23,7 @@ _BAD_ARGUMENT = (TypeError, ValueError, OverflowError, NotImplementedError)
 
 
 def check(error: BaseException | None, paths: Iterable[object] = ()) -> None:
-    """`error` is on its way from the guard to the script, which gave these `paths`."""
+    """End the run if `error`, raised for the script's `paths`, comes from a bug in the guard."""
     if isinstance(error, Exception) and _is_bug(error, paths):
         print_if_debugging(error)
         for handler in handlers:
@@ -32,7 +32,7 @@ def check(error: BaseException | None, paths: Iterable[object] = ()) -> None:
 
 @contextlib.contextmanager
 def checked() -> Iterator[None]:
-    """For work that takes no path from the script. It can decorate a function too."""
+    """Apply `check` to work that takes no path from the script. This can also decorate a function."""
     try:
         yield
     except Exception as error:

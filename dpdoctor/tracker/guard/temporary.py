@@ -13,7 +13,7 @@ from dpdoctor.tracker.guard.wrapping import Function, wrap_on_import
 
 
 def install(real_path: Callable[[Any], Any]) -> None:
-    """`real_path` gives the path at which native code and subprocesses find a file of the script's."""
+    """Patch tempfile. `real_path` gives the path at which native code and subprocesses find a script's file."""
     for name in ("_mkstemp_inner", "mkdtemp"):
         wrap_on_import("tempfile", name, partial(_making, real_path))
 

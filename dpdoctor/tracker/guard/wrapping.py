@@ -1,4 +1,4 @@
-"""Helpers for standing in for someone else's function."""
+"""Replaces other libraries' functions and classes with stand-ins that look like them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Builtin:
 
 
 class naming:
-    """Goes round the guard's work on a path. An OSError names the script's paths, and a bug ends the run."""
+    """Surrounds the guard's work on a path, so that an OSError names the script's paths and a bug ends the run."""
 
     def __init__(self, *paths: Any) -> None:
         self._paths = paths
@@ -89,7 +89,7 @@ def _binds(owner: type, attribute: str) -> bool:
 
 
 def _class_like(original: type, construct: Function, module: str) -> type:
-    """For a native class that can be neither changed nor subclassed."""
+    """Return a stand-in for a native class that can be neither changed nor subclassed."""
 
     class StandIn(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ _SWAPPED: dict[Direction, Direction] = {"forward": "input", "input": "forward", 
 
 @dataclass(frozen=True)
 class Convolution:
-    """Shapes are torch's. A 1-D convolution is given as a 2-D one of height 1."""
+    """The shapes of a convolution, in torch's order. A 1-D convolution is given as a 2-D one of height 1."""
 
     input: tuple[int, ...]
     weight: tuple[int, ...]
@@ -42,7 +42,7 @@ class Convolution:
 
 @lru_cache(maxsize=4096)
 def workspace_bytes(conv: Convolution, direction: Direction, capability: tuple[int, int]) -> int:
-    """The workspace of the forward call, or of the gradient of the input or of the weight.
+    """Return the workspace of the forward call, or of the gradient of the input or of the weight.
 
     Only Hopper was measured. Other generations are given Hopper's choices wherever they have tensor cores
     for the type (half precision from 7.0, float32 as TF32 from 8.0). Otherwise they need no NHWC copies,
@@ -60,7 +60,7 @@ def workspace_bytes(conv: Convolution, direction: Direction, capability: tuple[i
 
 
 def benchmark_bytes(conv: Convolution, direction: Direction) -> int:
-    """Roughly what `cudnn.benchmark` takes to try the engines on Hopper, when memory is plentiful.
+    """Estimate what `cudnn.benchmark` takes to try the engines on Hopper, when memory is plentiful.
 
     It is the largest workspace among the ten engines that cuDNN ranks first.
     """
@@ -80,9 +80,10 @@ def benchmark_bytes(conv: Convolution, direction: Direction) -> int:
 
 
 def reaches_cudnn(conv: Convolution) -> bool:
-    """Empty tensors need no kernel, and PyTorch has its own for depthwise NCHW convolutions.
+    """Return whether PyTorch gives this convolution to cuDNN.
 
-    It does pass some half-precision depthwise ones to cuDNN; the trees tell which.
+    Empty tensors need no kernel, and PyTorch has its own for depthwise NCHW convolutions. It does pass some half-
+    precision depthwise ones to cuDNN; the trees tell which.
     """
     is_depthwise = 1 < conv.groups == conv.input[1] and not conv.transposed
     is_empty = 0 in conv.input or 0 in conv.output
@@ -90,7 +91,7 @@ def reaches_cudnn(conv: Convolution) -> bool:
 
 
 def as_problem(conv: Convolution, direction: Direction) -> Problem:
-    """A transposed convolution is the input gradient of a plain one with input and output swapped."""
+    """Return the pass as cuDNN sees it. A transposed convolution is a plain one's input gradient."""
     source, result = (conv.output, conv.input) if conv.transposed else (conv.input, conv.output)
     return Problem(
         direction=_SWAPPED[direction] if conv.transposed else direction,

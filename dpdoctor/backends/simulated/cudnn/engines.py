@@ -37,7 +37,7 @@ class Problem:
         return _VECTOR_BYTES // self.itemsize
 
     def tensor_bytes(self, alignment: int = 1) -> dict[Direction, int]:
-        """Each tensor's size with every group's channels padded, keyed by the pass that writes it."""
+        """Return each tensor's size with every group's channels padded, keyed by the pass that writes it."""
         inputs = _round_up(self.inputs // self.groups, alignment)
         outputs = _round_up(self.outputs // self.groups, alignment)
         return self.bytes_with_channels(inputs, outputs)
@@ -56,7 +56,7 @@ def _round_up(number: int, multiple: int) -> int:
 
 
 def _is_nhwc(problem: Problem, tensor: Direction) -> bool:
-    """With one channel or one pixel, the two layouts are the same bytes."""
+    """Return whether a tensor is laid out as NHWC. With one channel or one pixel, both layouts are the same."""
     channels, size = {
         "input": (problem.inputs, problem.input_size),
         "weight": (problem.inputs // problem.groups, problem.kernel),
@@ -66,7 +66,7 @@ def _is_nhwc(problem: Problem, tensor: Direction) -> bool:
 
 
 def _nhwc_copies(problem: Problem, alignment: int | None = None, writes_in_place: bool = False) -> int:
-    """A padded NHWC copy of each tensor that is not already so."""
+    """Return the size of a padded NHWC copy of each tensor that has another layout."""
     plain, padded = problem.tensor_bytes(), problem.tensor_bytes(alignment or problem.vector_channels)
     return sum(
         size
@@ -77,13 +77,13 @@ def _nhwc_copies(problem: Problem, alignment: int | None = None, writes_in_place
 
 
 def _converted_copies(problem: Problem, alignment: int | None = None, writes_in_place: bool = False) -> int:
-    """A copy of each tensor whatever its layout: to round it to TF32, or for a kernel that wants NCHW."""
+    """Return the size of a copy of each tensor, made to round it to TF32 or for a kernel that wants NCHW."""
     padded = problem.tensor_bytes(alignment or problem.vector_channels)
     return sum(padded.values()) - (padded[problem.direction] if writes_in_place else 0)
 
 
 def _merged_group_copies(problem: Problem) -> int:
-    """Narrow groups share a tile, so each is padded to a power of two."""
+    """Return the size of the copies when narrow groups share a tile, and each is padded to a power of two."""
     widest = max(problem.inputs, problem.outputs) // problem.groups
     width = max(4, 1 << (widest - 1).bit_length())
     return sum(problem.bytes_with_channels(width, width).values())
@@ -94,12 +94,12 @@ def _single_group_copies(problem: Problem) -> int:
 
 
 def _gradient_per_sample(problem: Problem) -> int:
-    """A 1×1 weight gradient is one batched matmul, then a sum over the batch."""
+    """Return the workspace of a 1×1 weight gradient: one batched matmul, then a sum over the batch."""
     return problem.batch * problem.tensor_bytes()["weight"] // problem.itemsize * _ACCUMULATOR_BYTES
 
 
 def _winograd(problem: Problem) -> int:
-    """Each 4×4 tile of the images, and each filter, becomes 6×6 floats."""
+    """Return Winograd's workspace, in which each 4×4 tile of the images, and each filter, becomes 6×6 floats."""
     size = problem.input_size if problem.direction == "input" else problem.output_size
     tiles = problem.batch * prod(ceil(side / 4) for side in size)
     planes = tiles * (problem.inputs + problem.outputs) + problem.inputs * problem.outputs
@@ -107,7 +107,7 @@ def _winograd(problem: Problem) -> int:
 
 
 def _fourier(problem: Problem, side: int | None = None) -> int:
-    """Spectra of the filters, and two of each image: of one tile of it, or of all of it."""
+    """Return the size of the filters' spectra, and of two spectra of each image or of one tile of it."""
     if side is None:
         widest = max(size + 2 * pad for size, pad in zip(problem.input_size, problem.padding, strict=True))
         side = max(16, 1 << (widest - 1).bit_length())
@@ -136,13 +136,13 @@ ENGINES: dict[str, Callable[[Problem], int]] = {
 
 
 def partial_sum_units(problem: Problem) -> dict[str, int]:
-    """What split-K buffers come in multiples of: fixed tiles, or float copies of the whole result."""
+    """Return the units that split-K buffers are multiples of: fixed tiles, or float copies of the result."""
     result = problem.tensor_bytes(problem.vector_channels if problem.groups == 1 else 1)[problem.direction]
     return {"KiB": 1024, "results": result // problem.itemsize * _ACCUMULATOR_BYTES}
 
 
 def features(problem: Problem) -> dict[str, int]:
-    """What the decision trees may ask. As a matmul, the pass is (rows × depth) by (depth × columns)."""
+    """Return the decision trees' inputs. As a matmul, the pass is (rows × depth) by (depth × columns)."""
     inputs, outputs = problem.inputs // problem.groups, problem.outputs // problem.groups
     taps = prod(problem.kernel)
     input_pixels, output_pixels = prod(problem.input_size), prod(problem.output_size)

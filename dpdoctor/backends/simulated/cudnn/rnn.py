@@ -50,7 +50,7 @@ class Recurrence:
 
     @property
     def output_size(self) -> int:
-        """The width of one direction's output."""
+        """Return the width of one direction's output."""
         return self.proj_size or self.hidden_size
 
     @property
@@ -59,12 +59,12 @@ class Recurrence:
 
 
 def weight_buffer_bytes(rnn: Recurrence) -> int:
-    """The flat copy of all weights. It has room for both biases, even if the layer has none."""
+    """Return the size of the flat copy of all weights. It has room for both biases, even if the layer has none."""
     return (_matrix_elements(rnn) + rnn.cells * 2 * rnn.gate_size) * rnn.itemsize
 
 
 def reserve_bytes(rnn: Recurrence) -> int:
-    """What a forward call in training mode keeps for the backward pass."""
+    """Return the size of what a forward call in training mode keeps for the backward pass."""
     per_cell = _SAVED_VECTORS[rnn.mode] * rnn.hidden_size
     if rnn.proj_size:
         per_cell += rnn.hidden_size + rnn.proj_size
@@ -75,17 +75,17 @@ def reserve_bytes(rnn: Recurrence) -> int:
 
 
 def workspace_bytes(rnn: Recurrence, training: bool) -> int:
-    """The temporary of a forward call."""
+    """Return the size of a forward call's workspace."""
     return _workspace_bytes(rnn, training, _is_persistent(rnn, backward=False))
 
 
 def backward_workspace_bytes(rnn: Recurrence) -> int:
-    """The temporary of each of the two backward calls, for the data and for the weights."""
+    """Return the size of the workspace of each backward call. There is one for the data and one for the weights."""
     return _workspace_bytes(rnn, True, _is_persistent(rnn, backward=True))
 
 
 def _is_persistent(rnn: Recurrence, backward: bool) -> bool:
-    """Whether PyTorch asks for kernels that hold the weights on the chip (`get_algo` in RNN.cpp)."""
+    """Return whether PyTorch asks for kernels that hold the weights on the chip (`get_algo` in RNN.cpp)."""
     if rnn.packed or rnn.proj_size or rnn.bfloat16 or rnn.itemsize == 8:
         return False
     is_gated = GATES[rnn.mode] > 1
@@ -119,7 +119,7 @@ def _matrix_elements(rnn: Recurrence) -> int:
 
 
 def _reordered_elements(rnn: Recurrence) -> int:
-    """Room to sort an unpacked batch by length: the input, the output, and the first and last states."""
+    """Count the elements that sorting an unpacked batch copies: input, output, and first and last states."""
     if rnn.packed:
         return 0
     state = rnn.output_size + (rnn.hidden_size if rnn.mode == "LSTM" else 0)
@@ -127,7 +127,7 @@ def _reordered_elements(rnn: Recurrence) -> int:
 
 
 def _state_vectors(rnn: Recurrence, persistent: bool, recurrent_vectors: int) -> int:
-    """Vectors of the hidden size that each cell needs for each sequence, while it works on one step."""
+    """Count the vectors of the hidden size that each cell needs for each sequence during one step."""
     cell_states = 2 if rnn.mode == "LSTM" else 0
     if persistent:
         return cell_states + 2 + rnn.bidirectional
@@ -158,7 +158,7 @@ def _backward_scratch(rnn: Recurrence, persistent: bool) -> int:
 
 
 def _output_gradient_vectors(rnn: Recurrence, persistent: bool) -> int:
-    """Vectors of the hidden size that carry gradients from one layer to the one below."""
+    """Count the vectors of the hidden size that carry gradients from one layer to the one below."""
     if rnn.bidirectional or persistent or rnn.layers == 1:
         return rnn.rows * rnn.directions * min(rnn.layers, 2)
     # One-way layers run as a pipeline, each a few steps behind the next, so a ring buffer is enough.

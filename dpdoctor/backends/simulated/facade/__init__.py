@@ -1,5 +1,1 @@
-"""Makes the virtual GPUs answer to everything that a script can ask of CUDA.
-
-Underneath they are torch's PrivateUse1 back end. These modules, with `kernels` and `tensors`, are where
-the simulator leans on torch's private names.
-"""
+"""Implements the `torch.cuda` API on the virtual GPUs, which are torch's PrivateUse1 backend underneath."""

@@ -11,7 +11,7 @@ from dpdoctor.compat.patch import Function, wrap
 
 
 def wrap_builtin(owner: Any, name: str) -> Callable[[Function], Function]:
-    """As `wrap`, whose caller gives the reason."""
+    """Wrap a built-in function as `wrap` does, and register the wrapper with TorchScript."""
 
     def install(around: Function) -> Function:
         op = _builtins._find_builtin(getattr(owner, name))

@@ -1,4 +1,4 @@
-"""Compilers and other ways to run code that torch's dispatcher never sees."""
+"""Disables or refuses compilers, and other ways to run code that torch's dispatcher never sees."""
 
 from __future__ import annotations
 

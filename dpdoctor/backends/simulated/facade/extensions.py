@@ -1,4 +1,4 @@
-"""Compiled CUDA extensions. Their kernels would read the made-up addresses, so they are refused when called."""
+"""Refuses calls to compiled CUDA extensions, whose kernels would read the made-up addresses."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _refuse_to_build(module: ModuleType) -> None:
 
 
 def _keep_plain_layers(module: ModuleType) -> None:
-    """On seeing a GPU, Transformers swaps some layers for compiled kernels that it downloads."""
+    """Stop Transformers from swapping layers for compiled kernels, which it downloads when it sees a GPU."""
 
     def without_kernels(original: Any, model: torch.nn.Module, /, use_kernels: Any, *args: Any, **kwargs: Any) -> Any:
         if use_kernels and any(hasattr(layer, "kernel_layer_name") for layer in model.modules()):

@@ -33,7 +33,7 @@ def install() -> None:
 
 
 def _compare_devices_by_name() -> None:
-    """So that `tensor.device == torch.device("cuda:0")`. The type is built in, and locked by one flag."""
+    """Make `tensor.device == torch.device("cuda:0")` true. The type is built in, and locked by one flag."""
     flags = ctypes.c_ulong.from_address(id(torch.device) + _FLAGS_OFFSET)
     if flags.value != torch.device.__flags__:
         raise DpdoctorError("This Python interpreter cannot simulate GPUs.", "Use a standard build of CPython.")

@@ -35,7 +35,7 @@ class _Allowance:
         return self._spent <= _MOST_BYTES_IN_FULL
 
     def covers(self, weight: torch.Tensor) -> bool:
-        """Models often initialise a weight twice, and the second time takes no more memory."""
+        """Return whether the budget lets the weight be written in full. One that is initialised twice counts once."""
         storage = weight.untyped_storage()
         if storage not in self._granted and self.spend(storage.nbytes()):
             self._granted.add(storage)
@@ -53,7 +53,7 @@ def _is_large(tensor: torch.Tensor) -> bool:
 
 
 def _start_of(weight: torch.Tensor) -> torch.Tensor:
-    """Whole rows, so that the fan-in stays the same."""
+    """Return the start of a weight, in whole rows, so that the fan-in stays the same."""
     return weight.detach()[: -(-uploads.SAMPLED // weight.stride(0))]
 
 
@@ -70,7 +70,7 @@ def _copy_of_start(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _initialise(original: Any, /, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """For `torch.nn.init`, through which every layer writes its first weights."""
+    """Wrap a function of `torch.nn.init` so that it writes only the start of a large weight."""
     if _is_large(tensor) and not _allowance.covers(tensor):
         original(_start_of(tensor), *args, **kwargs)
         _leave_unwritten(tensor)
@@ -80,14 +80,14 @@ def _initialise(original: Any, /, tensor: torch.Tensor, *args: Any, **kwargs: An
 
 
 def _initialise_again(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """For `weight.data.normal_()`, with which many models overwrite a layer's own choice."""
+    """Wrap `weight.data.normal_()` and the like, with which many models overwrite a layer's first weights."""
     is_skipped = _is_large(tensor) and uploads.is_partly_known(tensor)
     original(_start_of(tensor) if is_skipped else tensor, *args, **kwargs)
     return tensor
 
 
 def _deep_copy(original: Any, weight: torch.nn.Parameter, memo: dict[int, Any]) -> Any:
-    """For `nn.TransformerEncoder` and its like, which build one layer and copy it."""
+    """Copy only the start of a large weight. `nn.TransformerEncoder` builds one layer and copies it."""
     is_new = id(weight) not in memo and _is_large(weight) and weight.is_floating_point()
     if is_new and (uploads.is_partly_known(weight) or not _allowance.spend(size_of(weight))):
         memo[id(weight)] = torch.nn.Parameter(_copy_of_start(weight, weight.dtype), weight.requires_grad)
@@ -101,13 +101,13 @@ def _convert_skipped_weights(module: torch.nn.Module, dtype: torch.dtype) -> Non
 
 
 def _convert(dtype: torch.dtype, original: Any, module: torch.nn.Module) -> Any:
-    """For `model.half()` and its like, which would write every weight anew."""
+    """Wrap `model.half()` and the like, which would write every weight anew."""
     _convert_skipped_weights(module, dtype)
     return original(module)
 
 
 def _move_or_convert(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """For `model.to(dtype)`. With a GPU named as well, nothing is written on the host."""
+    """Wrap `model.to(dtype)`. If a GPU is named as well, nothing is written on the host."""
     device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
     if dtype is not None and dtype.is_floating_point and (device is None or device.type == "cpu"):
         _convert_skipped_weights(module, dtype)
@@ -116,7 +116,7 @@ def _move_or_convert(original: Any, module: torch.nn.Module, /, *args: Any, **kw
 
 @functools.cache
 def _cover_later_writes() -> None:
-    """Only once a weight has been skipped, so that smaller models never meet these."""
+    """Patch the other ways to write a weight. This waits until one is skipped, so small models are spared."""
     for name in ("normal_", "uniform_"):
         wrap_tensor_method(name)(_initialise_again)
     for name, dtype in _CONVERSIONS.items():

@@ -1,4 +1,4 @@
-"""`torch.cuda.FloatTensor` and its kin, which older scripts still use."""
+"""Implements `torch.cuda.FloatTensor` and the other legacy types, which older scripts still use."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ _pinned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def translate(device: Any) -> Any:
-    """The virtual device, with its index, for any way of naming a CUDA one. Anything else is left alone."""
+    """Return the virtual device, with its index, for any way of naming a CUDA one. Return anything else as it is."""
     if isinstance(device, str) and device.startswith("cuda"):
         device = torch.device(device)
     if isinstance(device, torch.device):
@@ -54,7 +54,7 @@ def _draw(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _new(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """C++ would leave the choice of GPU to its device guard, which does nothing on this back end."""
+    """Make a tensor on the GPU of `tensor`. C++ leaves that to a device guard, which does nothing on this backend."""
     aliases = original.__name__ == "new" and args and (isinstance(args[0], torch.Tensor) or torch.is_storage(args[0]))
     if aliases or not tensor.is_cuda or kwargs.get("device") is not None:
         return _place(original, tensor, *args, **kwargs)
@@ -102,7 +102,7 @@ def _is_pinned(original: Any, tensor: torch.Tensor, device: Any = None) -> bool:
 
 
 def install() -> None:
-    """C++ would send "cuda" to the real back end, and has no pinned memory without one."""
+    """Patch the functions that take a device or pin memory, since C++ would call the real CUDA backend."""
     # First, while the functions are the real ones: those are what a `with torch.device(...)` block is shown.
     _translate_default_device(_device._device_constructors())
     for name in _FACTORIES:

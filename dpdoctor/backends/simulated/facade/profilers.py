@@ -1,4 +1,4 @@
-"""A script's own profiler still runs, on the host alone: there is no driver to ask about kernels."""
+"""Limits a script's own profiler to the host, since there is no driver to ask about kernels."""
 
 from __future__ import annotations
 

@@ -156,7 +156,7 @@ _NATIVE: dict[str, Callable[..., Any]] = {
 
 
 def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo, which every optimizer imports, refuses one function under two of torch's names."""
+    """Return a new function that calls `function`. Dynamo refuses one function under two of torch's names."""
     return lambda *args, **kwargs: function(*args, **kwargs)
 
 
@@ -182,7 +182,7 @@ def install() -> None:
 
 
 def _replace_native_functions() -> None:
-    """A CPU build lacks these, and a CUDA build's would start the driver."""
+    """Replace torch's CUDA bindings. A CPU build lacks them, and a CUDA build's would start the driver."""
     for names, function in _NATIVE.items():
         for name in names.split():
             replace(torch._C, name, _distinct(function))
@@ -195,7 +195,7 @@ def _replace_native_functions() -> None:
 
 
 def _replace_driver_libraries() -> None:
-    """The CUDA runtime, NVML and NVTX would speak of the real cards, or fail for want of any."""
+    """Replace the CUDA runtime, NVML and NVTX, which would describe the real GPUs or fail without any."""
     runtime = types.SimpleNamespace(
         cudaMemGetInfo=_memory_info, cudaProfilerStart=_nothing, cudaProfilerStop=_nothing,
         cudaError=types.SimpleNamespace(success=None),
@@ -209,7 +209,7 @@ def _replace_driver_libraries() -> None:
 
 
 def _claim_a_cuda_build() -> None:
-    """So that torch's layers take the paths, and make the allocations, that they do with cuDNN and flash attention."""
+    """Report cuDNN and flash attention as available, so that torch's layers allocate as they do with them."""
     for name in ("is_built", "is_flash_attention_available"):
         wrap(torch.backends.cuda, name)(lambda _: True)
     cudnn = torch.backends.cudnn.m  # type: ignore[attr-defined]
@@ -221,7 +221,7 @@ def _claim_a_cuda_build() -> None:
 
 
 def _hide_other_accelerators() -> None:
-    """Transformers, Accelerate and Lightning would choose a Mac's own GPU, or Intel's, over the simulated ones."""
+    """Hide Apple's and Intel's GPUs, which Transformers, Accelerate and Lightning would otherwise choose."""
     for backend in (torch.backends.mps, torch.mps, torch.xpu):
         wrap(backend, "is_available")(lambda _: False)
     for backend in (torch.mps, torch.xpu):
@@ -233,7 +233,7 @@ def _hide_other_accelerators() -> None:
 def _follow_backward_passes() -> None:
     @wrap(torch.autograd.function.BackwardCFunction, "apply")
     def on_the_gradients_device(original: Any, node: Any, *gradients: Any) -> Any:
-        """Each device's real backward thread has it as its current one."""
+        """Make the gradient's device the current one, as it is in that device's real backward thread."""
         previous = machine.thread.device
         machine.thread.device = next((g.get_device() for g in gradients if getattr(g, "is_cuda", False)), previous)
         try:
@@ -243,6 +243,6 @@ def _follow_backward_passes() -> None:
 
     @wrap(torch.autograd.graph, "_engine_run_backward", torch.autograd)
     def on_this_thread(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The engine believes that the back end has one device, and would have no thread for the others."""
+        """Run backward on this thread. The engine sees one device, and would have no thread for the others."""
         with torch.autograd.set_multithreading_enabled(False):
             return original(*args, **kwargs)

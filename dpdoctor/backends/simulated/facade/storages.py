@@ -1,4 +1,4 @@
-"""Storages on virtual GPUs, as checkpoints and `deepcopy` use them. Torch has no allocator to give them."""
+"""Implements storages on virtual GPUs, for checkpoints and `deepcopy`. Torch has no allocator for them."""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ def current_stream(device: Any = None) -> Stream:
 
 
 def install() -> None:
-    """Torch's own classes, and the C++ that keeps the current stream, need a driver."""
+    """Replace torch's stream and event classes, and the C++ that keeps the current stream. They need a driver."""
     for module in (torch, torch.cuda, torch.cuda.streams):
         replace(module, "Stream", Stream)
         replace(module, "Event", Event)

@@ -34,7 +34,7 @@ def _round_up(number: int, unit: int) -> int:
 
 
 def choose(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, gqa: bool) -> Fused | None:
-    """None is the math back end, the only one that stores the whole attention matrix."""
+    """Choose the backend as CUDA does. None is the math one, which alone stores the whole attention matrix."""
     tensors, capability, switches = (query, key, value), machine.model.capability, torch.backends.cuda
     if any(t.dim() != 4 or t.stride(-1) != 1 or t.numel() == 0 or len(t) != len(query) for t in tensors):
         return None
@@ -110,14 +110,14 @@ def attention(
 
 
 def _heads_inside(like: Tensor, width: int) -> Tensor:
-    """Shaped (batch, heads, length, width), and stored with the heads inside the length."""
+    """Allocate a tensor of shape (batch, heads, length, width), stored with the heads inside the length."""
     batch, heads, length, _ = like.shape
     strides = length * heads * width, width, heads * width, 1
     return new_tensor(like.get_device(), (batch, heads, length, width), like.dtype, strides)
 
 
 def _shaped_like(like: Tensor, width: int, backend: Fused) -> Tensor:
-    """Flash and cuDNN store their results with the axes in the order of their operands'."""
+    """Allocate a result with its axes stored in the order of an operand's, as Flash and cuDNN do."""
     if backend == "efficient":
         return _heads_inside(like, width)
     shape, strides, step = (*like.shape[:3], width), [1] * 4, width
@@ -179,7 +179,7 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def _take_backward_scratch(backend: Fused, query: Tensor, key: Tensor, result: Tensor) -> None:
-    """Each back end sums the query's gradient in float32, beside one number for each row."""
+    """Allocate the backward pass's scratch space: the query's gradient in float32, and a number for each row."""
     device, (batch, heads, length, head) = query.get_device(), query.shape
     rows = batch * heads
     ungrouped = 2 * [rows * key.shape[2] * head * key.element_size()] if key.shape[1] != heads else []

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 
 def _layout(*tensors: torch.Tensor) -> torch.memory_format:
-    """Channels last if either operand is."""
+    """Return the memory format of the result: channels last if either operand is."""
     if tensors[0].dtype == torch.float64 or not torch.backends.cudnn.enabled:
         return torch.contiguous_format
     return max(map(layout_for, tensors), key=lambda layout: layout != torch.contiguous_format)

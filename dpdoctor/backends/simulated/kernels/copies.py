@@ -65,7 +65,7 @@ def _same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _stage(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
-    """Only plain blocks of bytes cross to or from the host, so other layouts pass through a temporary."""
+    """Allocate a copy's temporary, if it needs one. Only contiguous bytes cross to or from the host."""
     if is_virtual(source) == is_virtual(target):
         return
     on_gpu, on_host = (source, target) if is_virtual(source) else (target, source)

@@ -83,7 +83,7 @@ def clear_workspaces() -> None:
 
 
 def multiply(signature: Signature, values: list[Any], device: int) -> int:
-    """Takes the memory that the product needs, and returns its FLOPs. Other ops give 0."""
+    """Allocate what a matrix product needs, and return its FLOPs. Return 0 for other ops."""
     slots = _FACTORS.get(signature.name)
     if slots is None:
         return 0
@@ -99,7 +99,7 @@ def multiply(signature: Signature, values: list[Any], device: int) -> int:
 
 
 def _needs_copy(factor: torch.Tensor) -> bool:
-    """cuBLAS reads rows or columns at any spacing, but their elements must be adjacent."""
+    """Return whether cuBLAS needs a copy. It reads rows or columns at any spacing, if their elements are adjacent."""
     if factor.dim() < 2 or math.prod(factor.shape[-2:]) == 1:
         return False
     (rows, columns), (row_step, column_step) = factor.shape[-2:], factor.stride()[-2:]

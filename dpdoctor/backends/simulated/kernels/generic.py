@@ -1,4 +1,4 @@
-"""The kernel for every op that has no special one: check devices, allocate results, charge, note values."""
+"""The fallback kernel. It checks devices, allocates results, advances the clock and defines the values."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _allocate_results(signature: Signature, values: list[Any], device: int) -> l
 
 
 def _outs_are_sized(signature: Signature, values: list[Any]) -> bool:
-    """Unstructured ops hand their `out=` forms an empty tensor or a scalar, to be resized."""
+    """Return whether the `out=` tensors have their size. Unstructured ops pass an empty tensor or a scalar."""
     outs = [tensor for slot in signature.outs for tensor in tensors_among(values[slot])]
     return all(out.numel() > 0 and (out.dim() > 0 or signature.structured) for out in outs)
 
@@ -95,7 +95,7 @@ def _place(signature: Signature, values: list[Any], layouts: Any, device: int) -
 
 
 def _run_on_cpu(signature: Signature, values: list[Any], device: int, complaint: str | None = None) -> Any:
-    """For ops whose results' shapes only the values can tell, and for torch's own words on a script's mistake."""
+    """Run the op on the CPU, to learn shapes that depend on values, or to raise torch's own error for a mistake."""
     estimate = selection.estimate(signature, values, device)
     if estimate is not None:
         return estimate

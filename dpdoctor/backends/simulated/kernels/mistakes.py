@@ -1,4 +1,4 @@
-"""Arguments that CUDA's kernels refuse, and that torch's shape rules let through."""
+"""Raises CUDA's errors for arguments that its kernels refuse and torch's meta kernels accept."""
 
 from __future__ import annotations
 

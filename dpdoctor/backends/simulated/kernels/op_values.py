@@ -46,7 +46,7 @@ def define_results(signature: Signature, values: list[Any], new: list[torch.Tens
 
 
 def _skip(signature: Signature, values: list[Any], new: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
-    """Gradients and weight updates are many, and no shape depends on them."""
+    """Give noise to gradients and weight updates, on which no shape depends. Return whether this op was one."""
     results = [*new, *written]
     if not all(result.is_floating_point() for result in results):
         return False
@@ -87,7 +87,7 @@ def _layer_output(name: str, args: list[Any], result: torch.Tensor, fingerprint:
 
 
 def _call(signature: Signature, args: Any) -> tuple[Any, list[Any]]:
-    """Runs the op on CPU tensors, leaving them as they are. Gives its return value and what it wrote."""
+    """Run the op on CPU tensors without changing them. Return its result, and the values that it wrote."""
     values = list(args)
     for slot in signature.written:
         if isinstance(values[slot], torch.dtype):

@@ -40,7 +40,7 @@ class _Layer:
         return 2 if self.op == "lstm" else 1
 
     def on_cpu(self, source: Tensor, *rest: Tensor) -> Any:
-        """Time-major input, then the states, then the weights."""
+        """Run the layer on the CPU. The arguments are the time-major input, then the states, then the weights."""
         states, weights = rest[: self.states], rest[self.states :]
         hidden, op = list(states) if self.op == "lstm" else states[0], getattr(torch.ops.aten, self.op)
         with torch.random.fork_rng(devices=[]), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
@@ -57,7 +57,7 @@ class _Layer:
 
 
 def _in_one_buffer(weights: Sequence[Tensor]) -> bool:
-    """In cuDNN's order, with nothing else there. A replica's weights share a buffer, but not in this way."""
+    """Return whether the weights alone fill one buffer, in cuDNN's order. A replica's weights do not."""
     if weights[0].dtype == torch.bfloat16:
         return False
     storage, offset = locate(weights[0])[0], 0
@@ -81,7 +81,7 @@ def _views_of_one_buffer(weights: Sequence[Tensor], dtype: torch.dtype) -> list[
 
 
 def flatten_weights(weights: Sequence[Tensor], *unused: Any) -> None:
-    """What `flatten_parameters()` calls. As in C++, the weights' version counters do not move."""
+    """Implement `flatten_parameters()`. As in C++, the weights' version counters do not change."""
     with torch.autograd._unsafe_preserve_version_counter(tuple(w for w in weights if not w.is_inference())):  # type: ignore[attr-defined]
         for weight, view in zip(weights, _views_of_one_buffer(weights, weights[0].dtype), strict=True):
             weight.set_(view.copy_(weight))  # type: ignore[call-overload]
@@ -145,7 +145,7 @@ def _bytes(device: int, size: int, role: str | None) -> Tensor:
 
 
 class _HalfWeights(torch.autograd.Function):
-    """Under autocast, cuDNN gets the weights converted straight into one buffer."""
+    """Converts the weights straight into one buffer, as autocast does for cuDNN."""
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""How to compute, on the CPU, the ops that only CUDA has or whose results differ there."""
+"""CPU implementations of the ops that only CUDA has, or whose results differ there."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _rms_norm_backward(gradient: Tensor, tensor: Tensor, shape: Any, scale: Tens
 
 
 def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
-    """The CPU leaves out whichever of the last three results it does not need itself."""
+    """Compute all four results, as CUDA does. The CPU leaves out those that it does not need itself."""
     _, mode, _, _, includes_end, padding = options
     result, _, _, largest = aten._embedding_bag(weight, indices, offsets, *options)
     bags = torch.bucketize(torch.arange(len(indices)), offsets[: len(offsets) - includes_end], right=True) - 1

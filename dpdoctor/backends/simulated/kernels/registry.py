@@ -18,7 +18,7 @@ AUTOGRAD_KEY = "AutogradPrivateUse1"
 
 @functools.cache
 def library(namespace: str) -> torch.library.Library:
-    """Cached for good: a library's registrations end when it is collected."""
+    """Return the library for a namespace. It is cached, since its registrations end when it is collected."""
     return torch.library.Library(namespace, "IMPL")
 
 
@@ -30,7 +30,7 @@ def find_op(name: str, namespace: str = "aten") -> Any:
 
 
 def built_in(name: str) -> Callable[..., Any]:
-    """Torch's own recipe for an op that is built from others. `decompose` would prefer a Python imitation."""
+    """Return torch's C++ composite kernel for an op. `decompose` would prefer a Python decomposition."""
     return functools.partial(find_op(name)._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
@@ -40,7 +40,7 @@ def register(name: str, function: Callable[..., Any], *keys: str) -> None:
 
 
 def as_kernel(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Like C++, a kernel is out of the reach of tensor subclasses and modes. Its own bugs are not the script's."""
+    """Call a kernel with `__torch_function__` off, as C++ does. Report a bug in it as the simulator's own."""
     try:
         with torch._C.DisableTorchFunction():
             return function(*args, **kwargs)
@@ -59,7 +59,7 @@ def kernel(*names: str) -> Callable[[Function], Function]:
 
 
 def composite(*names: str) -> Callable[[Function], Function]:
-    """Replaces an op that torch builds from others. Inference mode skips the autograd key, hence both."""
+    """Register a kernel in the place of a composite one. Inference mode skips the autograd key, so it gets both."""
 
     def install(function: Function) -> Function:
         for name in names:

@@ -1,4 +1,4 @@
-"""Answers for masks and comparisons of made-up values that are too large to compute in full."""
+"""Estimates the results of masks and comparisons of made-up values that are too large to compute in full."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def count_true(mask: torch.Tensor) -> int:
 
 
 def estimate(signature: Signature, values: list[Any], device: int) -> Any:
-    """The op's result, judged from a sample. None if it must be computed."""
+    """Return the op's result as estimated from a sample, or None if it must be computed."""
     if signature.name not in ("equal", "nonzero", "masked_select") or signature.outs:
         return None
     tensor = values[0]

@@ -128,7 +128,7 @@ def _to_meta(value: Any) -> Any:
 
 
 def result_layouts(signature: Signature, values: list[Any]) -> Any:
-    """The op's return value with a `Layout` for each tensor."""
+    """Return the op's result with a `Layout` in the place of each tensor."""
     scales_shape = any(name.startswith("scale") or name in ("step", "end") for name in signature.parameters)
     key = signature.op, _key(values), tuple(v for v in values if isinstance(v, float)) if scales_shape else ()
     with contextlib.suppress(KeyError):

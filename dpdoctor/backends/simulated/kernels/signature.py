@@ -46,7 +46,7 @@ class Signature:
     data_dependent: bool
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        """One value for each parameter."""
+        """Return one value for each parameter, with the defaults filled in."""
         given = len(args)
         return [*args, *map(kwargs.get, self.parameters[given:], self.defaults[given:])]
 

@@ -44,7 +44,7 @@ def _parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _assembler(like: Tensor, coalesced: bool | None = None) -> Callable[..., Tensor]:
-    """Puts parts together in the form of `like`, which it does not keep alive."""
+    """Return a function that builds a tensor with the layout of `like` from parts. It does not keep `like` alive."""
     if like.layout == torch.strided:
         return lambda values: values
     options: dict[str, Any] = {"size": like.shape, "check_invariants": False}
@@ -151,7 +151,7 @@ def _multiply(matrix: Tensor, dense: Tensor) -> Any:
 
 
 def _product(matrix: Tensor, dense: Tensor) -> Any:
-    """Torch makes it an `addmm`, onto zeros."""
+    """Multiply as torch does, with an `addmm` onto zeros."""
     with machine.scratch(dense.get_device(), len(matrix) * dense.shape[-1] * dense.element_size()):
         return _multiply(matrix, dense)
 

@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 
 
 def _softmax(op: Any, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-    """CUDA goes from float16 to float32 without a converted copy of the input."""
+    """Compute a softmax as CUDA does, from float16 to float32 without a converted copy of the input."""
     if tensor.dtype == torch.float16 and dtype == torch.float32:
         return op(tensor, dim, True)
     return op(tensor if dtype is None else tensor.to(dtype), dim, False)
@@ -41,13 +41,13 @@ def rms_norm(tensor: Tensor, shape: list[int], weight: Tensor | None = None, eps
 
 @composite("group_norm")
 def group_norm(tensor: Tensor, *args: Any) -> Any:
-    """CUDA's kernel has no channels-last form."""
+    """Make the input contiguous first, since CUDA's kernel has no channels-last form."""
     return built_in("group_norm")(tensor.contiguous(), *args)
 
 
 @composite("batch_norm")
 def batch_norm(tensor: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any) -> Any:
-    """cuDNN takes, and keeps for the backward pass, a copy of an input with gaps or swapped axes."""
+    """Copy an input with gaps or swapped axes first, as cuDNN does. The copy is kept for the backward pass."""
     in_cudnn = args[-1] and tensor.dim() > 2 and tensor.dtype != torch.bfloat16
     if in_cudnn and weight is not None and bias is not None and not tensor.is_contiguous():
         tensor = tensor.contiguous(memory_format=layout_for(tensor))
@@ -66,7 +66,7 @@ def copy_each(targets: list[Tensor], sources: list[Tensor], non_blocking: bool =
 
 @kernel("_amp_foreach_non_finite_check_and_unscale_")
 def unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """Made-up gradients never overflow, so a GradScaler skips no step."""
+    """Unscale gradients. Made-up ones never overflow, so a GradScaler skips no step."""
     if machine.settings.real_values:
         for gradient in gradients:
             lazy.define("unscale", [gradient, found_inf], _unscaled, [gradient, found_inf, inverse_scale])
@@ -79,12 +79,12 @@ def _unscaled(gradient: Tensor, found_inf: Tensor, inverse_scale: Tensor) -> lis
 
 @kernel("_assert_async", "_assert_async.msg")
 def assert_later(condition: Tensor, message: str = "") -> None:
-    """On CUDA a failure would surface at some later call. Made-up values must not cause one."""
+    """Do nothing. On CUDA a failure would surface at some later call, and made-up values must not cause one."""
 
 
 @kernel("_linalg_check_errors")
 def check_factorisation(info: Tensor, name: str, *, is_matrix: bool) -> None:
-    """A made-up matrix may be singular where the real one is not."""
+    """Check a factorisation only if its values are exact. A made-up matrix may be singular."""
     values, exact = lazy.read(info)
     machine.clock.synchronise(info.get_device())
     if exact:

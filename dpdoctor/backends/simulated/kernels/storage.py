@@ -75,7 +75,7 @@ def resize(
 
 
 def reshape_in_place(tensor: torch.Tensor, size: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    """As on CUDA, the memory grows if it must and never shrinks."""
+    """Give a tensor a new shape. As on CUDA, its storage grows if it must and never shrinks."""
     storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
     if math.prod(size) and (offset + span_of(size, strides)) * tensor.element_size() > storage.nbytes():
         old = machine.storages.get(storage.data_ptr() >> OFFSET_BITS)
@@ -89,10 +89,10 @@ def reshape_in_place(tensor: torch.Tensor, size: Sequence[int], strides: Sequenc
 
 @kernel("record_stream")
 def record_stream(tensor: torch.Tensor, stream: Any) -> None:
-    """Work on virtual streams is never still pending when a block is freed."""
+    """Do nothing, since work on virtual streams is never still pending when a block is freed."""
 
 
 @composite("_has_compatible_shallow_copy_type")
 def _shallow_copy_is_possible(tensor: torch.Tensor, source: torch.Tensor) -> bool:
-    """Or `Module.cuda()` would make new Parameter objects, and untie weights and optimizers."""
+    """Let `Module.cuda()` move parameters in place. New ones would untie shared weights and optimizers."""
     return tensor.layout == source.layout and all(t.is_cpu or is_virtual(t) for t in (tensor, source))

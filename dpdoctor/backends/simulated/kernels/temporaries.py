@@ -1,4 +1,4 @@
-"""Memory that CUDA's kernels take while they run, beyond their results. Read off allocator traces."""
+"""The memory that CUDA's kernels take while they run, beyond their results, as seen in allocator traces."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _reduction(numbers_accumulated: int = 1, converts: bool = False) -> Rule:
 
 
 def _converted_input(args: Arguments) -> Sequence[int]:
-    """Counting a mask takes eight bytes for each element. Only half precision is widened on the fly."""
+    """Size the converted copy of an input. Only half precision is widened without one; a mask becomes int64."""
     tensor, result = args["self"], args.get("out")
     if result is None or result.dtype == tensor.dtype or (tensor.dtype in HALVES and result.dtype == torch.float32):
         return ()
@@ -57,7 +57,7 @@ def _scan(args: Arguments) -> Sequence[int]:
 
 
 def _image_copies(image: str, *others: str) -> Rule:
-    """These kernels read either layout of an image, but all their operands in the same one."""
+    """Size the copies of images. These kernels read either layout, but need all their operands in the same one."""
 
     def rule(args: Arguments) -> Sequence[int]:
         layout, tensors = layout_for(args[image]), [args[name] for name in (image, *others)]
@@ -93,14 +93,14 @@ def _sorted_sums(gradient: torch.Tensor, args: Arguments) -> Sequence[int]:
 
 
 def _ctc_backward(args: Arguments) -> Sequence[int]:
-    """With many labels, the blank's gradient is summed apart."""
+    """Size the temporaries of CTC's gradient. With many labels, the blank's gradient is summed apart."""
     (steps, batch, labels), lattice = args["log_probs"].shape, size_of(args["log_alpha"])
     is_large = 2 * steps + (24 * batch) // 10 + (2 * labels) // 10 > 450
     return [lattice, lattice // 2, lattice // 2] if is_large else [lattice]
 
 
 def _batch_norm_backward(args: Arguments) -> Sequence[int]:
-    """PyTorch's own kernel, which takes bfloat16, needs no copy."""
+    """Size the copy that cuDNN needs. PyTorch's own kernel, which takes bfloat16, needs none."""
     return () if args["input"].dtype == torch.bfloat16 else _image_copies("input", "grad_out")(args)
 
 
@@ -109,7 +109,7 @@ def _unique(args: Arguments) -> Sequence[int]:
 
 
 def _suppression(args: Arguments) -> Sequence[int]:
-    """One bit for each pair of boxes."""
+    """Size the mask of non-maximum suppression, which has one bit for each pair of boxes."""
     boxes = len(args["dets"])
     return size_of(args["dets"]), boxes * _INDEX_BYTES, boxes * -(-boxes // 64) * 8
 
@@ -124,7 +124,7 @@ def _sort(args: Arguments) -> Sequence[int]:
 
 
 def _index_put(args: Arguments) -> Sequence[int]:
-    """A mask becomes a list of coordinates, unless it only fills. Accumulating sorts the places first."""
+    """Size the coordinates that a mask becomes, unless it only fills, and the sort that accumulating needs."""
     if not args["accumulate"] and args["values"].numel() == 1:
         return ()
     indices = list(tensors_among(args["indices"]))
@@ -142,7 +142,7 @@ def _masked_select(args: Arguments) -> Sequence[int]:
 
 
 def _median(args: Arguments) -> Sequence[int]:
-    """Without a dimension, it sorts everything."""
+    """Size the sort that a median with no dimension makes of the whole tensor."""
     keys, indices = size_of(args["self"]), args["self"].numel() * _INDEX_BYTES
     return () if "dim" in args else (keys, indices, indices, keys + indices)
 
@@ -152,7 +152,7 @@ def _multinomial(args: Arguments) -> Sequence[int]:
 
 
 def _real_fourier(args: Arguments) -> Sequence[int]:
-    """Several axes, or an inverse that would destroy its input, take a copy."""
+    """Size the copy that is made for several axes, or for an inverse that would destroy its input."""
     return [size_of(args["self"])] if len(args["dim"]) > 1 or "last_dim_size" in args else ()
 
 

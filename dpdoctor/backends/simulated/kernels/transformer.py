@@ -80,7 +80,7 @@ def encode(source: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
 @composite("_nested_tensor_from_mask_left_aligned")
 def keep_the_padding(source: Tensor, mask: Tensor) -> bool:
-    """CUDA would drop it and use nested tensors, which virtual GPUs do not have."""
+    """Keep a padded batch dense. CUDA would use nested tensors, which virtual GPUs do not have."""
     if is_virtual(source):
         _nesting.shape = mask.shape
         machine.guess("kernel", "nn.TransformerEncoder kept the padding that CUDA drops in inference")

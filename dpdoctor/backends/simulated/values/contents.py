@@ -29,7 +29,7 @@ class Source:
         self.depth = depth
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        """These bytes, which the caller must not change."""
+        """Return these bytes, which the caller must not change."""
         raise NotImplementedError
 
 
@@ -38,7 +38,7 @@ class Known(Source):
     bytes_held = 0
 
     def __init__(self, values: torch.Tensor, exact: bool = True) -> None:
-        """Takes `values` over. It must be one-dimensional and contiguous."""
+        """Take ownership of `values`, which must be one-dimensional and contiguous."""
         super().__init__(exact, next(_serial_numbers))
         self._data = values.view(torch.uint8)
         Known.bytes_held += len(self._data)
@@ -125,11 +125,11 @@ class View:
         return hash((self.shape, *((piece.source.fingerprint, piece.offset) for piece in self.pieces)))
 
     def tensor(self) -> torch.Tensor:
-        """The values on the CPU, which the caller must not change."""
+        """Return the values on the CPU. The caller must not change them."""
         return self.bytes().view(self.dtype).as_strided(self.shape, self.strides)
 
     def sample(self) -> torch.Tensor:
-        """`SAMPLE_SIZE` of the values, flat."""
+        """Return `SAMPLE_SIZE` of the values, in one dimension."""
         found = self.bytes(SAMPLE_SIZE * self.dtype.itemsize).view(self.dtype)
         if len(found) == 0:
             return found.new_zeros(SAMPLE_SIZE)
@@ -149,7 +149,7 @@ class View:
 
 
 def extent_of(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
+    """Return the number of bytes from a tensor's first element to the end of its last."""
     elements = tensor.numel() if tensor.is_contiguous() else span_of(tensor.shape, tensor.stride())
     return elements * tensor.element_size()
 

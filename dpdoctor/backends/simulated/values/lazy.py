@@ -1,4 +1,4 @@
-"""Notes how results could be computed, and computes them when someone asks."""
+"""Records how each result could be computed, and computes it when its value is read."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _evaluating = threading.RLock()
 
 
 def snapshot(value: Any, views: list[View]) -> Any:
-    """`value` with each virtual tensor replaced by a view of its values, which is added to `views` too."""
+    """Return `value` with each virtual tensor replaced by a view of its values. Add the views to `views` too."""
     if isinstance(value, torch.Tensor):
         if not is_virtual(value):
             return value.detach().clone()
@@ -60,7 +60,7 @@ def realise(value: Any, read: Callable[[View], torch.Tensor] = View.tensor) -> A
 
 
 def widened(value: Any) -> Any:
-    """The CPU's half-precision kernels are slow or missing."""
+    """Convert half-precision tensors and dtypes to float32, since the CPU's kernels for them are slow or missing."""
     if isinstance(value, torch.Tensor):
         return value.float() if value.dtype in HALVES else value
     if isinstance(value, list):
@@ -70,7 +70,7 @@ def widened(value: Any) -> Any:
 
 @contextlib.contextmanager
 def on_cpu(seed: int | None = None) -> Iterator[None]:
-    """Shuts out the script's autograd, autocast and modes, and leaves its random numbers as they were."""
+    """Turn off the script's autograd, autocast and modes, and leave its random state as it was."""
     with (
         _evaluating,
         torch.no_grad(),
@@ -90,7 +90,7 @@ def on_cpu(seed: int | None = None) -> Iterator[None]:
 
 
 def read(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
-    """A virtual tensor's values, which must not be changed, and whether they are exact."""
+    """Return a virtual tensor's values, which must not be changed, and whether they are exact."""
     view = View(tensor)
     with on_cpu():
         return view.tensor(), view.exact
@@ -241,7 +241,7 @@ def define(
 
 
 def _end_chains(views: list[View]) -> int:
-    """Noise replaces the deepest inputs rather than the result, which so keeps the op's range. Gives the new depth."""
+    """Replace the deepest inputs with noise, so that the result keeps the op's range. Return the new depth."""
     for view in views:
         if view.depth >= _DEEPEST:
             view.pieces = (Piece(0, view.size, noise.unrelated(view.dtype, view.numel, view.fingerprint)),)
@@ -251,7 +251,7 @@ def _end_chains(views: list[View]) -> int:
 def define_gradients(
     gradients: Sequence[torch.Tensor | None], compute: Callable[..., Sequence[torch.Tensor | None]], args: Sequence[Any]
 ) -> None:
-    """As `define`, for the gradients that are not None. Unless real values are asked for, they are noise."""
+    """Define the gradients that are not None, as `define` does. Without `--values real`, they are noise."""
     results = [gradient for gradient in gradients if gradient is not None]
     if machine.settings.real_values:
         define("backward", results, compute, args)
@@ -261,7 +261,7 @@ def define_gradients(
 
 
 def _on_samples(compute: Callable[..., Any], args: list[Any], index: int, seed: int | None, count: int) -> Any:
-    """An elementwise op does to a sample what it does to the whole."""
+    """Run an elementwise op on samples of its inputs, which gives a sample of its result."""
     samples = realise(args, View.sample)
     with on_cpu(seed):
         try:
@@ -272,13 +272,13 @@ def _on_samples(compute: Callable[..., Any], args: list[Any], index: int, seed: 
 
 
 def forget(tensor: torch.Tensor) -> None:
-    """The tensor is about to be overwritten, so its old values need not be kept or computed."""
+    """Drop the values of a tensor that is about to be overwritten, so that they are neither kept nor computed."""
     if is_dense(tensor):
         write(tensor, constant(tensor.dtype, 0))
 
 
 def doubt(tensor: torch.Tensor) -> None:
-    """The tensor changed in a way that was not followed. Its old values stand in for the new."""
+    """Mark a tensor's values as inexact, after a change that was not followed. The old values stand in for the new."""
     storage, _ = locate(tensor)
     if storage is not None and any(piece.source.exact for piece in storage.pieces):
         storage.pieces = tuple(

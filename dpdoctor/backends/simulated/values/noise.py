@@ -44,7 +44,7 @@ def _normal(fingerprint: int, count: int) -> torch.Tensor:
 
 
 def shaped(dtype: torch.dtype, fingerprint: int, shape: Callable[[torch.Tensor], torch.Tensor]) -> Source:
-    """Standard normal noise, passed through `shape`."""
+    """Return standard normal noise, passed through `shape`."""
     return Repeating(dtype, lambda count: shape(_normal(fingerprint, count)), False, fingerprint)
 
 
@@ -54,7 +54,7 @@ def normal(dtype: torch.dtype, fingerprint: int, scale: float = 1.0, mean: float
 
 @functools.cache
 def gradient(dtype: torch.dtype) -> Source:
-    """Small enough that an optimizer leaves the weights plausible."""
+    """Return noise for a gradient, small enough that an optimizer leaves the weights plausible."""
     return normal(dtype, 0, 1e-3)
 
 
@@ -67,7 +67,7 @@ def uniform(dtype: torch.dtype, fingerprint: int, low: float, high: float) -> So
 
 
 def layer_output(dtype: torch.dtype, fingerprint: int, weight: View, bias: View | None, fan_in: int) -> Source:
-    """What these weights make of inputs of unit size. An untrained detector's scores depend on it."""
+    """Return noise of the size that these weights give to unit inputs. An untrained detector's scores need it."""
     if weight.depth > 8 or (bias is not None and bias.depth > 8):
         return normal(dtype, fingerprint)
 
@@ -80,7 +80,7 @@ def layer_output(dtype: torch.dtype, fingerprint: int, weight: View, bias: View 
 
 
 def plausible(name: str, args: Sequence[Any], result: torch.Tensor, fingerprint: int) -> Source:
-    """A stand-in for one result of the op `name`, whose tensor arguments are given as views."""
+    """Return a stand-in for one result of the op `name`, whose tensor arguments are given as views."""
     dtype, first = result.dtype, args[0] if args else None
     if isinstance(first, list) and first:
         first = first[0]

@@ -1,4 +1,4 @@
-"""What is kept of a host tensor that is too large to keep whole."""
+"""Samples a host tensor that is too large to keep whole when it moves to a virtual GPU."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def is_partly_known(values: torch.Tensor) -> bool:
 
 
 def sample_of(values: torch.Tensor, dtype: torch.dtype) -> Source:
-    """Drawn from all over, so that a mask made from it has the right share of true values."""
+    """Return a sample from all over the tensor, so that a mask made from it has the right share of true values."""
     reach = min(SAMPLED, values.numel()) if is_partly_known(values) else values.numel()
     sample = values.take(torch.randint(reach, [SAMPLED], generator=torch._C.Generator().manual_seed(0), device=CPU))
     return Repeating(dtype, lambda _: sample, False, Known(sample).fingerprint)

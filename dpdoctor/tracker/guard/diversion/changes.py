@@ -36,7 +36,7 @@ def open_for_writing(path: Any, flags: int, mode: int, dir_fd: int | None) -> in
 
 
 def for_writing(path: Any, contents: bool) -> str:
-    """The path that native code may write in place of `path`; `contents` keeps what the file holds."""
+    """Return the path that native code may write in place of `path`. `contents` keeps what the file holds."""
     with table.locked():
         place = view.locate(path)
         kind = real.kind(place.actual)
@@ -47,7 +47,7 @@ def for_writing(path: Any, contents: bool) -> str:
 
 
 def for_changing(path: Any, dir_fd: int | None, follow: bool) -> str | None:
-    """The path whose mode, owner or times may be set. None for a real folder, which is left as it is."""
+    """Return the path whose mode, owner or times may be set, or None for a real folder, which is left as it is."""
     with table.locked():
         place = view.locate(path, dir_fd, follow)
         if _existing_kind(place, path) in (stat.S_IFREG, stat.S_IFLNK) or _is_ours(place):
@@ -58,7 +58,7 @@ def for_changing(path: Any, dir_fd: int | None, follow: bool) -> str | None:
 
 @contextmanager
 def creating(path: Any, dir_fd: int | None, action: str) -> Iterator[str]:
-    """Yields the path at which to make a new file, folder or link."""
+    """Yield the path at which to make a new file, folder or link."""
     with table.locked(), _creating(view.locate(path, dir_fd, follow=False), action) as target:
         yield target
 
@@ -173,7 +173,7 @@ def _creating(place: Place, action: str) -> Iterator[str]:
 
 
 def _editable(place: Place, action: str, contents: bool) -> str:
-    """The path of a file that the run may change, copied to the mirror if it is a real one."""
+    """Return the path of a file that the run may change, after copying it to the mirror if it is a real one."""
     if _is_ours(place):
         return place.actual
     if action == "write":
@@ -187,7 +187,7 @@ def _editable(place: Place, action: str, contents: bool) -> str:
 
 
 def _vacate(place: Place, folder: bool) -> list[Update]:
-    """The updates after which the script finds nothing at a place."""
+    """Return the updates after which the script finds nothing at a place."""
     updates = [(entry, DROP) for entry, _ in table.below(place.path)] if folder else []
     if place.untouched and not real.kind(place.actual):
         return updates

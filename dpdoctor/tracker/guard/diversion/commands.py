@@ -120,7 +120,7 @@ def may_write(command: str) -> bool:
 
 
 def _is_called_by_the_user() -> bool:
-    """Libraries run compilers and ask about the machine. They do not tidy the user's folders."""
+    """Return whether the user's code starts the command. Libraries only run compilers and query the machine."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (
         frames.is_ours(frame.f_code.co_filename)

@@ -46,7 +46,7 @@ def _prefix(path: Any) -> Any:
 
 
 def _changed(folder: Place) -> dict[str, bool]:
-    """The names that have an entry, and whether each exists."""
+    """Return the names that have an entry, and whether each exists."""
     changed = {
         name: bool(real.kind(view.child(folder, name).actual)) for name in list(table.entries.get(folder.path, ()))
     }

@@ -1,4 +1,4 @@
-"""Redirects functions that hand a path to native code. Uses private names of torch."""
+"""Redirects functions that hand a path to native code."""
 
 from __future__ import annotations
 

@@ -1,5 +1,7 @@
-"""The real disk. The guard reaches it only through this module, so it needs no switch to turn itself off,
-which a signal handler that saves a checkpoint could find in the off position."""
+"""The guard's only access to the real disk.
+
+So the guard needs no switch to turn itself off, which a signal handler that saves a checkpoint could find off.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +58,7 @@ def check_writable(path: str) -> None:
 
 
 def kind(path: str) -> int:
-    """The file's type (`stat.S_IFDIR` and so on) without following a link, or 0 if there is none."""
+    """Return the file's type (`stat.S_IFDIR` and so on) without following a link, or 0 if there is no file."""
     try:
         return modes.S_IFMT(lstat(path).st_mode)
     except (FileNotFoundError, NotADirectoryError):

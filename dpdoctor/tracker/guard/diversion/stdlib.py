@@ -104,7 +104,7 @@ def _opener(path: Any, flags: int) -> int:
 
 
 class _FileIOType(ABCMeta):
-    """`open` still makes the original class, and its files must pass for ours."""
+    """Makes `isinstance` accept files of the original `FileIO` class, which `open` still makes."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         return cls.__subclasscheck__(type(instance))

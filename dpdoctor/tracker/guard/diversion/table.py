@@ -59,7 +59,7 @@ class Table:
         os.register_at_fork(after_in_child=self._reset_lock)
 
     def in_use(self) -> bool:
-        """Catch up with the other processes, and say whether the view differs from the real disk."""
+        """Read the other processes' updates, and return whether the view differs from the real disk."""
         if self._length[0] != self.version:
             self._catch_up()
         return bool(self.entries)
@@ -92,7 +92,7 @@ class Table:
             self._catch_up()
 
     def below(self, folder: str) -> list[Update]:
-        """Every entry inside a folder, at any depth."""
+        """Return every entry inside a folder, at any depth."""
         return [
             (f"{parent}/{name}", value)
             for parent, names in list(self.entries.items())

@@ -53,7 +53,7 @@ def locate(path: Any, dir_fd: int | None = None, follow: bool = True, cached: bo
 
 
 def for_reading(path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
-    """What to give the real function in place of `path`: the same object, if that will do."""
+    """Return what to give the real function in place of `path`: the same object, if that will do."""
     if isinstance(path, int) or not table.in_use():
         return path
     spelling = os.fspath(path)
@@ -88,7 +88,7 @@ def descriptor_path(descriptor: int) -> str:
 
 
 def as_seen(actual: str) -> str:
-    """Where the script sees what lies at a path on the real disk."""
+    """Return the path at which the script sees what lies at a path on the real disk."""
     if actual.startswith(table.mirror + "/"):
         return actual[len(table.mirror) :]
     head = actual if table.moved else ""
