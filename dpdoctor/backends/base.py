@@ -40,7 +40,7 @@ MemoryEvent = Allocation | Release | Recognition
 
 
 class Stamp(NamedTuple):
-    """A point in the run. Only the back end that made it can read `clocks`."""
+    """A point in the run. Only the backend that made it can read `clocks`."""
 
     moment: int
     clocks: Any
@@ -79,4 +79,4 @@ class Backend(Protocol):
         """Start recording again after a drain."""
 
     def describe(self, trace: Trace) -> None:
-        """Fill in the GPUs and whatever else only the back end knows."""
+        """Fill in the GPUs and whatever else only the backend knows."""

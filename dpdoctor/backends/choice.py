@@ -1,4 +1,4 @@
-"""Installs the back end that the run asks for, and imports no other."""
+"""Installs the backend that the run asks for, and imports no other."""
 
 from dpdoctor.backends.base import Backend
 from dpdoctor.record.exchange import Settings

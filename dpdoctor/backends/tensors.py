@@ -1,4 +1,4 @@
-"""Facts about tensors that the probe and the back ends both need."""
+"""Facts about tensors that the tracker and the backends both need."""
 
 from __future__ import annotations
 

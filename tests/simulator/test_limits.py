@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from dpdoctor.backends.simulated.blame import as_obstacle
+from dpdoctor.backends.simulated.unsupported import as_unsupported
 from dpdoctor.record.trace import ScriptError
 from tests.support import MIB, dpdoctor, line_of, profile_file, write_script
 
@@ -132,7 +132,7 @@ def test_a_convolution_does_without_a_workspace_that_does_not_fit(tmp_path):
     ],
 )
 def test_the_want_of_a_driver_is_not_the_scripts_fault(kind, message, excused):
-    obstacle = as_obstacle(ScriptError(kind, message, "train.py", 3))
+    obstacle = as_unsupported(ScriptError(kind, message, "train.py", 3))
     assert (obstacle is not None and obstacle.line == 3) == excused
 
 
@@ -142,7 +142,7 @@ def test_a_large_model_is_built_on_a_small_host(tmp_path):
     import psutil
     from dpdoctor.backends.simulated.facade import large_models
 
-    large_models._MOST_BYTES_IN_FULL = 2**22
+    large_models._MAX_BYTES_IN_FULL = 2**22
     small = nn.Linear(1024, 1024, bias=False)
     nn.init.uniform_(small.weight, 1, 2)
     assert small.weight.min() >= 1, "a second initialiser was counted against the allowance"

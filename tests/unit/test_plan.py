@@ -1,6 +1,6 @@
 import pytest
 
-from dpdoctor.backends.simulated.visibility import visible_cards
+from dpdoctor.backends.simulated.visibility import visible_gpus
 from dpdoctor.commands.plan import Options, make_plan
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS, find_model, nearest_model
@@ -84,7 +84,7 @@ def test_a_torch_too_old_to_simulate_can_still_measure():
 def test_a_script_that_sets_visible_devices(variable, fixed, cards):
     settings = plan(None).settings
     settings.visible_at_launch, settings.gpus_are_fixed = "7", fixed
-    assert visible_cards(settings, variable) == cards
+    assert visible_gpus(settings, variable) == cards
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The back end for real GPUs."""
+"""The backend for real GPUs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from dpdoctor.record.exchange import Settings, release_of
 from dpdoctor.record.trace import Gpu, OutOfMemory, Trace
 
 # For each device, between two drains.
-_MOST_HISTORY_ENTRIES = 1_000_000
+_MAX_HISTORY_ENTRIES = 1_000_000
 # Long enough for the launcher to sample NVML a few times while the reserved bytes stand still.
 _SETTLING_SECONDS = 0.08
 
@@ -42,7 +42,7 @@ class CudaBackend:
         self._peaks: dict[int, Counter[str]] = defaultdict(Counter)
         self._out_of_memory: OutOfMemory | None = None
         self._broken = False
-        # CUDA graphs that outlive the probe hold the addresses of cuBLAS's workspaces.
+        # CUDA graphs that outlive the tracker hold the addresses of cuBLAS's workspaces.
         self.graphs_may_run = False
         # Not before: starting CUDA would fix CUDA_VISIBLE_DEVICES before the script has set it.
         torch.cuda._lazy_call(self._start)
@@ -74,7 +74,7 @@ class CudaBackend:
     def _record(self) -> None:
         if self._has_history:
             context: Any = "alloc" if self._with_stacks else None
-            torch.cuda.memory._record_memory_history("all", context, "python", _MOST_HISTORY_ENTRIES)
+            torch.cuda.memory._record_memory_history("all", context, "python", _MAX_HISTORY_ENTRIES)
 
     def _ran_out(self, device: int, requested: int, *sizes: int) -> None:
         self._out_of_memory = OutOfMemory(device, requested, frames.user_site())
@@ -216,8 +216,10 @@ class CudaBackend:
             yield "Before torch 2.10, --gpu-memory makes each process open a CUDA context on every GPU that it sees."
 
     def _describe(self, device: int) -> Gpu:
-        card, counters = torch.cuda.get_device_properties(device), self._read_counters(device)
-        gpu = Gpu(device, device_uuid(device), card.name, card.total_memory, (card.major, card.minor))
+        properties, counters = torch.cuda.get_device_properties(device), self._read_counters(device)
+        gpu = Gpu(
+            device, device_uuid(device), properties.name, properties.total_memory, (properties.major, properties.minor)
+        )
         gpu.peak_allocated_bytes = counters["allocated_bytes"]
         gpu.peak_reserved_bytes, gpu.reserved_bytes = counters["reserved_bytes"], counters["reserved_now"]
         gpu.limit_bytes = self._limit(device)

@@ -45,7 +45,7 @@ class History:
             self._moment = max(self._moment, entry.get("time_us", 0))
             if action == "alloc":
                 size = self._occupy(address, entry["size"])
-                is_scratch, cache_emptied = _fate(entries, index)
+                is_scratch, cache_emptied = _classify_allocation(entries, index)
                 if is_scratch and benchmarking and cache_emptied:
                     # cuDNN empties the cache after its trials.
                     self.saw_trials = True
@@ -149,7 +149,7 @@ def _blocks_in(segments: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:
             address += block["size"]
 
 
-def _fate(entries: Sequence[Entry], index: int) -> tuple[bool, bool]:
+def _classify_allocation(entries: Sequence[Entry], index: int) -> tuple[bool, bool]:
     """Return whether a block is a kernel's scratch space, and whether the cache was emptied right after it.
 
     It is scratch space if it is the first block to be freed, with nothing allocated in between. Other threads' entries

@@ -1,4 +1,4 @@
-"""Installs the virtual GPUs, and gives the probe their events and estimated times."""
+"""Installs the virtual GPUs, and gives the tracker their events and estimated times."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from dpdoctor.backends.allocator_settings import caching_is_off
 from dpdoctor.backends.base import MemoryEvent, Reading, Stamp
-from dpdoctor.backends.simulated.blame import as_obstacle
 from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.unsupported import as_unsupported
 from dpdoctor.record.exchange import Settings
 from dpdoctor.record.trace import Gpu, Trace
 
@@ -70,14 +70,14 @@ class SimulatedBackend:
         trace.guesses = list(machine.guesses.values())
         trace.notes += [note for note in _allocator_notes() if note not in trace.notes]
         trace.out_of_memory = machine.out_of_memory
-        trace.obstacle = as_obstacle(trace.error) or machine.obstacle or trace.obstacle
+        trace.obstacle = as_unsupported(trace.error) or machine.unsupported or trace.obstacle
 
     @staticmethod
     def _describe(index: int) -> Gpu:
         memory, model, spike = machine.allocators[index], machine.model, machine.benchmark_peaks[index]
         return Gpu(
             index,
-            f"virtual-{machine.cards()[index]:02}",
+            f"virtual-{machine.visible_gpus()[index]:02}",
             model.name,
             machine.total_memory(index),
             model.capability,

@@ -74,7 +74,7 @@ def gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tens
     whole = torch.empty(
         shape,
         dtype=first.dtype,
-        device="cpu" if destination == -1 else virtual_device(machine.checked(destination)),
+        device="cpu" if destination == -1 else virtual_device(machine.resolve_device(destination)),
         memory_format=torch.channels_last if channels_last else torch.contiguous_format,
     )
     for part, tensor in zip(whole.split_with_sizes(sizes, dim), tensors, strict=True):

@@ -27,7 +27,7 @@ from dpdoctor.record.work import Work
 
 Tensor = torch.Tensor
 
-_MOST_FLOATS_THAT_TRAVEL = 1 << 16
+_MAX_FLOATS_THAT_TRAVEL = 1 << 16
 
 
 def _finished(result: Any) -> Any:
@@ -73,7 +73,7 @@ class VirtualGroup(dist.ProcessGroup):
             machine.clock.launch(on_gpu[0].get_device(), Work(ops=1) + machine.costs.peer_copy(moved), True)
         if on_gpu and self._is_bulk(inputs or results):
             for result in results:
-                lazy.doubt(result)
+                lazy.mark_inexact(result)
             return _finished(list(results))
         read = [lazy.read(tensor) if tensor.is_cuda else (tensor, True) for tensor in tensors]
         with lazy.on_cpu():
@@ -89,7 +89,7 @@ class VirtualGroup(dist.ProcessGroup):
     @staticmethod
     def _is_bulk(tensors: Sequence[Tensor]) -> bool:
         """Return whether only the cost of sending is simulated, and not the values. All ranks must agree on this."""
-        large = sum(tensor.numel() for tensor in tensors) > _MOST_FLOATS_THAT_TRAVEL or in_backward()
+        large = sum(tensor.numel() for tensor in tensors) > _MAX_FLOATS_THAT_TRAVEL or in_backward()
         return large and tensors[0].is_floating_point() and not machine.settings.real_values
 
     def _reduce_on_cpu(self, tensors: list[Tensor], operation: Any) -> Any:
@@ -215,11 +215,11 @@ def install() -> None:
     dist.Backend.register_backend("dpdoctor", VirtualGroup, devices=["cuda", "cpu"])
     # A build without NCCL leaves this as None, and warns when a script asks for NCCL.
     replace(c10d, "default_pg_nccl_timeout", datetime.timedelta(minutes=10))
-    # It would warn that it has no timer for this back end.
+    # It would warn that it has no timer for this backend.
     wrap(torch._C._distributed_c10d.Logger, "set_runtime_stats_and_log")(lambda *_: None)
-    # Scripts and frameworks choose their back end by it.
+    # Scripts and frameworks choose their backend by it.
     wrap(c10d, "is_nccl_available", dist)(lambda _: True)
-    # The flight recorder of torch 2.16 needs a C++ back end behind the group.
+    # The flight recorder of torch 2.16 needs a C++ backend behind the group.
     wrap(c10d, "_maybe_attach_flight_recorder")(lambda *_: None)
 
     # Only when a reducer needs it, since it slows every allocation on the host.
@@ -229,7 +229,7 @@ def install() -> None:
         if wrapper.find_unused_parameters or wrapper.static_graph:
             _let_the_reducer_pin_memory()
 
-    # Every group is made here. Above it the script's own name for the back end stands, and it sees that.
+    # Every group is made here. Above it the script's own name for the backend stands, and it sees that.
     @wrap(c10d, "_new_process_group_helper")
     def new_group(original: Any, size: int, rank: int, ranks: Any, backend: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device_id") is not None:

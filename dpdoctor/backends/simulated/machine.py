@@ -17,7 +17,7 @@ from dpdoctor.backends.allocator_settings import AllocatorSettings
 from dpdoctor.backends.base import Allocation, MemoryEvent, Release
 from dpdoctor.backends.simulated import allocator
 from dpdoctor.backends.simulated.clock import Clock
-from dpdoctor.backends.simulated.visibility import visible_cards
+from dpdoctor.backends.simulated.visibility import visible_gpus
 from dpdoctor.compat import frames
 from dpdoctor.hardware.costs import LINKS, CostModel
 from dpdoctor.hardware.gpus import MODELS
@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 
 # A made-up address is a storage's number, shifted by this much, plus an offset.
 OFFSET_BITS = 40
-_MOST_NUMBERS = 1 << 22
-_MOST_GUESSES = 100
-_MOST_LENGTHS = 2000
+_MAX_NUMBERS = 1 << 22
+_MAX_GUESSES = 100
+_MAX_LENGTHS = 2000
 
 
 class NotSimulated(NotImplementedError):
@@ -77,10 +77,10 @@ class Machine:
         self.guesses: dict[tuple[str, str, Site | None], Guess] = {}
         self.benchmark_peaks: Counter[int] = Counter()
         self.out_of_memory: OutOfMemory | None = None
-        self.obstacle: ScriptError | None = None
+        self.unsupported: ScriptError | None = None
         self.started = self.in_bad_fork = False
         self.last_moment = 0
-        self._cards: list[int] | None = None
+        self._gpus: list[int] | None = None
         self._events: list[MemoryEvent] = []
         self._last_number = 0
         self._awaiting_length: Guess | None = None
@@ -94,24 +94,24 @@ class Machine:
 
     # Devices
 
-    def cards(self, start_driver: bool = False) -> list[int]:
+    def visible_gpus(self, start_driver: bool = False) -> list[int]:
         """Return the visible GPUs. As on CUDA, CUDA_VISIBLE_DEVICES is last read when the driver starts."""
-        if self._cards is not None:
-            return self._cards
-        cards = visible_cards(self.settings, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        if self._gpus is not None:
+            return self._gpus
+        gpus = visible_gpus(self.settings, os.environ.get("CUDA_VISIBLE_DEVICES"))
         if start_driver:
-            self._cards = cards
-        return cards
+            self._gpus = gpus
+        return gpus
 
     def start(self) -> None:
         if self.started:
             return
-        cards = self.cards(start_driver=True)
-        if not cards:
+        gpus = self.visible_gpus(start_driver=True)
+        if not gpus:
             raise RuntimeError("No CUDA GPUs are available")
         settings = AllocatorSettings.from_environment()
         self.allocators = [
-            allocator.Allocator(self.limit(index, settings.memory_fraction), settings) for index in range(len(cards))
+            allocator.Allocator(self.limit(index, settings.memory_fraction), settings) for index in range(len(gpus))
         ]
         self.started = True
 
@@ -131,7 +131,7 @@ class Machine:
             return None
         return min(self.capacity(device), int(fraction * self.total_memory(device)))
 
-    def checked(self, device: int | None) -> int:
+    def resolve_device(self, device: int | None) -> int:
         """Start CUDA, and return a valid device index. A missing or negative one means the current device."""
         if not self.started or self.in_bad_fork:
             torch.cuda._lazy_init()
@@ -168,7 +168,7 @@ class Machine:
 
     def _unused_number(self) -> int:
         while True:
-            self._last_number = self._last_number % _MOST_NUMBERS + 1
+            self._last_number = self._last_number % _MAX_NUMBERS + 1
             if self._last_number not in self.storages:
                 return self._last_number
 
@@ -218,13 +218,13 @@ class Machine:
             "unallocated."
         )
 
-    # What the report must own up to
+    # What the report must say about the prediction
 
     def guess(self, kind: Literal["shape", "branch", "number", "compile", "kernel"], detail: str) -> None:
         site = frames.user_site()
         if (kind, detail, site) in self.guesses:
             self.guesses[kind, detail, site].count += 1
-        elif len(self.guesses) < _MOST_GUESSES:
+        elif len(self.guesses) < _MAX_GUESSES:
             self.guesses[kind, detail, site] = Guess(kind, detail, site)
         if kind == "shape":
             self._awaiting_length = self.guesses.get((kind, detail, site))
@@ -233,7 +233,7 @@ class Machine:
         """Record the length of a guessed shape: the first axis of the first tensor that is made after the guess."""
         if self._awaiting_length is not None and shape is not None and shape.sizes:
             lengths, self._awaiting_length = self._awaiting_length.lengths, None
-            if len(lengths) < _MOST_LENGTHS and shape.sizes[0] not in lengths:
+            if len(lengths) < _MAX_LENGTHS and shape.sizes[0] not in lengths:
                 lengths.append(shape.sizes[0])
 
     def unmodelled(self, op: str, tensors: Iterable[torch.Tensor]) -> None:
@@ -244,7 +244,7 @@ class Machine:
     def refuse(self, what: str, reason: str) -> NoReturn:
         message = f"dpdoctor cannot simulate {what}: {reason}."
         file, line = frames.user_site() or (None, None)
-        self.obstacle = ScriptError(NotSimulated.__name__, message, file, line)
+        self.unsupported = ScriptError(NotSimulated.__name__, message, file, line)
         raise NotSimulated(message)
 
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from dpdoctor.hardware.gpus import GpuModel
 
-_MOST_THREADS = 512
+_MAX_THREADS = 512
 _WARP = 32
 _FEWEST_VALUES_PER_THREAD = 16
-_MOST_VALUES_PER_THREAD = 256
+_MAX_VALUES_PER_THREAD = 256
 
 
 def _ceil(numerator: int, denominator: int) -> int:
@@ -60,21 +60,21 @@ def staging_bytes(
         if kept[0][0] == 1:
             vector = math.gcd(4, kept[0][1], *(stride for stride, _ in [*kept[1:], *folded]))
         across, down = outputs // vector, inputs
-    threads = _MOST_THREADS // vector
+    threads = _MAX_THREADS // vector
     height = _power_of_two_within(down, threads // _power_of_two_within(across, _WARP))
     width = _power_of_two_within(across, threads // height)
 
     values_per_thread = _ceil(inputs, width) if along_memory else inputs
-    if values_per_thread < min(16 * height, _MOST_VALUES_PER_THREAD):
+    if values_per_thread < min(16 * height, _MAX_VALUES_PER_THREAD):
         return 0, 0
     values_per_thread = _ceil(values_per_thread, height)
     grid = outputs if along_memory else _ceil(outputs // vector, width)
     full_grid = gpu.multiprocessors * (gpu.threads_per_multiprocessor // (width * height))
-    if values_per_thread < _MOST_VALUES_PER_THREAD or grid > full_grid:
+    if values_per_thread < _MAX_VALUES_PER_THREAD or grid > full_grid:
         return 0, 0
     sharers = max(
         min(_ceil(full_grid, grid), _ceil(values_per_thread, _FEWEST_VALUES_PER_THREAD)),
-        _ceil(values_per_thread, _MOST_VALUES_PER_THREAD),
+        _ceil(values_per_thread, _MAX_VALUES_PER_THREAD),
     )
     if sharers == 1:
         return 0, 0

@@ -6,7 +6,7 @@ from dpdoctor.record.exchange import Settings
 from dpdoctor.record.limits import MOST_GPUS
 
 
-def visible_cards(settings: Settings, variable: str | None) -> list[int]:
+def visible_gpus(settings: Settings, variable: str | None) -> list[int]:
     """Return the numbers of the GPUs that the process sees.
 
     The value that dpdoctor was started with describes the real machine, so only a change counts. A script that names
@@ -14,15 +14,15 @@ def visible_cards(settings: Settings, variable: str | None) -> list[int]:
     """
     if variable is None or variable == settings.visible_at_launch:
         return list(range(settings.gpus))
-    cards: list[int] = []
+    gpus: list[int] = []
     for position, entry in enumerate(part.strip() for part in variable.split(",")):
         if entry.startswith(("GPU-", "MIG-")):
-            card = position
+            gpu = position
         elif entry.isascii() and entry.isdigit() and int(entry) < MOST_GPUS:
-            card = int(entry)
+            gpu = int(entry)
         else:
             break
-        if card in cards:
+        if gpu in gpus:
             return []
-        cards.append(card)
-    return cards[: settings.gpus] if settings.gpus_are_fixed else cards
+        gpus.append(gpu)
+    return gpus[: settings.gpus] if settings.gpus_are_fixed else gpus

@@ -10,7 +10,7 @@ import errno
 import os
 from typing import Any
 
-from dpdoctor.tracker.guard.wrapping import Builtin, Function, naming
+from dpdoctor.tracker.guard.wrapping import Builtin, Function, errors_about
 
 
 def install() -> None:
@@ -36,7 +36,7 @@ def _copying(function: Function, keeps_source: bool) -> Function:
         source, target = _full_path(src, kwargs.get("src_dir_fd")), _full_path(dst, kwargs.get("dst_dir_fd"))
         is_folder = os.path.isdir(source) and not os.path.islink(source)
         # The copy is made beside the target, so that the last step is the real function, with its errors.
-        with naming(src, dst), tempfile.TemporaryDirectory(dir=os.path.dirname(target) or ".") as folder:
+        with errors_about(src, dst), tempfile.TemporaryDirectory(dir=os.path.dirname(target) or ".") as folder:
             if is_folder:
                 shutil.copytree(source, f"{folder}/copy", symlinks=True)
             else:

@@ -33,7 +33,7 @@ class Builtin:
         return repr(self._original)
 
 
-class naming:
+class errors_about:
     """Surrounds the guard's work on a path, so that an OSError names the script's paths and a bug ends the run."""
 
     def __init__(self, *paths: Any) -> None:

@@ -1,4 +1,4 @@
-"""Registers the back end with torch, under a name that reads "cuda" wherever it is printed."""
+"""Registers the backend with torch, under a name that reads "cuda" wherever it is printed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def install() -> None:
     hooks: Any = torch._C._acc
     hooks.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
     hooks.register_python_privateuseone_device_guard(backend_registration._DummyDeviceGuard())
-    # Torch's Python code must take its CUDA branches, not those for a custom back end of this name.
+    # Torch's Python code must take its CUDA branches, not those for a custom backend of this name.
     wrap(torch._C, "_get_privateuse1_backend_name", torch.autograd.profiler, torch.profiler.profiler)(
         lambda _: "privateuseone"
     )

@@ -19,7 +19,7 @@ from dpdoctor.backends.tensors import size_of, wrap_tensor_method
 from dpdoctor.compat.patch import wrap
 from dpdoctor.units import GIB
 
-_MOST_BYTES_IN_FULL = GIB
+_MAX_BYTES_IN_FULL = GIB
 _SMALLEST_SKIPPED = 1 << 20
 _INITIALISERS = ("_no_grad_uniform_", "_no_grad_normal_", "_no_grad_trunc_normal_", "kaiming_uniform_")
 _CONVERSIONS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
@@ -32,7 +32,7 @@ class _Allowance:
 
     def spend(self, size: int) -> bool:
         self._spent += size
-        return self._spent <= _MOST_BYTES_IN_FULL
+        return self._spent <= _MAX_BYTES_IN_FULL
 
     def covers(self, weight: torch.Tensor) -> bool:
         """Return whether the budget lets the weight be written in full. One that is initialised twice counts once."""

@@ -36,7 +36,7 @@ def install() -> None:
         name = f"{kind}Tensor"
         legacy = _CudaTensorType(name, (), {"dtype": getattr(torch, name).dtype, "__module__": "torch.cuda"})
         by_name[f"torch.cuda.{name}"] = legacy
-        # Torch's own go straight to the real CUDA back end.
+        # Torch's own go straight to the real CUDA backend.
         replace(torch.cuda, name, legacy)
 
     def cuda_type(named: Any) -> _CudaTensorType | None:

@@ -32,9 +32,9 @@ def translate(device: Any) -> Any:
     if isinstance(device, str) and device.startswith("cuda"):
         device = torch.device(device)
     if isinstance(device, torch.device):
-        return virtual_device(machine.checked(device.index)) if device.type == "cuda" else device
+        return virtual_device(machine.resolve_device(device.index)) if device.type == "cuda" else device
     if type(device) is int and device >= 0:
-        return virtual_device(machine.checked(device))
+        return virtual_device(machine.resolve_device(device))
     return device
 
 

@@ -18,7 +18,7 @@ from dpdoctor.compat.imports import when_imported
 from dpdoctor.compat.patch import replace, wrap
 
 _CUDNN_VERSION = 91900
-# Any width will do: the memory clock is worked out from it, so that together they give the card's bandwidth.
+# Any width will do: the memory clock is worked out from it, so that together they give the GPU's bandwidth.
 _BUS_BITS = 1024
 
 
@@ -31,7 +31,7 @@ def _start() -> None:
 
 def _set_device(index: int) -> None:
     if index >= 0:
-        machine.thread.device = machine.checked(index)
+        machine.thread.device = machine.resolve_device(index)
 
 
 def _exchange_device(index: int) -> int:
@@ -40,14 +40,14 @@ def _exchange_device(index: int) -> int:
     return previous
 
 
-def card_uuid(index: int) -> uuid.UUID:
-    return uuid.UUID(int=machine.cards()[index] + 1)
+def _gpu_uuid(index: int) -> uuid.UUID:
+    return uuid.UUID(int=machine.visible_gpus()[index] + 1)
 
 
 def _properties(index: int) -> types.SimpleNamespace:
     model = machine.model
     return types.SimpleNamespace(
-        name=model.name, major=model.capability[0], minor=model.capability[1], uuid=card_uuid(index),
+        name=model.name, major=model.capability[0], minor=model.capability[1], uuid=_gpu_uuid(index),
         total_memory=machine.total_memory(index), multi_processor_count=model.multiprocessors,
         max_threads_per_multi_processor=model.threads_per_multiprocessor, warp_size=32, is_integrated=0,
         is_multi_gpu_board=0, regs_per_multiprocessor=65536, L2_cache_size=50 << 20, gcnArchName=model.name,
@@ -58,13 +58,13 @@ def _properties(index: int) -> types.SimpleNamespace:
 
 
 def _memory_info(index: int) -> tuple[int, int]:
-    index = machine.checked(index)
+    index = machine.resolve_device(index)
     return max(0, machine.capacity(index) - machine.allocators[index].reserved.current), machine.total_memory(index)
 
 
 def _gauges(index: int) -> tuple[Gauge, Gauge, Gauge]:
     machine.collect()
-    memory = machine.allocators[machine.checked(index)]
+    memory = machine.allocators[machine.resolve_device(index)]
     return memory.allocated, memory.reserved, memory.blocks
 
 
@@ -108,7 +108,7 @@ def _limit_to_fraction(fraction: float, index: int) -> None:
 
 
 def _configure_allocators(text: str) -> None:
-    machine.checked(None)
+    machine.resolve_device(None)
     for memory in machine.allocators:
         memory.settings = memory.settings.updated(text)
 
@@ -119,16 +119,16 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 _NATIVE: dict[str, Callable[..., Any]] = {
     "_cuda_init": _start,
-    "_cuda_getDeviceCount": lambda: len(machine.cards(start_driver=True)),
-    "_cuda_getDevice _accelerator_getDeviceIndex": lambda: machine.checked(None),
+    "_cuda_getDeviceCount": lambda: len(machine.visible_gpus(start_driver=True)),
+    "_cuda_getDevice _accelerator_getDeviceIndex": lambda: machine.resolve_device(None),
     "_cuda_setDevice _accelerator_setDeviceIndex": _set_device,
     "_cuda_exchangeDevice _cuda_maybeExchangeDevice": _exchange_device,
     "_accelerator_exchangeDevice _accelerator_maybeExchangeDevice": _exchange_device,
     "_cuda_synchronize": lambda: machine.clock.synchronise(machine.thread.device),
-    "_accelerator_synchronizeDevice": lambda index: machine.clock.synchronise(machine.checked(index)),
+    "_accelerator_synchronizeDevice": lambda index: machine.clock.synchronise(machine.resolve_device(index)),
     "_accelerator_isAllocatorInitialized": lambda: machine.started,
     "_accelerator_getMemoryInfo": _memory_info,
-    "_accelerator_getDefaultGenerator": lambda index: torch.cuda.default_generators[machine.checked(index)],
+    "_accelerator_getDefaultGenerator": lambda index: torch.cuda.default_generators[machine.resolve_device(index)],
     "_cuda_memoryStats _accelerator_getDeviceStats": _statistics,
     "_cuda_resetPeakMemoryStats _accelerator_resetPeakStats": _reset_peaks,
     "_cuda_emptyCache _accelerator_emptyCache": _empty_cache,
@@ -174,9 +174,9 @@ def install() -> None:
     _replace_driver_libraries()
     _claim_a_cuda_build()
     _hide_other_accelerators()
-    # Checks of the build's kernels against the card, queued when torch was imported.
+    # Checks of the build's kernels against the GPU, queued when torch was imported.
     torch.cuda._queued_calls.clear()
-    # C++ has no generator for this back end.
+    # C++ has no generator for this backend.
     replace(torch, "Generator", _GeneratorType("Generator", (), {"__module__": "torch"}))
     _follow_backward_passes()
 
@@ -201,7 +201,7 @@ def _replace_driver_libraries() -> None:
         cudaError=types.SimpleNamespace(success=None),
     )  # fmt: skip
     replace(torch.cuda, "_cudart", runtime)
-    replace(torch.cuda, "_device_count_nvml", lambda: len(machine.cards()))
+    replace(torch.cuda, "_device_count_nvml", lambda: len(machine.visible_gpus()))
     for name in ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"):
         wrap(torch.cuda, name)(lambda *_, **__: 0)
     markers = dict.fromkeys(["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"], _nothing)

@@ -17,7 +17,7 @@ _stream_numbers = itertools.count(1)
 
 
 def _index(device: Any) -> int:
-    return machine.checked(None if device is None else _get_device_index(device, optional=True))
+    return machine.resolve_device(None if device is None else _get_device_index(device, optional=True))
 
 
 class Event:

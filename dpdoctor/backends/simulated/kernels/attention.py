@@ -1,4 +1,4 @@
-"""Scaled dot-product attention: CUDA's choice of back end, and the memory of the fused ones."""
+"""Scaled dot-product attention: CUDA's choice of backend, and the memory of the fused ones."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def device_of(signature: Signature, values: list[Any]) -> int:
     device = common_device(signature.name, named)
     if device is None:
         asked = next((value for value in values if isinstance(value, torch.device)), None)
-        return machine.checked(None if asked is None else asked.index)
+        return machine.resolve_device(None if asked is None else asked.index)
     return device
 
 

@@ -20,7 +20,7 @@ from dpdoctor.backends.simulated.tensors import is_virtual, new_like, new_tensor
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.contents import View
 
-# CUDA has a kernel of its own for each of these, where other back ends get a slower recipe that holds more.
+# CUDA has a kernel of its own for each of these, where other backends get a slower recipe that holds more.
 _FUSED_ON_CUDA = (
     "native_layer_norm", "native_group_norm", "silu_backward", "mish_backward", "addr",
     "all.dims", "any.dims", "_fused_rms_norm",

@@ -12,10 +12,10 @@ from dpdoctor.backends.simulated.kernels.signature import Signature, map_tensors
 from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.backends.simulated.tensors import CPU
 from dpdoctor.backends.simulated.values import lazy, noise
-from dpdoctor.backends.simulated.values.contents import Source, View, constant, is_dense, write
+from dpdoctor.backends.simulated.values.contents import ByteSource, View, constant, is_dense, write
 from dpdoctor.backends.simulated.values.randomness import draw_seed
 
-_MOST_ELEMENTS_IN_AN_EXACT_LIST = 4096
+_MAX_ELEMENTS_IN_AN_EXACT_LIST = 4096
 _LAYER_WEIGHTS = {"mm": (1, None), "addmm": (2, 0)}
 
 
@@ -51,12 +51,12 @@ def _skip(signature: Signature, values: list[Any], new: list[torch.Tensor], writ
     if not all(result.is_floating_point() for result in results):
         return False
     if signature.name.startswith(("_foreach", "_fused_adam", "_fused_sgd", "_fused_adagrad")):
-        if sum(tensor.numel() for tensor in tensors_among(values)) <= _MOST_ELEMENTS_IN_AN_EXACT_LIST:
+        if sum(tensor.numel() for tensor in tensors_among(values)) <= _MAX_ELEMENTS_IN_AN_EXACT_LIST:
             return False
         for result in new:
             write(result, noise.positive(result.dtype, result.numel()))
         for result in written:
-            lazy.doubt(result)
+            lazy.mark_inexact(result)
         return True
     # With gradients on, this is a checkpoint's forward pass, which must repeat its first.
     if in_backward() and not torch.is_grad_enabled() and signature.name not in ("fill_", "zero_"):
@@ -78,7 +78,7 @@ def _seed(signature: Signature, values: list[Any], device: int) -> int | None:
     return draw_seed(device, signature.named(values).get("generator")) if signature.random else None
 
 
-def _layer_output(name: str, args: list[Any], result: torch.Tensor, fingerprint: int) -> Source:
+def _layer_output(name: str, args: list[Any], result: torch.Tensor, fingerprint: int) -> ByteSource:
     weight_slot, bias_slot = _LAYER_WEIGHTS[name]
     weight, bias = args[weight_slot], None if bias_slot is None else args[bias_slot]
     return noise.layer_output(
@@ -119,13 +119,13 @@ def compute_now(signature: Signature, values: list[Any], device: int) -> tuple[A
     frozen = lazy.snapshot(values, views)
     with lazy.on_cpu(_seed(signature, values, device)):
         try:
-            result, written = _call(signature, lazy.realise(frozen))
+            result, written = _call(signature, lazy.materialize(frozen))
         except RuntimeError as error:
             half = next((view.dtype for view in views if view.dtype in lazy.HALVES), None)
             if half is None or "not implemented for '" not in str(error):
                 raise
             result, written = map_tensors(
-                _call(signature, lazy.widened(lazy.realise(frozen))),
+                _call(signature, lazy.widened(lazy.materialize(frozen))),
                 lambda found: found.to(half) if found.dtype == torch.float32 else found,
             )
     return result, written, all(view.exact for view in views)

@@ -13,11 +13,11 @@ from dpdoctor.backends.simulated.tensors import new_tensor
 from dpdoctor.backends.simulated.values import lazy, noise
 from dpdoctor.backends.simulated.values.contents import View, write
 
-_MOST_COMPUTED = 1 << 23
+_MAX_COMPUTED = 1 << 23
 
 
 def _is_sampled(view: View) -> bool:
-    return view.numel > _MOST_COMPUTED and not view.exact and not machine.settings.real_values
+    return view.numel > _MAX_COMPUTED and not view.exact and not machine.settings.real_values
 
 
 def count_true(mask: torch.Tensor) -> int:

@@ -15,7 +15,7 @@ from dpdoctor.backends.simulated.kernels.signature import Signature, map_tensors
 from dpdoctor.backends.simulated.tensors import META, is_virtual
 from dpdoctor.backends.simulated.values import lazy
 
-_MOST_CACHED = 20_000
+_MAX_CACHED = 20_000
 _BAG_MAX = 2
 
 
@@ -147,6 +147,6 @@ def result_layouts(signature: Signature, values: list[Any]) -> Any:
         # Some meta kernels import dynamo, which leaves a cycle that holds the whole stack and so the script's tensors.
         gc.collect()
     layouts = _cache[key] = map_tensors(result, layout_of)
-    if len(_cache) > _MOST_CACHED:
+    if len(_cache) > _MAX_CACHED:
         _cache.popitem(last=False)
     return layouts

@@ -181,7 +181,7 @@ def _run(name: str, host_keys: Any, *args: Any, **kwargs: Any) -> Any:
     if signature.name in _STRUCTURAL:
         places = [value.device if isinstance(value, Tensor) else value for value in values]
         device = next(p.index for p in places if isinstance(p, torch.device) and p.type == "cuda")
-        with torch.cuda.device(machine.checked(device)):
+        with torch.cuda.device(machine.resolve_device(device)):
             return signature.op.redispatch(host_keys, *args, **kwargs)
     device = device_of(signature, values)
     with torch.cuda.device(device):

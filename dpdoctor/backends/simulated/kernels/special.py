@@ -1,4 +1,4 @@
-"""Ops that torch puts together differently for CUDA than for other back ends."""
+"""Ops that torch puts together differently for CUDA than for other backends."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def empty_strided(
 ) -> torch.Tensor:
     if min(size, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
-    return new_tensor(machine.checked(device.index), size, dtype or torch.get_default_dtype(), stride)
+    return new_tensor(machine.resolve_device(device.index), size, dtype or torch.get_default_dtype(), stride)
 
 
 # For requests that pass by the facade, as TorchScript's and `torch.ops`' do. On a CUDA build these replace kernels.

@@ -20,7 +20,7 @@ Rule = Callable[[Arguments], Sequence[int]]
 
 _INDEX_BYTES = 8
 _NO_REDUCTION = 0
-_MOST_INDICES_WITHOUT_SORTING = 3072
+_MAX_INDICES_WITHOUT_SORTING = 3072
 _ROWS_IN_A_PARTIAL_SUM = 10
 _LONGEST_SORT_IN_PLACE = 4096
 
@@ -80,7 +80,7 @@ def _elementwise_loss(args: Arguments) -> Sequence[int]:
 
 def _embedding_backward(args: Arguments) -> Sequence[int]:
     copies = _contiguous_copies("grad_output")(args)
-    if args["indices"].numel() <= _MOST_INDICES_WITHOUT_SORTING:
+    if args["indices"].numel() <= _MAX_INDICES_WITHOUT_SORTING:
         return copies
     return *copies, *_sorted_sums(args["grad_output"], args)
 

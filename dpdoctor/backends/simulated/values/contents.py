@@ -18,7 +18,7 @@ SAMPLE_SIZE = 4099
 _serial_numbers = itertools.count(1)
 
 
-class Source:
+class ByteSource:
     __slots__ = ("depth", "exact", "fingerprint")
 
     def __init__(self, exact: bool, fingerprint: int, depth: int = 0) -> None:
@@ -33,7 +33,7 @@ class Source:
         raise NotImplementedError
 
 
-class Known(Source):
+class Known(ByteSource):
     __slots__ = ("_data",)
     bytes_held = 0
 
@@ -50,7 +50,7 @@ class Known(Source):
         return self._data[start:stop]
 
 
-class Repeating(Source):
+class Repeating(ByteSource):
     """A pattern, repeated for as long as needed. `pattern(n)` need not make more than n elements."""
 
     __slots__ = ("_dtype", "_pattern")
@@ -70,7 +70,7 @@ class Repeating(Source):
         return period[start : start + length]
 
 
-def constant(dtype: torch.dtype, value: complex, exact: bool = True) -> Source:
+def constant(dtype: torch.dtype, value: complex, exact: bool = True) -> ByteSource:
     return Repeating(dtype, lambda _: torch.tensor([value], dtype=dtype, device=CPU), exact, hash(value == 0))
 
 
@@ -79,7 +79,7 @@ class Piece(NamedTuple):
 
     start: int
     stop: int
-    source: Source
+    source: ByteSource
     offset: int = 0
 
 
@@ -158,7 +158,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() or span_of(tensor.shape, tensor.stride()) == tensor.numel()
 
 
-def write(tensor: torch.Tensor, content: Source | View) -> None:
+def write(tensor: torch.Tensor, content: ByteSource | View) -> None:
     """Replace the tensor's whole extent, gaps between its elements included."""
     storage, start = locate(tensor)
     if storage is None:

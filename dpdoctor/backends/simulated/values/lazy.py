@@ -15,10 +15,10 @@ from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import CPU, is_virtual, locate
 from dpdoctor.backends.simulated.values import noise, uploads
 from dpdoctor.backends.simulated.values.contents import (
+    ByteSource,
     Known,
     Piece,
     Repeating,
-    Source,
     View,
     constant,
     extent_of,
@@ -28,11 +28,11 @@ from dpdoctor.backends.simulated.values.contents import (
 from dpdoctor.units import MIB
 
 # Elements in one tensor. Integers and masks decide shapes, so they are worth more.
-_MOST_FLOATS = 1 << 23
-_MOST_FOR_INTEGERS = 1 << 26
-_MOST_FLOPS = 1 << 26
+_MAX_FLOATS = 1 << 23
+_MAX_FOR_INTEGERS = 1 << 26
+_MAX_FLOPS = 1 << 26
 _DEEPEST = 48
-_MOST_UPLOADED_BYTES = 384 * MIB
+_MAX_UPLOADED_BYTES = 384 * MIB
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -53,10 +53,10 @@ def snapshot(value: Any, views: list[View]) -> Any:
     return None if isinstance(value, torch._C.Generator) else value
 
 
-def realise(value: Any, read: Callable[[View], torch.Tensor] = View.tensor) -> Any:
+def materialize(value: Any, read: Callable[[View], torch.Tensor] = View.tensor) -> Any:
     if isinstance(value, View):
         return read(value)
-    return [realise(item, read) for item in value] if isinstance(value, list) else value
+    return [materialize(item, read) for item in value] if isinstance(value, list) else value
 
 
 def widened(value: Any) -> Any:
@@ -101,7 +101,7 @@ def upload(target: torch.Tensor, values: torch.Tensor, exact: bool = True) -> No
     if target.numel() == 0:
         return
     size = extent_of(target)
-    too_much = target.numel() > _MOST_FLOATS or (size > MIB // 4 and Known.bytes_held > _MOST_UPLOADED_BYTES)
+    too_much = target.numel() > _MAX_FLOATS or (size > MIB // 4 and Known.bytes_held > _MAX_UPLOADED_BYTES)
     too_much = too_much or uploads.is_partly_known(values)
     with on_cpu():
         if too_much and target.is_floating_point() and target.element_size() > 1 and not machine.settings.real_values:
@@ -140,12 +140,12 @@ class _Computation:
     ) -> None:
         self._recipe: Any = compute, args, places, seed
         self._exact = exact
-        self.results: list[Source] = []
+        self.results: list[ByteSource] = []
 
-    def run(self) -> list[Source]:
+    def run(self) -> list[ByteSource]:
         if self._recipe is not None:
             compute, args, places, seed = self._recipe
-            arguments = widened(realise(args))
+            arguments = widened(materialize(args))
             with contextlib.nullcontext() if seed is None else on_cpu(seed):
                 try:
                     values = compute(*arguments)
@@ -162,7 +162,7 @@ class _Computation:
             self._recipe = None
         return self.results
 
-    def _store(self, place: _Place, values: torch.Tensor | None) -> Source:
+    def _store(self, place: _Place, values: torch.Tensor | None) -> ByteSource:
         if values is None or (values.numel() == 0 and place.size):
             return noise.uniform(place.dtype, place.size, 0, 1)
         flat = place.filled(values)
@@ -172,7 +172,7 @@ class _Computation:
         return Known(flat)
 
 
-class _Result(Source):
+class _Result(ByteSource):
     __slots__ = ("_computation", "_index")
 
     def __init__(self, computation: _Computation, index: int, exact: bool, fingerprint: int, depth: int) -> None:
@@ -200,7 +200,7 @@ def define(
     flops: int = 0,
     seed: int | None = None,
     pointwise: bool = False,
-    stand_in: Callable[[list[Any], torch.Tensor, int], Source | None] | None = None,
+    stand_in: Callable[[list[Any], torch.Tensor, int], ByteSource | None] | None = None,
 ) -> None:
     """Say that `results` hold `compute(*args)`, which takes and returns CPU tensors.
 
@@ -214,7 +214,7 @@ def define(
     depth = max((view.depth for view in views), default=0) + 1
     largest = max([0, *(place.size for place in places), *(view.size // view.dtype.itemsize for view in views)])
     floats = all(place.dtype.is_floating_point or place.dtype.is_complex for place in places)
-    affordable = flops <= _MOST_FLOPS and largest <= (_MOST_FLOATS if floats else _MOST_FOR_INTEGERS)
+    affordable = flops <= _MAX_FLOPS and largest <= (_MAX_FLOATS if floats else _MAX_FOR_INTEGERS)
     # Chains are best ended at a product, where any value is plausible.
     affordable = affordable and not (flops and depth > _DEEPEST // 2)
     # A counter or a mask at the end of a long chain is worth computing now, which also ends the chain.
@@ -262,7 +262,7 @@ def define_gradients(
 
 def _on_samples(compute: Callable[..., Any], args: list[Any], index: int, seed: int | None, count: int) -> Any:
     """Run an elementwise op on samples of its inputs, which gives a sample of its result."""
-    samples = realise(args, View.sample)
+    samples = materialize(args, View.sample)
     with on_cpu(seed):
         try:
             values = compute(*samples)[index]
@@ -277,7 +277,7 @@ def forget(tensor: torch.Tensor) -> None:
         write(tensor, constant(tensor.dtype, 0))
 
 
-def doubt(tensor: torch.Tensor) -> None:
+def mark_inexact(tensor: torch.Tensor) -> None:
     """Mark a tensor's values as inexact, after a change that was not followed. The old values stand in for the new."""
     storage, _ = locate(tensor)
     if storage is not None and any(piece.source.exact for piece in storage.pieces):
@@ -286,10 +286,10 @@ def doubt(tensor: torch.Tensor) -> None:
         )
 
 
-class _Stale(Source):
+class _Stale(ByteSource):
     __slots__ = ("_source",)
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         super().__init__(False, source.fingerprint, source.depth)
         self._source = source
 

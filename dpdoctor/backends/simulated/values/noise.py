@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.simulated.tensors import CPU
-from dpdoctor.backends.simulated.values.contents import Repeating, Source, View, constant
+from dpdoctor.backends.simulated.values.contents import ByteSource, Repeating, View, constant
 
 _POOL_SIZE = 1_048_573
 
@@ -43,30 +43,30 @@ def _normal(fingerprint: int, count: int) -> torch.Tensor:
     return _pool()[start : start + min(count, _POOL_SIZE)]
 
 
-def shaped(dtype: torch.dtype, fingerprint: int, shape: Callable[[torch.Tensor], torch.Tensor]) -> Source:
+def shaped(dtype: torch.dtype, fingerprint: int, shape: Callable[[torch.Tensor], torch.Tensor]) -> ByteSource:
     """Return standard normal noise, passed through `shape`."""
     return Repeating(dtype, lambda count: shape(_normal(fingerprint, count)), False, fingerprint)
 
 
-def normal(dtype: torch.dtype, fingerprint: int, scale: float = 1.0, mean: float = 0.0) -> Source:
+def normal(dtype: torch.dtype, fingerprint: int, scale: float = 1.0, mean: float = 0.0) -> ByteSource:
     return shaped(dtype, fingerprint, lambda noise: noise * scale + mean)
 
 
 @functools.cache
-def gradient(dtype: torch.dtype) -> Source:
+def gradient(dtype: torch.dtype) -> ByteSource:
     """Return noise for a gradient, small enough that an optimizer leaves the weights plausible."""
     return normal(dtype, 0, 1e-3)
 
 
-def positive(dtype: torch.dtype, fingerprint: int) -> Source:
+def positive(dtype: torch.dtype, fingerprint: int) -> ByteSource:
     return shaped(dtype, fingerprint, lambda noise: (0.25 * noise).exp())
 
 
-def uniform(dtype: torch.dtype, fingerprint: int, low: float, high: float) -> Source:
+def uniform(dtype: torch.dtype, fingerprint: int, low: float, high: float) -> ByteSource:
     return shaped(dtype, fingerprint, lambda noise: low + (high - low) * torch.special.ndtr(noise).clamp(max=0.999999))
 
 
-def layer_output(dtype: torch.dtype, fingerprint: int, weight: View, bias: View | None, fan_in: int) -> Source:
+def layer_output(dtype: torch.dtype, fingerprint: int, weight: View, bias: View | None, fan_in: int) -> ByteSource:
     """Return noise of the size that these weights give to unit inputs. An untrained detector's scores need it."""
     if weight.depth > 8 or (bias is not None and bias.depth > 8):
         return normal(dtype, fingerprint)
@@ -79,7 +79,7 @@ def layer_output(dtype: torch.dtype, fingerprint: int, weight: View, bias: View 
     return shaped(dtype, fingerprint, shape)
 
 
-def plausible(name: str, args: Sequence[Any], result: torch.Tensor, fingerprint: int) -> Source:
+def plausible(name: str, args: Sequence[Any], result: torch.Tensor, fingerprint: int) -> ByteSource:
     """Return a stand-in for one result of the op `name`, whose tensor arguments are given as views."""
     dtype, first = result.dtype, args[0] if args else None
     if isinstance(first, list) and first:
@@ -89,7 +89,7 @@ def plausible(name: str, args: Sequence[Any], result: torch.Tensor, fingerprint:
     source: View = first
     folded = source.numel // max(result.numel(), 1)
 
-    def from_sample(summarise: Callable[[torch.Tensor], torch.Tensor]) -> Source:
+    def from_sample(summarise: Callable[[torch.Tensor], torch.Tensor]) -> ByteSource:
         return Repeating(dtype, lambda _: summarise(source.sample()), False, fingerprint, source.depth + 1)
 
     if name in _INDEX_OPS and dtype == torch.int64 and source.dtype != torch.int64:
@@ -119,7 +119,7 @@ def plausible(name: str, args: Sequence[Any], result: torch.Tensor, fingerprint:
     )
 
 
-def unrelated(dtype: torch.dtype, count: int, fingerprint: int) -> Source:
+def unrelated(dtype: torch.dtype, count: int, fingerprint: int) -> ByteSource:
     if dtype.is_floating_point or dtype.is_complex:
         # Lone numbers are mostly losses and norms, whose roots and logarithms get taken.
         return positive(dtype, fingerprint) if count == 1 else normal(dtype, fingerprint)

@@ -12,7 +12,7 @@ from typing import Any
 from dpdoctor.record.writes import is_installed
 from dpdoctor.tracker.guard.diversion import listing, real, view
 from dpdoctor.tracker.guard.diversion.table import table
-from dpdoctor.tracker.guard.wrapping import naming
+from dpdoctor.tracker.guard.wrapping import errors_about
 
 
 def install() -> None:
@@ -25,7 +25,7 @@ def install() -> None:
 def _stat(path: str) -> Any:
     if not table.in_use():
         return real.stat(path)
-    with naming(path):
+    with errors_about(path):
         place = view.locate(path, cached=True)
     status = real.stat(place.actual)
     if place.path not in table.entries:

@@ -10,7 +10,7 @@ from typing import Any
 from dpdoctor.tracker.guard.diversion import real, view
 from dpdoctor.tracker.guard.diversion.table import table
 from dpdoctor.tracker.guard.diversion.view import Place
-from dpdoctor.tracker.guard.wrapping import naming
+from dpdoctor.tracker.guard.wrapping import errors_about
 
 
 def names(folder: Place) -> list[str]:
@@ -22,7 +22,7 @@ def names(folder: Place) -> list[str]:
 def listdir(path: Any = None) -> list[Any]:
     if not table.in_use():
         return real.listdir(path)
-    with naming(path):
+    with errors_about(path):
         found = names(_locate(path))
     return [os.fsencode(name) for name in found] if isinstance(_prefix(path), bytes) else found
 
@@ -30,7 +30,7 @@ def listdir(path: Any = None) -> list[Any]:
 def scandir(path: Any = None) -> Iterator[Any]:
     if not table.in_use():
         return real.scandir(path)
-    with naming(path):
+    with errors_about(path):
         folder = _locate(path)
         return _Scan(folder, _prefix(path), real.scandir(path if folder.untouched else folder.actual))
 
@@ -66,7 +66,7 @@ class _Scan:
         return self
 
     def __next__(self) -> Any:
-        with naming(self._folder):
+        with errors_about(self._folder):
             return next(self._merged)
 
     def __enter__(self) -> Iterator[Any]:
@@ -105,7 +105,7 @@ class _Entry:
         return f"<DirEntry {self.name!r}>"
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        with naming(self.path):
+        with errors_about(self.path):
             actual = view.for_reading(self._seen_at, None, follow_symlinks)
             return real.stat(actual, follow_symlinks=follow_symlinks)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from dpdoctor.tracker.guard.diversion import changes, real, view
 from dpdoctor.tracker.guard.diversion.table import table
-from dpdoctor.tracker.guard.wrapping import Function, naming, wrap_on_import
+from dpdoctor.tracker.guard.wrapping import Function, errors_about, wrap_on_import
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # Turns the script's path into the one for native code, given all the call's arguments.
@@ -128,7 +128,7 @@ def _translate(given: Any, redirect: Redirect, call: Arguments) -> Any:
     if not path or ("://" in path and redirect is not _database):
         return given
     try:
-        with naming(given):
+        with errors_about(given):
             actual = redirect(path, call)
     except (FileNotFoundError, NotADirectoryError):
         if real.kind(os.path.dirname(path) or "."):

@@ -12,7 +12,7 @@ from typing import Any
 
 from dpdoctor.tracker.guard.diversion import changes, listing, real, view
 from dpdoctor.tracker.guard.diversion.table import table
-from dpdoctor.tracker.guard.wrapping import Builtin, Function, naming
+from dpdoctor.tracker.guard.wrapping import Builtin, Function, errors_about
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NAMELESS = getattr(os, "O_TMPFILE", -1)
@@ -119,7 +119,7 @@ class FileIO(io.FileIO, metaclass=_FileIOType):
 
 
 def _os_open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-    with naming(path):
+    with errors_about(path):
         if flags & _WRITING and flags & _NAMELESS != _NAMELESS:
             return changes.open_for_writing(path, flags, operator.index(mode), dir_fd)
         actual = view.for_reading(path, dir_fd, not flags & os.O_NOFOLLOW)
@@ -130,7 +130,7 @@ def _reading(function: Function, follows: bool) -> Function:
     def read(path: Any, *args: Any, **kwargs: Any) -> Any:
         if not table.in_use():
             return function(path, *args, **kwargs)
-        with naming(path):
+        with errors_about(path):
             actual = view.for_reading(path, kwargs.get("dir_fd"), kwargs.get("follow_symlinks", follows))
             return function(actual, *args, **kwargs)
 
@@ -139,7 +139,7 @@ def _reading(function: Function, follows: bool) -> Function:
 
 def _access(path: Any, mode: int, **kwargs: Any) -> bool:
     try:
-        with naming(path):
+        with errors_about(path):
             actual = view.for_reading(path, kwargs.get("dir_fd"), kwargs.get("follow_symlinks", True))
     except OSError:
         return False
@@ -148,7 +148,7 @@ def _access(path: Any, mode: int, **kwargs: Any) -> bool:
 
 def _changing(function: Function, follows: bool) -> Function:
     def change(path: Any, *args: Any, **kwargs: Any) -> None:
-        with naming(path):
+        with errors_about(path):
             target: int | str | None = path
             if not isinstance(path, int):
                 follow = kwargs.get("follow_symlinks", follows)
@@ -161,7 +161,7 @@ def _changing(function: Function, follows: bool) -> Function:
 
 def _making(function: Function, folder: bool) -> Function:
     def make(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
-        with naming(path), changes.creating(path, dir_fd, "mkdir" if folder else "write") as target:
+        with errors_about(path), changes.creating(path, dir_fd, "mkdir" if folder else "write") as target:
             function(target, *args, **kwargs)
 
     return make
@@ -179,22 +179,22 @@ def _truncate(path: Any, length: int) -> None:
 
 
 def _unlink(path: Any, *, dir_fd: int | None = None) -> None:
-    with naming(path):
+    with errors_about(path):
         changes.remove(path, dir_fd, folder=False)
 
 
 def _rmdir(path: Any, *, dir_fd: int | None = None) -> None:
-    with naming(path):
+    with errors_about(path):
         changes.remove(path, dir_fd, folder=True)
 
 
 def _rename(src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
-    with naming(src, dst):
+    with errors_about(src, dst):
         changes.rename(src, src_dir_fd, dst, dst_dir_fd)
 
 
 def _symlink(src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
-    with naming(src, dst), changes.creating(dst, dir_fd, "write") as target:
+    with errors_about(src, dst), changes.creating(dst, dir_fd, "write") as target:
         real.symlink(src, target)
         table.commit()  # a cached folder may now lead elsewhere
 
@@ -209,5 +209,5 @@ def _link(
 ) -> None:
     # Before Python 3.14, Linux follows a link only when a descriptor is given too.
     plain = sys.platform == "linux" and sys.version_info < (3, 14) and src_dir_fd is dst_dir_fd is None
-    with naming(src, dst):
+    with errors_about(src, dst):
         changes.link(src, src_dir_fd, dst, dst_dir_fd, follow_symlinks and not plain)

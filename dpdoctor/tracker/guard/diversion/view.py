@@ -18,8 +18,8 @@ ALREADY_REAL = "/././"
 
 # These lead to open descriptors, not to paths.
 _KERNEL_LINKS = ("/proc/", "/dev/fd", "/dev/std")
-_MOST_LINKS = 40
-_MOST_CACHED = 50_000
+_MAX_LINKS = 40
+_MAX_CACHED = 50_000
 
 
 class Place(NamedTuple):
@@ -114,7 +114,7 @@ def _resolve(path: str, follow: bool, cache: dict[str, Place], links: int) -> Pl
         target = real.readlink(place.actual)
     except OSError:
         return place
-    if links == _MOST_LINKS:
+    if links == _MAX_LINKS:
         raise real.error(errno.ELOOP)
     end = _resolve(os.path.join(parent.path, target).rstrip("/"), True, cache, links + 1)
     return end if place.untouched else end._replace(untouched=False)
@@ -129,6 +129,6 @@ def _folder(path: str, cache: dict[str, Place], links: int) -> Place:
     place = _resolve(path, True, cache, links)
     if not stat.S_ISDIR(real.stat(place.actual).st_mode):
         raise real.error(errno.ENOTDIR)
-    if place.untouched and len(cache) < _MOST_CACHED:
+    if place.untouched and len(cache) < _MAX_CACHED:
         cache[path] = place
     return place

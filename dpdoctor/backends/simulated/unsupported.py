@@ -16,7 +16,7 @@ _NEEDS_A_REAL_GPU = re.compile(
 )
 
 
-def as_obstacle(error: ScriptError | None) -> ScriptError | None:
+def as_unsupported(error: ScriptError | None) -> ScriptError | None:
     if error is None:
         return None
     line = next((line for line in error.message.splitlines() if _NEEDS_A_REAL_GPU.search(line)), None)
