@@ -14,6 +14,7 @@ from dpdoctor.errors import ExitCode
 from dpdoctor.hardware.gpus import match_model
 from dpdoctor.record.results import Breach, Judgement
 from dpdoctor.record.run import Device, Run
+from dpdoctor.strategies.registry import phases_of
 from dpdoctor.units import MIB, format_size
 
 _GAP_THAT_NEVER_FAILS = 64 * MIB
@@ -114,7 +115,7 @@ def _guessed(run: Run) -> Iterator[Breach]:
             trace = run.processes[process]
             guesses = {length: guess for guess in trace.guesses for length in guess.lengths if length > 1}
             for block in blocks_at_peak(trace, trace.gpus[index]) if guesses else ():
-                is_fixed = block.step == 0 or block.role is not None or block.phase in ("replicate", "scatter")
+                is_fixed = block.step == 0 or block.role is not None or block.phase in phases_of("inputs", "weights")
                 found = [guesses[n] for n in block.shape.sizes if n in guesses] if block.shape and not is_fixed else []
                 size += block.size if found else 0
                 sites += [guess.site for guess in found[:1] if guess.site]

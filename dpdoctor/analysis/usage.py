@@ -1,4 +1,4 @@
-"""How each DataParallel wrapper was used: its calls, and the parts of the timeline that belong to them."""
+"""How each wrapper that splits a batch was used: its calls, and the parts of the timeline that belong to them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from dpdoctor.analysis.timeline import NEVER, Blocks
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Span, Trace, Transfer, Wrapper
+from dpdoctor.strategies.registry import phases_of
 
 
 @dataclass
@@ -80,7 +81,8 @@ def under_trainer(trace: Trace) -> bool:
 
 def gathered_rows(blocks: Blocks, usage: Usage, call: Call, outputs: list[Transfer]) -> pd.Series[bool]:
     """The blocks of these outputs of the call. Outputs of one size are gathered in order."""
-    made = blocks[usage.rows(blocks) & (blocks["call"] == call.id) & (blocks["phase"] == "gather")].sort_values("born")
+    made = blocks[usage.rows(blocks) & (blocks["call"] == call.id) & blocks["phase"].isin(phases_of("outputs"))]
+    made = made.sort_values("born")
     labels = []
     for output in outputs:
         alike = [other for other in call.outputs if other.bytes == output.bytes]

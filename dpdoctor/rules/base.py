@@ -94,6 +94,8 @@ class Rule:
     check: Callable[[Evidence], Iterable[Diagnosis]]
     # The strategy that the fix ports the job to. It is replayed after the fixes that only adjust the job.
     ports_to: str | None = None
+    # It reads the other rules' findings from the run.
+    runs_last: bool = False
 
     @property
     def folder(self) -> Path:
@@ -107,6 +109,3 @@ class Rule:
         """Return the `patches` function of the rule's fix.py. It is imported late, since LibCST is slow to load."""
         codemod: Author = importlib.import_module(f"dpdoctor.rules.{self.folder.name}.fix").patches
         return codemod
-
-    # It reads the other rules' findings from the run.
-    runs_last: bool = False

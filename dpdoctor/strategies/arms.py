@@ -28,5 +28,9 @@ class StrategyArm:
         """Return the bytes that cross between GPUs in a step."""
         return 0
 
+    def estimated_speed_up(self, centre: float | None) -> list[float]:
+        """Return the low and high end of the speed-up over one GPU, around `centre` if that is known, or nothing."""
+        return []
+
     def add_details(self, comparison: Comparison, is_users_port: bool) -> None:
         """Add what only this strategy has to a comparison in which its run trained."""

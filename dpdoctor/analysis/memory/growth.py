@@ -15,6 +15,7 @@ from dpdoctor.analysis.timeline import NEVER, Blocks, freed_by
 from dpdoctor.analysis.usage import site_of_call
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Trace
+from dpdoctor.strategies.registry import MODEL_PHASES
 
 # These are meant to last.
 _STATE = ("parameter", "buffer", "gradient", "optimizer-state", "workspace", "ddp-bucket")
@@ -84,7 +85,7 @@ def _piles(blocks: Blocks, process: int, trace: Trace, marks: list[int], evaluat
         else:
             continue
         # The script gets hold of what a model made where it calls the model.
-        called_at = site_of_call(trace, row["call"]) if row["phase"] in ("apply", "forward") else None
+        called_at = site_of_call(trace, row["call"]) if row["phase"] in ("forward", *MODEL_PHASES) else None
         site = called_at or Site(row["file"], int(row["line"]))
         yield Pile(process, int(row["device"]), site, row["category"], float(rate), count, evaluating, releases)
 

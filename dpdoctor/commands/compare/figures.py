@@ -8,11 +8,9 @@ from collections.abc import Mapping
 
 from dpdoctor.analysis.phases import lead_process, steady_steps
 from dpdoctor.analysis.problems import is_whole
-from dpdoctor.analysis.usage import usages
 from dpdoctor.record.results import Arm, Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.strategies.arms import StrategyArm
-from dpdoctor.strategies.dp.speed.stages import step_of
 
 
 def samples_per_step(run: Run) -> int | None:
@@ -39,13 +37,12 @@ def add_figures(comparison: Comparison, dp: Run, strategies: Mapping[str, Strate
         if "single" in arms and (alone := arms["single"].step_seconds):
             for arm in arms.values():
                 arm.speed_up = [alone / arm.step_seconds] * 2 if arm.step_seconds else []
-    elif is_whole(dp) and (step := step_of(dp, list(usages(dp)))):
+    elif is_whole(dp):
         # Steps that were measured on one shared card say nothing about each other.
         alone = arms["single"].step_seconds if "single" in arms and not dp.shares_one_card else None
         for name, arm in arms.items():
             centre = alone / arm.step_seconds if alone and arm.step_seconds else None
-            changed = step.under_ddp() if name == "ddp" else step
-            arm.speed_up = [1.0, 1.0] if name == "single" else step.gain_range(changed, centre)
+            arm.speed_up = strategies[name].estimated_speed_up(centre)
 
 
 def _arm(run: Run, strategy: StrategyArm) -> Arm:

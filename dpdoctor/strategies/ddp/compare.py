@@ -6,12 +6,14 @@ import dataclasses
 import re
 
 from dpdoctor.analysis.layers import trainable_bytes
+from dpdoctor.analysis.usage import usages
 from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.strategies.arms import StrategyArm
 from dpdoctor.strategies.ddp.conversion import AsRanks
 from dpdoctor.strategies.ddp.memory import peaks_with_options
 from dpdoctor.strategies.ddp.port_steps import port_steps
+from dpdoctor.strategies.dp.speed.stages import step_of
 
 # What DDP says of a parameter with no gradient, and of a buffer that it overwrote between two forward passes.
 _NEEDS_TOLERANCE = re.compile("Expected to have finished reduction|modified by an inplace operation")
@@ -31,6 +33,10 @@ class Arm(StrategyArm):
             self._needed_tolerance = True
             run = self.run_converted(dataclasses.replace(conversion, is_tolerant=True), self.takes_batch)
         return run
+
+    def estimated_speed_up(self, centre: float | None) -> list[float]:
+        step = step_of(self.original, list(usages(self.original)))
+        return step.gain_range(step.under_ddp(), centre) if step else []
 
     def moved_bytes(self, run: Run) -> int:
         ranks = [trace for trace in run.processes if trace.rank is not None]

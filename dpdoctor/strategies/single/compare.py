@@ -13,3 +13,6 @@ class Arm(StrategyArm):
         while len(run.processes) == 1 and len(run.devices) > 1 and not run.devices[-1].peak_reserved_bytes:
             del run.devices[-1], run.processes[0].gpus[-1]
         return run
+
+    def estimated_speed_up(self, centre: float | None) -> list[float]:
+        return [1.0, 1.0]
