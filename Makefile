@@ -12,7 +12,7 @@ demo: $(READY)
 
 quick: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile -m "not gpu" \
-		tests/unit tests/cudnn tests/reports tests/inputs tests/probe --ignore tests/reports/test_page_in_browser.py
+		tests/unit tests/cudnn tests/reports tests/inputs tests/tracker --ignore tests/reports/test_page_in_browser.py
 
 # The GPU tests skip where there is none, and run one at a time where there is.
 test: $(READY)

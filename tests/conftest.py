@@ -21,7 +21,7 @@ _SLOWEST_FILES = """
     simulator/test_cases.py cli/test_fix.py test_docs.py cli/test_compare.py cli/test_launch.py
     simulator/test_frameworks.py rules/test_rank_data_rules.py cli/test_fit.py simulator/test_ddp.py
     rules/test_loss_on_output_device.py samples/test_causes_and_cures.py samples/test_memory_samples.py
-    cli/test_faults.py fixes/test_loss_patches.py
+    cli/test_faults.py codemod/test_loss_patches.py
 """.split()
 
 

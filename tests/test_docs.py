@@ -22,7 +22,7 @@ from dpdoctor.errors import ExitCode
 from tests.support import DATA, ROOT, dpdoctor, environment
 
 README = ROOT / "README.md"
-MANUAL = [README, *sorted(ROOT.glob("docs/*.md")), ROOT / "sample_models" / "README.md"]
+MANUAL = [README, *sorted(ROOT.glob("docs/*.md")), ROOT / "sample_models" / "README.md", ROOT / "CONTRIBUTING.md"]
 RULES = ROOT / "docs" / "rules.md"
 COMMAND_LINE = typer.main.get_command(app)
 

@@ -1,4 +1,4 @@
-"""`dpdoctor fix` from end to end. tests/fixes/ tries each kind of patch on many more scripts."""
+"""`dpdoctor fix` from end to end. tests/codemod/ tries each kind of patch on many more scripts."""
 
 import json
 import shutil

@@ -13,7 +13,7 @@ from tests.support import ROOT, dpdoctor
 
 @pytest.fixture(scope="module")
 def sabotaged(tmp_path_factory):
-    saved, script = tmp_path_factory.mktemp("faults") / "run.json", ROOT / "tests/probe/scripts/sabotaged.py"
+    saved, script = tmp_path_factory.mktemp("faults") / "run.json", ROOT / "tests/tracker/scripts/sabotaged.py"
     done = dpdoctor("profile", "--backend", "simulated", "--gpus", 2, "--steps", "all", "--json", saved, script)
     assert done.returncode == 0, done.stdout + done.stderr
     (printed,) = [line for line in (done.stdout + done.stderr).split("\n") if line.startswith('{"results"')]

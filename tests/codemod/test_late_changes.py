@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fixes.workshop import Workshop, assert_same
+from tests.codemod.workshop import Workshop, assert_same
 
 LOSS, OUTPUT, INPUT = "loss-on-output-device", "unused-gathered-output", "input-on-gpu0"
 VALIDATION, CHECKPOINT = "validation-with-gradients", "checkpoint-kept-on-gpu"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fixes.workshop import Workshop, assert_same
+from tests.codemod.workshop import Workshop, assert_same
 
 
 def returning(result):
