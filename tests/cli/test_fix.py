@@ -11,7 +11,7 @@ from dpdoctor.launch.target import parse_target
 from dpdoctor.record.proof import Experiment
 from dpdoctor.workflows.plan import Options
 from dpdoctor.workflows.profile import Bench
-from tests.support import CASES, MIB, SPLITGPU, dpdoctor, write_script
+from tests.support import CASES, MIB, SPLITGPU, command_line, dpdoctor, write_script
 
 # Two faults in two files. The checkpoint matters only once the loss has moved.
 TRAIN = """
@@ -140,10 +140,9 @@ def test_without_write_the_output_is_a_patch_and_no_file_changes(tmp_path):
     assert "mean_over_gpus(model(x), x).backward()\nprint(mean_over_gpus(model(x), x).item())" in script.read_text()
 
 
-def big_loss(folder, loss, first=""):
+def big_loss(folder, loss):
     folder.mkdir()
     return write_script(folder, f"""
-        {first}
         model = nn.DataParallel(nn.Linear(4, 8000)).cuda()
         logits = model(torch.randn(512, 4))
         {loss}.backward()
@@ -169,12 +168,16 @@ def test_a_patch_that_cannot_be_checked_needs_unsafe(tmp_path, unsafe):
 
 
 def test_a_file_edited_during_the_run_is_not_written(tmp_path):
-    edit = "import os; os.system('grep -q ^#.edited train.py || echo \\\\# edited >> train.py')"
-    script = big_loss(tmp_path / "project", "logits.square().mean()", edit)
-    original = script.read_text()
-    done, result = fix(script.parent, "--write", "train.py")
-    assert (done.returncode, script.read_text()) == (2, original + "# edited\n")
-    assert "train.py has changed since it was run" in done.stderr and result["written"] == []
+    script = big_loss(tmp_path / "project", "logits.square().mean()")
+    edited = script.read_text() + "# edited\n"
+    command = command_line("fix", "--backend", "simulated", "--gpus", 4, "--write", "--json", "-", "train.py")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=script.parent, text=True, **pipes) as running:
+        assert any("running both versions" in line for line in running.stderr)
+        script.write_text(edited)
+        printed, errors = running.communicate()
+    assert (running.returncode, script.read_text()) == (2, edited)
+    assert "train.py has changed since it was run" in errors and json.loads(printed)["written"] == []
 
 
 @pytest.mark.parametrize("words", [["--allow-writes", "train.py"], ["--model", "train.py:build", "--input", "4x4"]])
