@@ -1,6 +1,8 @@
 """Applies a memory finding's printed cure to its script, and compares the two runs."""
 
+import itertools
 import json
+import re
 import socket
 import textwrap
 
@@ -43,6 +45,30 @@ def swap(source, start, code, lines=1):
     indent = rows[place][: -len(rows[place].lstrip())]
     rows[place : place + lines] = textwrap.indent(code, indent).split("\n")
     return "\n".join(rows)
+
+
+def code_in(fix):
+    """The stretches of code between a fix's comments."""
+    groups = itertools.groupby(fix.split("\n"), lambda line: line.startswith("#"))
+    return ["\n".join(lines) for is_comment, lines in groups if not is_comment]
+
+
+def paste(source, fix, *starts):
+    """Puts each stretch of a fix's code in place of the line that starts with the next of `starts`."""
+    for start, code in zip(starts, code_in(fix), strict=True):
+        source = swap(source, start, code)
+    return source
+
+
+def prose(fix):
+    return " ".join(line.removeprefix("# ") for line in fix.split("\n") if line.startswith("#"))
+
+
+def run_printed_launch(folder, source, fix, *args, **options):
+    """Runs `source` under the torchrun command in `fix`, on a free local port."""
+    option, ranks = re.search(r"^# torchrun (\S+) (\d+) ", fix, re.MULTILINE).groups()
+    words = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", option, ranks]
+    return profile_file("-m", *words, write_script(folder, source), *args, gpus=int(ranks), **options)
 
 
 def line_text(run, found):

@@ -2,6 +2,7 @@ from tests.rules.curing import assert_cured, line_text, memory_rules, run_source
 from tests.support import finding
 
 RULE = "checkpoint-kept-on-gpu"
+ON_HOST = 'map_location="cpu"'
 
 SOURCE = """
 import io
@@ -27,7 +28,8 @@ def test_loading_to_the_host_saves_what_it_says(tmp_path):
     found = finding(before, RULE)
     assert "torch.load" in line_text(before, found)
     assert "4 tensors (64 MiB)" in found.message
-    assert_cured(before, run_source(tmp_path, swap(SOURCE, "checkpoint =", found.fix)), RULE)
+    assert ON_HOST in found.fix
+    assert_cured(before, run_source(tmp_path, SOURCE.replace('"cuda:0"', ON_HOST)), RULE)
 
 
 def test_a_deleted_checkpoint_and_loaded_data_are_not_reported(tmp_path):

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from dpdoctor.analysis.timeline import Timeline
-from tests.rules.curing import memory_rules, on_ranks, run_source, swap
+from tests.rules.curing import code_in, memory_rules, run_printed_launch, run_source, swap
 from tests.support import MIB, finding
 
 RULE = "gradients-reduced-on-gpu0"
@@ -23,8 +23,9 @@ def test_the_port_to_ddp_saves_what_it_says(tmp_path):
     assert memory_rules(before) == [RULE]
     assert f"an imbalance of about {before.imbalance:.1f} will remain" in found.message
 
-    ported = swap(SOURCE, "model =", found.fix).replace("randn(64", "randn(32")
-    after = run_source(tmp_path, on_ranks(ported))
+    *set_up, _saving = code_in(found.fix)
+    ported = swap(SOURCE, "model =", "\n".join(set_up)).replace("randn(64", "randn(32")
+    after = run_printed_launch(tmp_path, ported, found.fix)
     assert after.script.error is None
     assert memory_rules(after) == []
     assert int(re.search(r"(\d+) MiB in step 2", found.message)[1]) == pytest.approx(after.highest_peak / MIB, rel=0.05)

@@ -1,4 +1,13 @@
-from tests.rules.curing import assert_cured, line_text, memory_rules, on_ranks, run_source, swap
+from tests.rules.curing import (
+    assert_cured,
+    code_in,
+    line_text,
+    memory_rules,
+    prose,
+    run_printed_launch,
+    run_source,
+    swap,
+)
 from tests.support import finding
 
 RULE = "optimizer-state-on-gpu0"
@@ -7,6 +16,7 @@ SOURCE = """
 net = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(12)))
 model = nn.DataParallel(net).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.1)
+# shard
 for step in range(3):
     optimizer.zero_grad()
     model(torch.randn(64, 2048).cuda()).square().mean().backward()
@@ -19,10 +29,11 @@ def test_the_port_to_a_sharded_optimizer_saves_what_it_says(tmp_path):
     found = finding(before, RULE)
     assert memory_rules(before) == [RULE]
     assert "AdamW" in line_text(before, found)
-    assert "lr=0.001, weight_decay=0.1" in found.fix
+    assert "in batches of 32 samples" in prose(found.fix)
 
-    ported = swap(SOURCE, "model =", found.fix, lines=2).replace("randn(64", "randn(32")
-    after = run_source(tmp_path, on_ranks(ported))
+    start, wrap, shard, *_saving = code_in(found.fix)
+    ported = swap(swap(SOURCE, "model =", f"{start}\n{wrap}"), "# shard", shard).replace("randn(64", "randn(32")
+    after = run_printed_launch(tmp_path, ported, found.fix)
     assert_cured(before, after, RULE)
     assert memory_rules(after) == []
 

@@ -1,9 +1,7 @@
 import pytest
 
-from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import profile
-from dpdoctor.launch.target import parse_target
-from tests.rules.speed_support import change_times, rediagnosed, speed_rules, with_cures, write_and_run
+from tests.rules.curing import code_in, run_printed_launch, swap
+from tests.rules.speed_support import change_times, rediagnosed, speed_rules, write_and_run
 from tests.support import finding, line_of
 
 RULE = "python-bound-replicas"
@@ -12,10 +10,10 @@ SCRIPT = """
     import sys
 
     width, rows = map(int, sys.argv[1:])
-    tower = nn.Sequential(*(part for _ in range(40) for part in (nn.Linear(width, width), nn.Tanh())))
-    deep = nn.DataParallel(tower).cuda()
+    net = nn.Sequential(*(part for _ in range(40) for part in (nn.Linear(width, width), nn.Tanh())))
+    model = nn.DataParallel(net).cuda()
     for _ in range(2):
-        deep(torch.zeros(rows, width, device="cuda")).sum().backward()
+        model(torch.zeros(rows, width, device="cuda")).sum().backward()
 """
 
 
@@ -30,9 +28,8 @@ def test_fires_and_ddp_cures_it(faulty):
     assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))
     assert "80 tensors for each of 2 GPUs" in found.message and "80 ops each" in found.message
 
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    target = parse_target([*launcher, str(with_cures(path, found)), "32", "32"])
-    cured = profile(target, Options(backend="simulated", gpus=2, steps="all"), lambda text: None)
+    *set_up, _saving = code_in(found.fix)
+    cured = run_printed_launch(path.parent, swap(SCRIPT, "model =", "\n".join(set_up)), found.fix, 32, 32)
     assert (cured.script.ending, cured.steps) == ("finished", 2)
     assert all(device.peak_allocated_bytes for device in cured.devices)
     assert speed_rules(cured) == []

@@ -41,7 +41,8 @@ def test_a_stray_table_and_a_checkpoint_are_each_blamed_once(tmp_path):
     # Rank 0's own copy goes too.
     assert checkpoint.saves_bytes // MIB == 64
 
-    after = run_source(tmp_path, on_ranks(swap(swap(SOURCE, "# first", table.fix), "checkpoint =", checkpoint.fix)))
+    assert 'map_location="cpu"' in checkpoint.fix
+    after = run_source(tmp_path, on_ranks(swap(SOURCE, "# first", table.fix).replace('"cuda:0")', '"cpu")')))
     assert memory_rules(after) == []
     assert abs(before.outlook.peak_allocated_bytes - after.highest_peak) < 4 * MIB
     table.saves_bytes += checkpoint.saves_bytes

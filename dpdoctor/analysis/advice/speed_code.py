@@ -11,7 +11,7 @@ from dpdoctor.analysis.advice.statements import calls_in, statement_or_head_at, 
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Layer, Loader
-from dpdoctor.strategies.ddp.port import ddp_code
+from dpdoctor.strategies.ddp.port import port_code
 
 
 def _built_by_script(run: Run, usage: Usage) -> Construction | None:
@@ -42,7 +42,7 @@ def one_gpu_code(run: Run, usage: Usage) -> str:
 
 def buffers_code(run: Run, usage: Usage) -> str:
     if under_trainer(usage.trace):
-        return ddp_code(run, usage)
+        return port_code(run, usage)
     return (
         "# After freezing, and after moving the model to its GPU:\n"
         f"for part in {wrapper_name(run, usage)}.modules():\n"
@@ -69,7 +69,7 @@ def loader_code(run: Run, loader: Loader, workers: int) -> str:
 def wrap_rest_code(run: Run, usage: Usage, left_out: Sequence[Layer], rest: Sequence[Layer]) -> str:
     built = _built_by_script(run, usage)
     if built is None:
-        return f"# This wrapper takes the whole model. DDP sends no weights.\n{ddp_code(run, usage)}"
+        return f"# This wrapper takes the whole model. DDP sends no weights.\n{port_code(run, usage)}"
     model, module = wrapper_name(run, usage), ast.unparse(built.module)
     lines = ["# In place of wrapping the whole model (checkpoint keys change):"]
     if module != model:

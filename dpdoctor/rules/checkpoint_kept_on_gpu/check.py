@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.checkpoint_code import load_on_host
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.memory.checkpoints import loaded_at, loaded_to_host
 from dpdoctor.analysis.timeline import NEVER, Blocks
 from dpdoctor.record.basics import Site
@@ -35,7 +35,15 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"torch.load put {counted(len(fullest), 'tensor')} ({format_size(fullest['size'].sum())}) on GPU "
             f"{device.index}, and they are still there during training, beside the weights that were copied from them."
         )
-        yield Diagnosis(severity, site, message, load_on_host(run, site), cure)
+        yield Diagnosis(severity, site, message, load_on_host(site), cure)
+
+
+def load_on_host(site: Site) -> str:
+    """Return the fix for a checkpoint that this line loads onto a GPU."""
+    return comment(
+        f'Give torch.load{at(site)} map_location="cpu". load_state_dict copies the weights to the GPU; move any other '
+        "tensor that the script takes from the checkpoint."
+    )
 
 
 def _alive_in_a_pass(evidence: Evidence, loaded: Blocks) -> Blocks:

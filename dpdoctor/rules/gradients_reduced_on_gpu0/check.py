@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dpdoctor.analysis.fix_text import comment
 from dpdoctor.analysis.layers import frozen_bytes
 from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.strategies.ddp.memory import port_of
-from dpdoctor.strategies.ddp.port import lean_ddp_code
+from dpdoctor.strategies.ddp.port import launch_comment, port_code
 from dpdoctor.units import format_size
 
-_FOR_TRAINER = """\
-# Trainer's DDP keeps two copies as well. To shard them, launch with torchrun and set:
-TrainingArguments(..., fsdp="shard_grad_op")"""
+_FOR_TRAINER = comment(
+    "Trainer's DDP keeps two copies as well. To shard them, set fsdp=True in TrainingArguments, and launch with:"
+)
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -42,11 +43,11 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         message += f", but at {peak} in step 2, when DDP builds its buckets again (find_unused_parameters stops that)"
     message += "."
     if under_trainer(usage.trace):
-        yield Diagnosis("note", usage.wrapper.site, message, _FOR_TRAINER)
+        fix = f"{_FOR_TRAINER}\n{launch_comment(evidence.run, usage.replicas)}"
+        yield Diagnosis("note", usage.wrapper.site, message, fix)
     else:
-        yield Diagnosis(
-            severity, usage.wrapper.site, message, lean_ddp_code(evidence.run, port, sharded=False), port.plain
-        )
+        fix = port_code(evidence.run, usage, bucket_view=True)
+        yield Diagnosis(severity, usage.wrapper.site, message, fix, port.plain)
 
 
 RULE = Rule("gradients-reduced-on-gpu0", "memory", check, ports_to="DDP")

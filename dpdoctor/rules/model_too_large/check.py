@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.names import wrapped_module, wrapper_name
-from dpdoctor.analysis.advice.second_wrappers import notes_on_sharding
 from dpdoctor.analysis.batch import batch_of
 from dpdoctor.analysis.endings import is_cut_short
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.memory.graphs import unused_graphs, without_graphs
 from dpdoctor.analysis.memory.growth import piles, without_piles
 from dpdoctor.analysis.memory.optimizers import state_bytes
@@ -19,35 +18,19 @@ from dpdoctor.record.run import Basis, died_of_memory
 from dpdoctor.record.trace import Trace
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.strategies.ddp.memory import port_of
-from dpdoctor.strategies.ddp.port import lean_ddp_code
+from dpdoctor.strategies.ddp.port import launch_comment, port_code
 from dpdoctor.strategies.dp.memory.chunks import per_batch, per_chunk, with_chunks
 from dpdoctor.strategies.dp.memory.room import SAFELY_FULL, peak_of, room_on
 from dpdoctor.units import counted, format_size
 
-_PLACED = """\
-# In place of the wrapper, and of any .cuda() on the whole model:
-{start}total, placed = sum(p.numel() for p in {model}.parameters()), 0
-for layer in {model}:
-    gpu = min(placed * {gpus} // total, {last})
+EXAMPLE = """\
+total, placed = sum(weight.numel() for weight in net.parameters()), 0
+for layer in net:
+    gpu = min(placed * {gpus} // total, {gpus} - 1)
     layer.cuda(gpu).register_forward_pre_hook(lambda _, args, gpu=gpu: args[0].cuda(gpu))
-    placed += sum(p.numel() for p in layer.parameters())
-{model}.register_forward_hook(lambda _, args, output: output.cuda(0))
-# Or shard it with FSDP, which keeps every GPU busy at once."""
-
-_SHARDED = """\
-# Launch with torchrun --nproc-per-node {gpus}. Leave the model on the host: FSDP moves it.
-import os
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
-torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-torch.distributed.init_process_group("nccl")
-{model} = FullyShardedDataParallel(
-    {module}, device_id=torch.cuda.current_device(),
-    auto_wrap_policy=lambda **found: size_based_auto_wrap_policy(**found, min_num_params=10**6))"""
-
-_FOR_TRAINER = """\
-# Launch with torchrun --nproc-per-node {gpus}.
-TrainingArguments(..., fsdp="full_shard auto_wrap")"""
+    placed += sum(weight.numel() for weight in layer.parameters())
+net.register_forward_hook(lambda _, args, output: output.cuda(0))
+model = net"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -125,7 +108,7 @@ def _advice(evidence: Evidence, trace: Trace, usage: Usage | None, model: int, f
         if peak < SAFELY_FULL * smallest:
             how = "a sharded optimizer" if port.optimizer else "gradient_as_bucket_view"
             advice = f"No batch size helps under DataParallel, but DDP with {how} would fit, at {format_size(peak)}."
-            return advice, lean_ddp_code(run, port, sharded=port.optimizer is not None)
+            return advice, port_code(run, port.usage, bucket_view=True, sharded=True)
     advice = "Data parallelism copies all that to each GPU, so it cannot help: split the model. "
     needed = max(2, math.ceil(model / (SAFELY_FULL * smallest)))
     if needed > gpus:
@@ -136,13 +119,19 @@ def _advice(evidence: Evidence, trace: Trace, usage: Usage | None, model: int, f
         advice += " Most of the need is one sample's activations, which torch.utils.checkpoint would cut."
     gpus = max(gpus, needed)
     if under_trainer(trace):
-        return advice, _FOR_TRAINER.format(gpus=gpus)
-    name, module = (wrapper_name(run, usage), wrapped_module(run, usage)) if usage else ("model", "model")
-    code = _SHARDED.format(gpus=gpus, model=name, module=module)
-    if usage and usage.wrapper.module_type == "Sequential" and len(usage.wrapper.children) >= 2 * gpus:
-        start = "" if module == name else f"{name} = {module}\n"
-        code = _PLACED.format(start=start, model=name, gpus=gpus, last=gpus - 1)
-    return advice, "\n".join([code, *(notes_on_sharding(run, usage) if usage else [])])
+        prose = "To shard it, set fsdp=True in TrainingArguments, and launch with:"
+        return advice, f"{comment(prose)}\n{launch_comment(run, gpus)}"
+    prose = (
+        f"Shard it over {gpus} GPUs with FSDP, under torchrun: leave the model on the host, call "
+        "torch.distributed.fsdp.fully_shard on each of its blocks and then on the whole, and build the optimizer last."
+    )
+    if not (usage and usage.wrapper.module_type == "Sequential" and len(usage.wrapper.children) >= 2 * gpus):
+        return advice, comment(prose)
+    prose += (
+        " Or place its layers on the GPUs, which then take turns. For a Sequential `net` whose layers each take one "
+        f"tensor and share no weights, in place of the wrapper{at(usage.wrapper.site)} and of any .cuda() on it:"
+    )
+    return advice, f"{comment(prose)}\n{EXAMPLE.format(gpus=gpus)}"
 
 
 RULE = Rule("model-too-large", "memory", check)

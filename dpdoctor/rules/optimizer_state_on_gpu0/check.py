@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dpdoctor.analysis.fix_text import comment
 from dpdoctor.analysis.memory.optimizers import optimizer_scaled
 from dpdoctor.analysis.timeline import Blocks, Change
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.trace import Optimizer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.strategies.ddp.memory import port_of
-from dpdoctor.strategies.ddp.port import lean_ddp_code
+from dpdoctor.strategies.ddp.port import launch_comment, port_code
 from dpdoctor.units import format_size
 
-_FOR_TRAINER = """\
-# Adafactor keeps almost no state, but trains differently.
-TrainingArguments(..., optim="adafactor")
-# Or keep the optimizer and shard it: launch with torchrun, and set fsdp="shard_grad_op"."""
+_FOR_TRAINER = comment(
+    'In TrainingArguments, optim="adafactor" keeps almost no state, but trains differently. To keep the optimizer and '
+    "shard its state, set fsdp=True instead, and launch with:"
+)
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -49,9 +50,10 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         message += ". No fix for the state saves much: sharding gains little, and another optimizer trains differently."
         yield Diagnosis("note", optimizer.site, message, "")
     elif under_trainer(usage.trace):
-        yield Diagnosis(severity, optimizer.site, message + ".", _FOR_TRAINER, stateless)
+        fix = f"{_FOR_TRAINER}\n{launch_comment(evidence.run, usage.replicas)}"
+        yield Diagnosis(severity, optimizer.site, message + ".", fix, stateless)
     else:
-        fix = lean_ddp_code(evidence.run, port, sharded=True)
+        fix = port_code(evidence.run, usage, bucket_view=True, sharded=True)
         yield Diagnosis(severity, optimizer.site, message + ".", fix, port.sharded)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dpdoctor.analysis.usage import is_trained
 from dpdoctor.record.run import Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
-from dpdoctor.strategies.ddp.port import ddp_code
+from dpdoctor.strategies.ddp.port import port_code
 from dpdoctor.strategies.dp.speed.one_gpu import WORTHWHILE, one_gpu_would_do
 from dpdoctor.strategies.dp.speed.step import FAST_HOST, FAVOURABLE, WEIGHT_PHASES, Step
 from dpdoctor.units import counted, format_seconds
@@ -34,7 +34,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     if needs_one_gpu_only and severity == "note":
         # `too-small-to-split` gives way to a warning, but not to a note.
         return
-    fix, saving = ddp_code(evidence.run, usage), step.saving(ddp)
+    fix, saving = port_code(evidence.run, usage), step.saving(ddp)
     if needs_one_gpu_only and step.gain(ddp) < WORTHWHILE:
         fix += f"\n# Or run it with CUDA_VISIBLE_DEVICES={usage.home}: at this batch, one GPU is about as fast as DDP."
     yield Diagnosis(severity, usage.wrapper.site, _message(step), fix, saves_seconds=saving, basis="estimated")

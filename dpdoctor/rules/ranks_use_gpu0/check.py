@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.checkpoint_code import load_on_host
-from dpdoctor.analysis.advice.statements import calls_in, statement_at
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.memory.checkpoints import loaded_to_host
 from dpdoctor.analysis.timeline import NEVER, Blocks, Change, freed_by
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
-from dpdoctor.strategies.ddp.port import LOCAL_RANK
+from dpdoctor.rules.checkpoint_kept_on_gpu.check import load_on_host
+from dpdoctor.strategies.ddp.port import SET_DEVICE
 from dpdoctor.strategies.ddp.ranks import own_devices, strays
 from dpdoctor.strategies.dp.memory.room import peak_of
 from dpdoctor.units import counted, format_size
@@ -26,13 +25,13 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     is_loaded = stray["category"] == "checkpoint"
     for _, group in stray[is_loaded].groupby(["file", "line"]):
         site = _site(group)
-        fix = load_on_host(evidence.run, site)
+        fix = load_on_host(site)
         yield from _diagnose(
             evidence, group, "torch.load puts tensors back where they were saved from", fix, loaded_to_host(site)
         )
     if len(rest := stray[~is_loaded]):
         cause = "A rank uses GPU 0 until it calls set_device, and wherever the script names that GPU"
-        yield from _diagnose(evidence, rest, cause, _set_device(evidence, own, _site(rest)), _at_home(own))
+        yield from _diagnose(evidence, rest, cause, _set_device(_site(rest)), _at_home(own))
     if stray.empty:
         yield from _contexts(evidence, own)
 
@@ -110,19 +109,17 @@ def _contexts(evidence: Evidence, own: _Own) -> Iterator[Diagnosis]:
         "Any use of CUDA before set_device does that, and so does barrier()."
     )
     site = traces[visits[0][0]].wrappers[0].site
-    fix = _set_device(evidence, own, None)
+    fix = _set_device(None)
     yield Diagnosis(evidence.memory_severity(size) or "note", site, message, fix, basis="estimated")
 
 
-def _set_device(evidence: Evidence, own: _Own, site: Site | None) -> str:
-    rank = LOCAL_RANK
-    for wrapper in evidence.run.processes[next(iter(own))].wrappers:
-        for call in calls_in(statement_at(evidence.run, wrapper.site)):
-            for keyword in call.keywords:
-                if keyword.arg == "device_ids" and isinstance(keyword.value, ast.List) and keyword.value.elts:
-                    rank = ast.unparse(keyword.value.elts[0])
-    before = f", before line {site.line}" if site else ""
-    return f'# First thing in each rank{before}. After it, write "cuda", not "cuda:0".\ntorch.cuda.set_device({rank})'
+def _set_device(site: Site | None) -> str:
+    before = f", and so before the line{at(site)}" if site else ""
+    prose = (
+        f"Choose the rank's GPU before anything uses one{before}. After it, write "
+        '"cuda" for "cuda:0". Under mp.spawn, give set_device the rank. Under torchrun:'
+    )
+    return f"{comment(prose)}\n{SET_DEVICE}"
 
 
 RULE = Rule("ranks-use-gpu0", "memory", check)

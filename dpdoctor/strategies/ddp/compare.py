@@ -12,7 +12,7 @@ from dpdoctor.record.run import Run
 from dpdoctor.strategies.arms import StrategyArm
 from dpdoctor.strategies.ddp.conversion import AsRanks
 from dpdoctor.strategies.ddp.memory import peaks_with_options
-from dpdoctor.strategies.ddp.port_steps import port_steps
+from dpdoctor.strategies.ddp.port import port_steps
 from dpdoctor.strategies.dp.speed.stages import step_of
 
 # What DDP says of a parameter with no gradient, and of a buffer that it overwrote between two forward passes.

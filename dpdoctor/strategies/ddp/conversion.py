@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from dpdoctor.compat.patch import wrap
+from dpdoctor.record.exchange import release_of
 from dpdoctor.record.trace import Trace
 from dpdoctor.strategies.base import Conversion
 
@@ -73,3 +74,9 @@ def rotated(visible: str, devices: Sequence[int], rank: int) -> str:
         return visible
     moved = {device: entries[devices[(place + rank) % len(devices)]] for place, device in enumerate(devices)}
     return ",".join(moved.get(device, entry) for device, entry in enumerate(entries))
+
+
+def tolerant_options(torch_version: str) -> dict[str, bool]:
+    """Return the arguments with which DDP accepts unused parameters and several forward passes in a step."""
+    syncs_buffers = "forward_sync_buffers" if release_of(torch_version) >= (2, 13) else "broadcast_buffers"
+    return {"find_unused_parameters": True, syncs_buffers: False}

@@ -1,74 +1,140 @@
-"""Writes the move from DataParallel to DDP."""
+"""The port from DataParallel to DDP. The rules print it as code, and `compare` as a list of sentences."""
 
 from __future__ import annotations
 
-import ast
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from dpdoctor.analysis.advice.names import wrapped_module, wrapper_name
-from dpdoctor.analysis.advice.second_wrappers import notes_on_devices
-from dpdoctor.analysis.advice.statements import assigned, calls_in, statement_at
+from dpdoctor.analysis.batch import batch_of, rows_of
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.memory.optimizers import stateful
-from dpdoctor.analysis.usage import Usage, is_trained, under_trainer, usages
+from dpdoctor.analysis.usage import Usage, usages
+from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import Run
-from dpdoctor.record.trace import Optimizer
-from dpdoctor.strategies.ddp.memory import Port
+from dpdoctor.strategies.ddp.conversion import tolerant_options
+from dpdoctor.strategies.ddp.memory import BUCKET_VIEW, ZERO
 
-LOCAL_RANK = 'int(os.environ["LOCAL_RANK"])'
-_MOST_OPTIMIZERS = 4
+SET_DEVICE = 'import os\ntorch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
+_START = f'{SET_DEVICE}\ntorch.distributed.init_process_group("nccl")'
+_WRAP = "model = torch.nn.parallel.DistributedDataParallel(\n    net.cuda(), [torch.cuda.current_device()]{options})"
+_SHARD = """\
+from torch.distributed.optim import ZeroRedundancyOptimizer
+optimizer = ZeroRedundancyOptimizer(
+    optimizer.param_groups, type(optimizer), lr=optimizer.defaults["lr"])"""
+_LOAD = """\
+sampler = torch.utils.data.DistributedSampler(dataset)
+loader = torch.utils.data.DataLoader(dataset, batch_size={samples}, sampler=sampler)"""
+_SAVE = """\
+if torch.distributed.get_rank() == 0:
+    torch.save([model.state_dict(), optimizer.state_dict()], "checkpoint.pt")"""
+
+# By package: the frameworks that set up DDP themselves, and what the launch needs first.
+_LIGHTNING = 'Lightning sets up DDP itself, given strategy="ddp" and no DataParallel.'
+_FRAMEWORKS = {
+    "transformers": "Trainer uses DDP itself under torchrun.",
+    "lightning": _LIGHTNING,
+    "pytorch_lightning": _LIGHTNING,
+    "accelerate": "Accelerate sets up DDP itself, given a model with no DataParallel.",
+}
 
 
-def ddp_code(run: Run, usage: Usage) -> str:
-    """For speed, which needs no options."""
-    if under_trainer(usage.trace):
-        return f"# Launch with torchrun --nproc-per-node {usage.replicas}: Trainer then uses DDP by itself."
-    lines = _start(usage.replicas, imports=[])
-    trained = [other for other in usages(run) if other.trace is usage.trace and is_trained(other.typical)]
-    for each in trained:
-        model, module = wrapper_name(run, each), wrapped_module(run, each)
-        lines.append(f"{model} = torch.nn.parallel.DistributedDataParallel({module}.cuda())")
-    return "\n".join([*lines, *notes_on_devices(run, trained, f"[{LOCAL_RANK}]")])
+class _Step(NamedTuple):
+    prose: str
+    code: str = ""
 
 
-def lean_ddp_code(run: Run, port: Port, sharded: bool) -> str:
-    """For memory: one copy of the gradients, and if `sharded` a share of the optimizers' state."""
-    imports = ["from torch.distributed.optim import ZeroRedundancyOptimizer"] if sharded else []
-    lines = _start(port.usage.replicas, [*imports, "from torch.nn.parallel import DistributedDataParallel"])
-    for usage in port.usages:
-        model, module = wrapper_name(run, usage), wrapped_module(run, usage)
-        lines.append(f"{model} = DistributedDataParallel(\n    {module}.cuda(), gradient_as_bucket_view=True)")
-    if sharded:
-        optimizers = stateful(port.usage.trace)[:_MOST_OPTIMIZERS]
-        lines += dict.fromkeys(_sharded_optimizer(run, port.usage, optimizer) for optimizer in optimizers)
-    return "\n".join([*lines, *notes_on_devices(run, port.usages, f"[{LOCAL_RANK}]")])
+def port_code(run: Run, usage: Usage, bucket_view: bool = False, sharded: bool = False) -> str:
+    """Return the port as commented code in general names, for a finding's fix."""
+    batch = batch_of(usage.typical)
+    steps = _steps(run, usage, rows_of(batch) if batch else None, {BUCKET_VIEW: True} if bucket_view else {}, sharded)
+    parts = [part for step in steps for part in (comment(step.prose), step.code) if part]
+    return "\n".join([*parts, launch_comment(run, usage.replicas)])
+
+
+def port_steps(comparison: Comparison, dp: Run, tolerant: bool) -> list[str]:
+    """Return the port as sentences, with the options that the DDP run needed or would gain from."""
+    usage = next(usages(dp), None)
+    if usage is None or "ddp" not in comparison.arms:
+        return []
+    peaks = comparison.ddp_options
+    options = {BUCKET_VIEW: True} if peaks["both"] < 0.97 * peaks[ZERO] else {}
+    if tolerant:
+        options |= tolerant_options(usage.trace.torch or "")
+    sharded = peaks[ZERO] < 0.95 * comparison.runs["ddp"].highest_peak
+    steps = _steps(dp, usage, comparison.arms["ddp"].samples_per_step, options, sharded)
+    *sentences, last = (f"{step.prose} {_on_one_line(step.code)}".strip() for step in steps)
+    return [*sentences, f"{last} {_launch_command(dp, usage.replicas)}"]
 
 
 def launch_comment(run: Run, ranks: int) -> str:
-    return f"# torchrun --nproc-per-node {ranks} {' '.join(run.script.argv)}"
+    """Return the command that launches the script on `ranks` GPUs, as a comment."""
+    return "\n".join(f"# {line}" for line in _launch_command(run, ranks).splitlines())
 
 
-def _start(ranks: int, imports: list[str]) -> list[str]:
-    return [
-        f"# Launch with torchrun --nproc-per-node {ranks}, and give each rank 1/{ranks} of",
-        "# the batch (DistributedSampler), moved with .cuda().",
-        "import os",
-        *imports,
-        f"torch.cuda.set_device({LOCAL_RANK})",
-        'torch.distributed.init_process_group("nccl")',
-    ]
+def _launch_command(run: Run, ranks: int) -> str:
+    match run.script.argv:
+        case [] | ["--model", *_]:
+            target = ["train.py"]
+        case ["--", program, *arguments]:
+            target = [program, *arguments] if program.endswith(".py") else ["--no-python", program, *arguments]
+        case argv:
+            target = argv
+    return shlex.join(["torchrun", "--nproc-per-node", str(ranks), *target])
 
 
-def _sharded_optimizer(run: Run, usage: Usage, optimizer: Optimizer) -> str:
-    statement = statement_at(run, optimizer.site)
-    made = next((call for call in calls_in(statement) if ast.unparse(call.func).endswith(optimizer.type)), None)
-    arguments = [f"{wrapper_name(run, usage)}.parameters()", f"torch.optim.{optimizer.type}"]
-    if made is not None:
-        given = [*made.args, *(keyword.value for keyword in made.keywords if keyword.arg == "params")]
-        later = ("lr", "momentum") if optimizer.type == "SGD" else ("lr", "betas", "eps", "weight_decay")
-        arguments = [
-            ast.unparse(given[0]) if given else arguments[0],
-            ast.unparse(made.func),
-            *(f"{name}={ast.unparse(value)}" for name, value in zip(later, made.args[1:], strict=False)),
-            *(ast.unparse(keyword) for keyword in made.keywords if keyword.arg != "params"),
-        ]
-    name = (made and assigned(statement)) or "optimizer"
-    return f"{name} = ZeroRedundancyOptimizer(\n    {', '.join(arguments)})"
+def _steps(run: Run, usage: Usage, batch: int | None, options: dict[str, bool], sharded: bool) -> Iterator[_Step]:
+    """Yield the steps in a script's order. The launch command completes the last one."""
+    trace = usage.trace
+    if framework := next((prose for package, prose in _FRAMEWORKS.items() if package in trace.frameworks), None):
+        yield _Step(f"{framework} Launch with:")
+        return
+    yield _Step('Start with this, before anything uses a GPU. After it, write "cuda" for "cuda:0":', _START)
+    yield _Step(
+        f"Take out DataParallel{at(*(each.wrapper.site for each in usages(run)))}. Wrap each model that trains in DDP, "
+        "whole, with any layers that were outside the wrapper. For a model `net`:",
+        _WRAP.format(options="".join(f", {name}={value}" for name, value in options.items())),
+    )
+    optimizers = stateful(trace) if sharded else []
+    if optimizers:
+        yield _Step(
+            f"Shard the optimizer right after it is built{at(*(each.site for each in optimizers))}, before a scheduler "
+            "or a checkpoint is applied to it. Its parameter groups keep its settings:",
+            _SHARD,
+        )
+    yield from _data_steps(usage, batch)
+    if optimizers:
+        yield _Step(
+            "Before each save, collect the optimizer's state, on every rank:", "optimizer.consolidate_state_dict()"
+        )
+    yield _Step("Save and log on rank 0 only, as in:", _SAVE)
+    yield _Step("Launch with:")
+
+
+def _data_steps(usage: Usage, batch: int | None) -> Iterator[_Step]:
+    ranks, loader = usage.replicas, next(iter(usage.trace.loaders), None)
+    if loader and loader.samples is not None and loader.batch_size:
+        yield _Step(
+            f"Give each rank 1/{ranks} of the data and of the batch. Keep the other arguments of the loader"
+            f"{at(loader.built_at)}, except `shuffle`, which the sampler does:",
+            _LOAD.format(samples=_share(loader.batch_size, ranks)),
+        )
+        yield _Step("Reshuffle at the start of each epoch:", "sampler.set_epoch(epoch)")
+    else:
+        size = f"{_share(batch, ranks)} samples" if batch else f"1/{ranks} of the samples"
+        yield _Step(
+            f"Give each rank its own part of the data{at(loader.built_at if loader else None)}, in batches of {size}. "
+            "All ranks must make the same number of steps."
+        )
+    yield _Step(
+        f"Each rank computes the loss of its own samples, and DDP averages the gradients. Multiply a loss that sums "
+        f"over the batch by {ranks}. A loss that compares samples with each other now sees only its rank's."
+    )
+
+
+def _share(batch: int, ranks: int) -> int:
+    return max(1, batch // ranks)
+
+
+def _on_one_line(code: str) -> str:
+    return code.replace("(\n    ", "(").replace("\n    ", " ").replace("\n", "; ")

@@ -37,8 +37,11 @@ class _Optimizers(Watcher):
             self._records[optimizer] = record
             if len(self._session.trace.optimizers) < _MOST_RECORDS:
                 self._session.trace.optimizers.append(record)
-                self._session.trace.frameworks = sorted({*self._session.trace.frameworks, *_packages_on_stack()})
+                self._note_frameworks()
         return self._records[optimizer]
+
+    def _note_frameworks(self) -> None:
+        self._session.trace.frameworks = sorted({*self._session.trace.frameworks, *_packages_on_stack()})
 
     def stepped(self, optimizer: Optimizer) -> None:
         self._session.afterwards("other")
@@ -46,6 +49,7 @@ class _Optimizers(Watcher):
         record.steps += 1
         record.step_site = record.step_site or frames.user_site()
         if record.steps == 1:
+            self._note_frameworks()
             for other, its_record in list(self._records.items()):
                 if not its_record.steps and getattr(other, "param_groups", None) is optimizer.param_groups:
                     its_record.delegates = True
@@ -68,11 +72,12 @@ class _Optimizers(Watcher):
 
 
 def _packages_on_stack() -> set[str]:
-    """Whoever builds the optimizer on the script's behalf runs the training loop too."""
+    """Return the packages that build or step the optimizer for the script, and so run its training loop."""
     packages = {
         str(frame.f_globals.get("__name__")).partition(".")[0]
         for frame, _ in traceback.walk_stack(sys._getframe(1))
-        if frames.user_file(frame.f_code.co_filename) is None
+        # A package may only define the optimizer's class, as transformers does Adafactor.
+        if frames.user_file(frame.f_code.co_filename) is None and frame.f_code.co_name != "__init__"
     }
     return packages - {"torch", "dpdoctor", "__main__", *sys.stdlib_module_names}
 
