@@ -1,4 +1,4 @@
-"""Sets the probe up before the script's first line, and attaches it when the script imports torch."""
+"""Sets the tracker up before the script's first line, and attaches it when the script imports torch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dpdoctor.tracker.ending import Ending, new_trace
 
 def start() -> None:
     if "multiprocessing.resource_tracker" in sys.orig_argv[-1]:
-        # It tidies up after a stopped script, and would blame the script for the need.
+        # It cleans up after a stopped script, and would warn that the script leaked.
         warnings.filterwarnings("ignore", "resource_tracker")
         return
     exchange = Exchange(os.environ[FOLDER_VARIABLE])

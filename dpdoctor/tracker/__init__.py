@@ -1,1 +1,1 @@
-"""Runs inside the script's process: steps, phases, who owns each tensor, the write guard."""
+"""Runs inside the script's process, and records its steps, phases, allocations and writes."""

@@ -1,4 +1,4 @@
-"""Saves the trace however the process ends, and keeps the script's traceback its own."""
+"""Saves the trace however the process ends, and removes dpdoctor's frames from the script's traceback."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def new_trace() -> Trace:
 
 
 class Ending:
-    """With no exchange, the trace stays in this process."""
+    """Saves the trace during the run and at its end. With no exchange, the trace stays in this process."""
 
     def __init__(self, exchange: Exchange | None, trace: Trace) -> None:
         self.trace = trace
@@ -57,7 +57,7 @@ class Ending:
         self._exit_now = os._exit
 
     def watch(self) -> None:
-        # Imported late: a notebook's probe has no guard, which needs POSIX.
+        # Imported late: `dpdoctor.watch()` does not use the guard, which needs POSIX.
         from dpdoctor.tracker.guard import faults
 
         # Registered before any handler of the script's, so it runs after them all.
@@ -93,21 +93,21 @@ class Ending:
 
     @contextlib.contextmanager
     def _shield(self) -> Iterator[None]:
-        """A fault of ours is noted in the report and never reaches the script."""
+        """Note any error of dpdoctor's in the report, so that it never reaches the script."""
         try:
             yield
         except Exception as error:
             self.note_failure("recording the script's end", error)
 
     def note_failure(self, where: str, error: Exception) -> None:
-        """Say in the report that a hook failed. The same failure is told once."""
+        """Note in the report that a hook failed. The same failure is noted once."""
         text = f"dpdoctor's probe failed in {where} ({error!r}); details may be missing."
         if text not in self.trace.notes and len(self.trace.notes) < _MAX_NOTES:
             self.trace.notes.append(text)
             print_if_debugging(error)
 
     def _after_fork(self) -> None:
-        # Once torch is there, the session knows better whether the child can use a GPU.
+        # Once torch is imported, the session knows better whether the child can use a GPU.
         if self.trace.torch is None:
             self.adopt_after_fork()
 
@@ -142,7 +142,7 @@ class Ending:
 
     @contextlib.contextmanager
     def _writing(self, last: bool) -> Iterator[None]:
-        """An early save may be lost, since a later one takes its place. Without the last, the run is void."""
+        """Handle errors while saving. A later save replaces a failed one, but a failed last save ends the run."""
         try:
             yield
         except OSError as error:
@@ -171,10 +171,10 @@ class Ending:
                 self.save(last=True)
 
     def stop(self, flush_files: bool) -> NoReturn:
-        """Wait here for the launcher to end the process.
+        """Save the trace, and wait for the launcher to end the process.
 
         No exception is raised, so no `except:` can resume the loop and no `finally:` saves a checkpoint.
-        Ranks wait for each other in the same way, and none sees another vanish.
+        Ranks wait for each other in the same way, and none sees another exit.
         """
         files = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
         if flush_files:
@@ -189,7 +189,7 @@ class Ending:
                 time.sleep(0.5)
 
     def _exit_if_orphaned(self) -> None:
-        """Only the first process dies with a launcher that is killed; its ranks would hold their GPUs for ever."""
+        """Exit if the launcher was killed. Only the first process dies with it, and ranks would keep their GPUs."""
         if self.launcher_pid is not None and os.name == "posix":
             try:
                 os.kill(self.launcher_pid, 0)
@@ -204,7 +204,7 @@ class Ending:
         self._exit_now(ExitCode.NOT_MEASURED)
 
     def abandon(self, reason: str) -> NoReturn:
-        """Ends the whole run, from any of its processes."""
+        """End the whole run, from any of its processes."""
         self.finish("finished")
         self._end_the_run(reason)
         self._exit_now(ExitCode.NOT_MEASURED)
@@ -265,7 +265,7 @@ def hide_our_frames(error: BaseException) -> None:
 
 
 def _is_for_want_of_space(error: BaseException) -> bool:
-    """By its text, since native writers give no errno. A loader's shared memory is not in the scratch folder."""
+    """Return whether a disk other than /dev/shm is full. It reads the text, since native writers give no errno."""
     texts = " ".join(str(link) for link in _chain(error))
     return _NO_SPACE.search(texts) is not None and _SHARED_MEMORY.search(texts) is None
 
@@ -283,7 +283,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 @contextlib.contextmanager
 def _deaf_to_ctrl_c() -> Iterator[None]:
-    """A launcher such as torchrun passes on a signal that its ranks have had already."""
+    """Ignore SIGINT, since a launcher such as torchrun forwards one that its ranks have had already."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -41,7 +41,7 @@ def add_condition(described: ScriptError, error: BaseException) -> None:
 
 
 def add_condition_in(described: ScriptError, frame: FrameType | None, is_arithmetic: bool = False) -> None:
-    """As `add_condition`, given the innermost frame of the script's."""
+    """Do as `add_condition`, given the script's innermost frame."""
     if frame is None:
         return
     try:

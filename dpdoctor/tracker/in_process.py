@@ -1,4 +1,4 @@
-"""Attaches the probe to a program that is already running, such as a notebook, and takes it off again."""
+"""Attaches the tracker to a program that is already running, such as a notebook, and detaches it again."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def probing(settings: Settings, trace: Trace) -> Iterator[None]:
         for kind, adopt in session.adopters.items():
             for found in (found for found in existing if issubclass(type(found), kind)):
                 session.shielded(adopt)(found)
-        # Nothing may stay alive on our account.
+        # The tracker must not keep these objects alive.
         existing, found = [], None
         session.save_now()
         try:
@@ -68,7 +68,7 @@ def probing(settings: Settings, trace: Trace) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _module_hooks_restored() -> Iterator[None]:
-    """Takes the probe's hooks out of torch's global tables, and leaves any that the program added."""
+    """Remove the tracker's hooks from torch's global tables on exit, and leave any that the program added."""
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Books memory events against the phases they fell in, and keeps the books a bounded size."""
+"""Assigns each allocation to its phase, and drops routine steps so that the record's size is bounded."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Block, Call, Span, Trace
 from dpdoctor.strategies.registry import phases_of
 
-# Recognitions that add a fact to a block without saying what it is.
+# Tags that add a fact to a block without setting its role.
 UPLOADED = "uploaded"
 SAVED_BY_LOSS = "saved-by-loss"
 
@@ -25,7 +25,7 @@ _Likeness = tuple[int, str, int]
 
 @dataclass(eq=False)
 class _Window:
-    """The stretch between two drains of the back end: usually one step."""
+    """The spans between two drains of the backend, which are usually one step."""
 
     spans: list[Span]
     calls: list[Call]
@@ -50,7 +50,7 @@ class Ledger:
         calls: list[Call],
         events: Iterable[MemoryEvent],
     ) -> None:
-        """`spans` come with the moments at which they began."""
+        """Record one window of memory events. Each of `spans` comes with the moment at which it began."""
         trains = any(span.phase == "backward" for _, span in spans)
         self._windows_seen[trains] += 1
         is_early = self._windows_seen[trains] <= (_FIRST_TRAINING_WINDOWS if trains else _FIRST_OTHER_WINDOWS)
@@ -128,7 +128,7 @@ class Ledger:
         return block
 
     def _give_sites(self, born: list[Block], window: _Window) -> None:
-        """Timed steps take no stacks, so their blocks borrow the lines of their twins a step earlier."""
+        """Give each block its line. Timed steps take no stacks, so theirs come from like blocks a step earlier."""
         spans = iter(window.spans)
         span = next(spans)
         sites: dict[_Likeness, list[Site | None]] = defaultdict(list)

@@ -16,7 +16,7 @@ _LINEAGE = "DPDOCTOR_LINEAGE"
 
 
 def seed_process(copy: int) -> None:
-    """Each rank gets another seed, as it would unseeded. A seed that the script sets comes later, and wins."""
+    """Seed each rank differently, as if unseeded. A seed that the script sets comes later, and wins."""
     lineage = os.environ.get(_LINEAGE, "")
     ranks = [os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK")]
     seed = zlib.crc32(repr((copy, lineage, ranks)).encode())

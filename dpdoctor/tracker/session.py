@@ -1,4 +1,4 @@
-"""The probe's state: which step and phase the script is in. The watchers report to it."""
+"""Keeps the tracker's state: which step and phase the script is in. The watchers report to it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ R = TypeVar("R")
 
 # Past the warm-up, and early enough for a default run to end on a step that has stacks.
 TIMED_STEPS = (3, 4)
-# A loop that never trains is drained this often, so that nothing piles up.
+# A loop that never trains is drained this often, so that its events do not accumulate.
 _MOST_SPANS_IN_A_WINDOW = 400
 _LEAST_SECONDS_BETWEEN_SAVES = 3.0
 _SECONDS_BETWEEN_ANNOUNCEMENTS = 0.2
@@ -54,7 +54,7 @@ class Session:
         self.driver_thread = threading.get_ident()
         # Watchers add to these: what to do before each drain, and how far the optimizers have got.
         self.before_drain: list[Callable[[], None]] = []
-        # And what to do with an object that was made before the probe came.
+        # And what to do with an object that was made before the tracker was attached.
         self.adopters: dict[type, Callable[[Any], object]] = {}
         self.optimizers: Callable[[], Iterable[OptimizerProgress]] = list
         self._ledger = Ledger()
@@ -87,7 +87,7 @@ class Session:
         return any(activity.phase in phases for activity in self._activities)
 
     def shielded(self, observe: Callable[P, R]) -> Callable[P, R | None]:
-        """A fault in an observer is noted in the report and never reaches the script."""
+        """Wrap an observer so that its errors are noted in the report and never reach the script."""
 
         @functools.wraps(observe)
         def guarded(*args: P.args, **kwargs: P.kwargs) -> R | None:
@@ -147,7 +147,7 @@ class Session:
     # Memory
 
     def recognise(self, tensors: Iterable[torch.Tensor | None], role: str) -> None:
-        """Say what these tensors' blocks are. Only addresses are kept, never the tensors."""
+        """Record the role of these tensors' blocks. Only addresses are kept, never the tensors."""
         if not self.backend.started:
             return
         moment = self.backend.moment()
@@ -167,7 +167,7 @@ class Session:
     # Steps
 
     def reach_point(self, looped_loader: object = None) -> None:
-        """The script is about to do something that a turn of its loop may begin with."""
+        """Note that the script is about to do something that a training step may begin with."""
         if len(self._activities) > 1:
             return
         if self.turns.begins_anew(frames.stack_signature(), looped_loader):
@@ -211,7 +211,7 @@ class Session:
         self._resume()
 
     def _repeats_the_previous_step(self) -> bool:
-        """The ledger would book such a step only to forget it."""
+        """Return whether this step repeats the last one. Its allocations would be recorded only to be dropped."""
         if self._skipper is None:
             return False
         step = [(span.phase, span.site) for _, span in self._spans], self._skipper.usage_since_resuming()
@@ -225,7 +225,7 @@ class Session:
             self._skipper.skip()
 
     def save_now(self) -> None:
-        """For a process that is about to wait on others, and may be ended while it does."""
+        """Save the trace of a process that is about to wait on others, and may be ended while it does."""
         self.ending.save()
         self._resume()
 

@@ -10,7 +10,7 @@ from dpdoctor.record.trace import Span
 
 
 def time_spans(spans: Sequence[Span], readings: Sequence[Reading]) -> None:
-    """A phase is over when the host and every GPU have passed its end, so phases add up to the step."""
+    """Set each span's times. A phase ends when the host and every GPU are past it, so phases add up to the step."""
     for span, (before, after) in zip(spans, itertools.pairwise(readings), strict=True):
         span.seconds = max(0.0, _latest(after) - _latest(before))
         span.work = after.work

@@ -1,4 +1,4 @@
-"""Finds the turns of the training loop, and decides when enough have been seen."""
+"""Detects the steps of the training loop, and decides when enough have been seen."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-# An inner loop on one batch is part of its turn, but not for ever: it may be the only loop.
+# An inner loop on one batch is part of its step, up to this limit: it may be the only loop.
 _MOST_REPEATS_ON_ONE_BATCH = 32
 # How long to wait for an optimizer that has gradients to use, and for one that has none yet.
 _LONGEST_ACCUMULATION = 1024
@@ -14,10 +14,10 @@ _LONGEST_IDLENESS = 25
 
 
 class Turns:
-    """A turn ends when the program comes back to a point it has passed, having trained in between.
+    """Ends a step when the program comes back to a point that it has passed, having trained in between.
 
     Points are loader fetches, forward passes and optimizer calls, each known by its whole call stack.
-    So a GAN's several passes make one turn, and a validation loop, which never trains, makes none.
+    So a GAN's several passes make one step, and a validation loop, which never trains, makes none.
     """
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Turns:
         self._passed_before_training |= self._passed
 
     def begins_anew(self, point: int, looped_loader: object = None) -> bool:
-        """`looped_loader` is the iterator, if this point is a `for` statement's fetch from a loader."""
+        """Return whether a step starts at `point`. `looped_loader` is the iterator, if a `for` is fetching there."""
         again = point in self._passed_before_training
         if looped_loader is not None and self.trained and self._loop_over_loader() is None:
             # Another loop has begun.
@@ -60,7 +60,7 @@ class OptimizerProgress(NamedTuple):
 
 
 def worth_another_step(steps: int, optimizers: Iterable[OptimizerProgress]) -> bool:
-    """An optimizer's state appears at its first step, and meets the activations only in the next."""
+    """Return whether an optimizer has yet to step twice. Only then is its state alive with the activations."""
     return any(
         optimizer.steps < 2 and steps < (_LONGEST_ACCUMULATION if optimizer.has_gradients else _LONGEST_IDLENESS)
         for optimizer in optimizers

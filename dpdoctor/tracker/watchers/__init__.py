@@ -1,6 +1,6 @@
 """The tracker's hooks into torch. Each watches one thing and tells the session.
 
-None but `short_epochs` changes a result. `base` says how their faults are kept from the script.
+Only `short_epochs` changes a result. `base` says how their errors are kept from the script.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Attributes of a wrapped module that the script looks for, or sets, on the wrapper."""
+"""Records attributes of a wrapped module that the script looks for, or sets, on the wrapper."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Attributes(Watcher):
                 self.assigning(wrapper, name, value, sys._getframe(1))
             super(kind, wrapper).__setattr__(name, value)
 
-        # An assignment to the wrapper succeeds, and the module never learns of it.
+        # An assignment to the wrapper succeeds, and the module keeps its old value.
         replace(kind, "__setattr__", set_attribute)
 
     def script_failed(self, error: BaseException) -> None:
@@ -57,7 +57,7 @@ class Attributes(Watcher):
     def assigning(self, wrapper: nn.Module, name: str, value: Any, caller: FrameType) -> None:
         if not frames.user_file(caller.f_code.co_filename):
             return
-        # A subclass's own attributes are its own business.
+        # A subclass may set attributes of its own.
         if type(wrapper) not in self._classes or _look_up(wrapper, name) is not _MISSING:
             return
         module: Any = wrapper.module
@@ -76,7 +76,7 @@ class Attributes(Watcher):
 
 
 def _look_up(module: nn.Module, name: str) -> Any:
-    """Runs no property."""
+    """Return the module's attribute without running any property."""
     for store in (module._modules, module._parameters, module._buffers):
         if name in store:
             return store[name]

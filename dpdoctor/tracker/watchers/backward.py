@@ -1,4 +1,4 @@
-"""Backward passes, and the steps that they mark."""
+"""Records backward passes, and reports them to the step detector."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeps a watcher's faults from the script."""
+"""Keeps a watcher's errors from reaching the script."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from dpdoctor.tracker.session import Session
 
 
 class Watcher:
-    """Every public method is shielded: if it fails, the report says so and the caller gets None.
+    """Shields every public method: if one raises, the report says so and the caller gets None.
 
-    So a patch only calls the original and a watcher's public methods, and leaves all the looking to those.
+    So a patch only calls the original and a watcher's public methods, which do all the inspecting.
     """
 
     def __init__(self, session: Session) -> None:
@@ -23,7 +23,7 @@ class Watcher:
 
 
 def then_tell(observe: Callable[[Any], object]) -> Callable[..., None]:
-    """For wrapping a constructor: a shielded `observe` is shown each object once it is built."""
+    """Return a wrapper for a constructor, which passes each new object to a shielded `observe`."""
 
     def build(original: Any, built: Any, /, *args: Any, **kwargs: Any) -> None:
         original(built, *args, **kwargs)

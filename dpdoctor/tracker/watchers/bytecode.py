@@ -1,4 +1,4 @@
-"""What a running function is waiting in, and what it will do with the value that it gets."""
+"""Reads a frame's current and next bytecode instructions."""
 
 from __future__ import annotations
 

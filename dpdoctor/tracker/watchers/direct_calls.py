@@ -35,7 +35,7 @@ class DirectCalls(Watcher):
         self._wrapped = [*self._wrapped[-_MOST_RECORDS:], (weakref.ref(module), list(devices))]
 
     def began(self, module: nn.Module, args: Any) -> int | None:
-        """Returns the id of the call's record."""
+        """Count a call of the module, and return the id of its record."""
         if has_layers(module):
             for tell in self.on_inputs:
                 tell(args)

@@ -1,4 +1,4 @@
-"""Copies to a GPU whose result the script throws away."""
+"""Records copies to a GPU whose result the script throws away."""
 
 from __future__ import annotations
 

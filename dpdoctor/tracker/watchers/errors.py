@@ -1,4 +1,4 @@
-"""The error that ends the script, and those that torch catches in another thread and raises in the caller's."""
+"""Records the error that ends the script, and those that torch catches in another thread and raises in the caller's."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dpdoctor.compat.patch import wrap
 from dpdoctor.tracker.ending import describe_error, hide_our_frames
 from dpdoctor.tracker.session import Session
 
-# Given an error in the thread that raised it, and the place as torch words it.
+# Called in the thread that raised an error, with the error and torch's name for that place.
 ErrorListener = Callable[[BaseException, str], None]
 
 

@@ -52,7 +52,7 @@ def list_layers(root: nn.Module, modules: Modules) -> list[Layer]:
 
 
 class Census:
-    """Adds up the work of one forward pass over all its replicas."""
+    """Adds up each layer's FLOPs and tensor sizes over all the replicas of one forward pass."""
 
     def __init__(self, layers: list[Layer], replicas: list[nn.Module]) -> None:
         self._layers = {layer.path: layer for layer in layers}
@@ -119,7 +119,7 @@ def _flops(module: nn.Module, layer: Layer, source: torch.Tensor, result: torch.
 
 
 def _flops_by_shape(weight: tuple[int, ...], source: torch.Size, result: torch.Size) -> int:
-    """A home-made layer whose weight joins its input's width to its output's is a product or a convolution."""
+    """Estimate a custom layer's FLOPs. A weight that joins input and output widths means a matmul or a convolution."""
     if len(weight) == 2 and sorted(weight) == sorted((*source[-1:], *result[-1:])):
         return 2 * result.numel() * source[-1]
     if len(weight) == len(result) > 2 and weight[0] == result[1]:
@@ -136,7 +136,7 @@ def _cells(module: nn.RNNBase, args: Any, result: torch.Tensor) -> int:
 
 
 def _convolution(module: _ConvNd, result: torch.Tensor) -> str:
-    """Without the batch, since each replica's thread meets only its own."""
+    """Return the convolution's shape as text, without the batch: each replica's thread sees only its own."""
     sizes = tuple(result.shape[-len(module.kernel_size) - 1 :])
     options = module.kernel_size, module.stride, module.dilation, module.groups, module.transposed
     return f"{module.in_channels} {sizes} {options}"

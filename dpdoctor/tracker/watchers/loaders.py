@@ -1,4 +1,4 @@
-"""DataLoaders: how they were built, and each fetch from one."""
+"""Records how each DataLoader was built, and each fetch from one."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def watch(session: Session) -> Loaders:
         loaders.began(iterator, loader)
         return iterator
 
-    # A fetch is a phase, and the surest sign that a turn of the loop begins.
+    # A fetch is a phase, and the surest sign that a step begins.
     @wrap(_BaseDataLoaderIter, "__next__")
     def fetch(original: Any, iterator: Any) -> Any:
         # A prefetching thread's waits are not the training loop's.

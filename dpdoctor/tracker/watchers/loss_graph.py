@@ -1,4 +1,4 @@
-"""Reads a loss's autograd graph: the terms that it is the sum of, and its way down to the gathered outputs."""
+"""Reads a loss's autograd graph: the terms that it is the sum of, and its path to the gathered outputs."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class LossGraph:
 
 
 def terms_of(loss: Any) -> Iterator[Term]:
-    """What the value of the node `loss` is the sum of. Of a gathered value, the first replica speaks for all."""
+    """Yield the terms that the node `loss` is the sum of. For a gathered value, only the first replica is followed."""
     pending, visits = [Term(loss)], 0
     while pending:
         node, scalings = term = pending.pop()
@@ -105,7 +105,7 @@ def is_gathered(node: Any) -> bool:
 
 
 def lasting_node(tensor: torch.Tensor) -> Any:
-    """Writing to a view takes its own node out of the graph, but not its base's."""
+    """Return the `grad_fn` of the tensor's base. Writing to a view takes the view's own node out of the graph."""
     return (tensor if tensor._base is None else tensor._base).grad_fn
 
 

@@ -1,4 +1,4 @@
-"""Forward passes outside the replicas: training that goes round a wrapper, and validation."""
+"""Records forward passes outside the replicas: training that bypasses a wrapper, and validation."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class ModuleUse(Watcher):
             self._follow(owners[-1], args, output)
 
     def _follow(self, wrapped: _Wrapped, args: Any, output: Any) -> None:
-        """It is training only if a backward pass comes through."""
+        """Record a direct use of the module once a backward pass reaches its output. Only then is it training."""
         result = next((tensor for _, tensor in tensors_in(output) if tensor.grad_fn is not None), None)
         root, use, step = wrapped.root(), wrapped.use, self._session.step
         if result is None or root is None or wrapped.bypassed_in == step:
@@ -95,7 +95,7 @@ class ModuleUse(Watcher):
 
 
 def _calling_site(root: nn.Module) -> Site | None:
-    """The user's line that called into the module, whichever of its methods it called."""
+    """Return the user's line that called into the module, whichever of its methods it called."""
     kinds = {kind for part in {type(part) for part in root.modules()} for kind in part.__mro__} - {nn.Module}
     codes = {member.__code__ for kind in kinds for member in vars(kind).values() if isinstance(member, FunctionType)}
     # Not this frame: a list that it holds and that holds it would keep every caller's tensors alive.

@@ -1,4 +1,4 @@
-"""Modules: where they were built, what they own, and calls to them outside any wrapper."""
+"""Records where modules were built, what they own, and calls to them outside any wrapper."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Modules(Watcher):
         return self._sites.get(id(module)) if id(module) in self._known else None
 
     def meet(self, root: nn.Module) -> None:
-        """Copied and unpickled modules were never seen being built."""
+        """Register the modules that were not seen being built, such as copied and unpickled ones."""
         for module in root.modules():
             if id(module) not in self._known:
                 self._known[id(module)] = module
@@ -75,7 +75,7 @@ class Modules(Watcher):
         return training
 
     def look_inside(self, observer: Observer | None) -> None:
-        """While replicas run. With no observer there is no hook, and their modules take torch's fast path."""
+        """Install the hook for running replicas. With no observer there is none, so they take torch's fast path."""
         self._remove_hooks()
         if observer is not None:
             self._hooks = [module_hooks.register_module_forward_hook(observer)]

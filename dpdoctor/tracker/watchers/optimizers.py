@@ -1,4 +1,4 @@
-"""Optimizers: their steps, and the state that they keep."""
+"""Records each optimizer's steps and the state that it keeps."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def watch(session: Session) -> None:
     # A run goes on until each optimizer has stepped, so it must be known before its first step.
     wrap(Optimizer, "__init__")(then_tell(optimizers.built))
 
-    # Many loops begin their turn with this.
+    # Many loops begin their step with this.
     @wrap(Optimizer, "zero_grad")
     def zero_grad(original: Any, /, *args: Any, **kwargs: Any) -> None:
         reach_point()
@@ -121,7 +121,7 @@ def watch(session: Session) -> None:
 
 
 def watch_existing_classes(base: type[Optimizer]) -> None:
-    """Torch wraps a class's `step` once, when the first of its kind is built, which may have been earlier."""
+    """Hook the `step` of existing subclasses. Torch wraps it only once, which may have been before the tracker came."""
     for kind in base.__subclasses__():
         step = vars(kind).get("step")
         if step is not None:

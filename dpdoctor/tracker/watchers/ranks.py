@@ -1,4 +1,4 @@
-"""The processes of a distributed job, and the CUDA contexts that each opens."""
+"""Records the CUDA contexts that each rank opens, and saves the trace of the process that spawns the ranks."""
 
 from __future__ import annotations
 

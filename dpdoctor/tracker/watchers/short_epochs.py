@@ -24,7 +24,7 @@ def _has_more(iterator: Any, batches: int) -> bool:
 
 
 def install(batches: int, observations: Observations) -> None:
-    """Lengths shrink too, so that a schedule or an average worked out from one still fits the epoch."""
+    """End each epoch after `batches`. Lengths shrink too, so that a schedule computed from one still fits."""
 
     def length(original: Any, loader: Any) -> int:
         whole = int(original(loader))

@@ -1,4 +1,4 @@
-"""State dicts whose keys differ from the module's only by a wrapper's `module.`."""
+"""Records state dicts whose keys differ from the module's only by a wrapper's `module.`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def watch(session: Session) -> None:
 
     @session.shielded
     def loaded(module: nn.Module, given: Iterable[str], outcome: Any) -> None:
-        """`outcome` is None if the load raised an error."""
+        """Record or clear the module's key mismatch. `outcome` is None if the load raised an error."""
         if outcome is None:
             own = _keys(module)
             mismatch = _mismatch(own - set(given), [key for key in given if key not in own], len(own), raised=True)
@@ -50,7 +50,7 @@ def watch(session: Session) -> None:
 
 
 def _keys(module: nn.Module) -> set[str]:
-    """Not from `state_dict()`, which runs hooks and may talk to other ranks."""
+    """Return the module's keys without calling `state_dict()`, which runs hooks and may talk to other ranks."""
     tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     return {name for name, _ in tensors}
 

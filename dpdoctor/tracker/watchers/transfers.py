@@ -1,4 +1,4 @@
-"""Tensors that reach a GPU from the host or from a file."""
+"""Records tensors that reach a GPU from the host or from a file."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from dpdoctor.tracker.watchers.loaders import Loaders
 
 
 class Validation(Watcher):
-    """A teacher or a frozen backbone also runs in eval mode, but a backward pass follows it."""
+    """Detects validation. A teacher or a frozen backbone also runs in eval mode, but a backward pass follows it."""
 
     def __init__(self, session: Session, loaders: Loaders) -> None:
         super().__init__(session)

@@ -1,4 +1,4 @@
-"""Changes to CUDA_VISIBLE_DEVICES after CUDA has read it."""
+"""Records changes to CUDA_VISIBLE_DEVICES after CUDA has read it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def watch(session: Session) -> None:
 
     @session.shielded
     def compare() -> None:
-        """A value that is set for a child process and put back does no harm."""
+        """Record a change that lasts. A value that is set for a child process and put back does no harm."""
         record, now = started.get(os.getpid()), os.environ.get(_VARIABLE)
         if record is None or record.site is None or now is None or now == record.before:
             session.trace.observations.late_visibility = None
