@@ -1,1 +1,1 @@
-"""Starts the script in a real interpreter, watches it from outside, and collects what it left."""
+"""Starts the script in a real interpreter, monitors it from outside, and collects its records."""

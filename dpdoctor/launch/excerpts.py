@@ -20,7 +20,7 @@ _LONGEST_LINE = 400
 
 
 def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excerpt]:
-    """`texts` holds the files that are not on disk."""
+    """Return the statement at each site. `texts` holds the files that are not on disk."""
     lines_by_file: dict[str, set[int]] = defaultdict(set)
     for file, line in sites:
         lines_by_file[file].add(line)
@@ -37,7 +37,7 @@ def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excer
 
 
 def read_source(file: str) -> str:
-    """As Python would decode it. Empty if it cannot be read, is too large, or is a pipe that would block."""
+    """Return a file's text as Python decodes it, or "" if it is unreadable, too large, or a pipe that would block."""
     if os.path.exists(file) and (not os.path.isfile(file) or os.path.getsize(file) > LARGEST_SOURCE_FILE):
         return ""
     try:
@@ -49,7 +49,7 @@ def read_source(file: str) -> str:
 
 
 def _simple_statements(text: str) -> dict[int, tuple[int, int]]:
-    """From each line to the first and last of the statement that it is part of."""
+    """Map each line to the first and last lines of the statement that it is part of."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -16,7 +16,7 @@ _GRACE_SECONDS = 2.0
 
 
 class Family:
-    """The script stays in our process group, where it can read the terminal, so we cannot kill a group."""
+    """Finds a run's processes one by one. The script stays in our process group so that it can read the terminal."""
 
     def __init__(self, root: int, folder: str) -> None:
         self._folder = folder
@@ -37,7 +37,7 @@ class Family:
         return False
 
     def interrupt(self, also: Iterable[int]) -> None:
-        """Signals those that Ctrl-C at a terminal would reach, and the ones named."""
+        """Send SIGINT to the processes that Ctrl-C at a terminal would reach, and to those in `also`."""
         named = set(also)
         for process in self._everyone():
             with contextlib.suppress(psutil.Error, OSError):
@@ -45,7 +45,7 @@ class Family:
                     process.send_signal(signal.SIGINT)
 
     def end(self) -> None:
-        """All are frozen before any is killed, so that none reports another's death or starts a new one."""
+        """Kill every process. All are suspended first, so that none reports another's death or starts a new one."""
         frozen: set[psutil.Process] = set()
         trackers: set[psutil.Process] = set()
         while found := self._everyone() - frozen - trackers:

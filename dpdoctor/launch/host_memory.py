@@ -1,4 +1,4 @@
-"""How much of the host's memory is free, and how much a run's processes hold."""
+"""Measures how much of the host's memory is free, and how much a run's processes hold."""
 
 from __future__ import annotations
 
@@ -39,6 +39,6 @@ def hold_more_than(pids: Iterable[int], cap: int) -> bool:
 
 
 def prefer_to_kill(pid: int) -> None:
-    """Have Linux end this process or its children first, should memory run out between two looks."""
+    """Have Linux end this process or its children first, should memory run out between two polls."""
     with contextlib.suppress(OSError):
         Path(f"/proc/{pid}/oom_score_adj").write_text("1000")

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP, which all mean the same: stop, and tell what is known."""
+"""Handles Ctrl-C, SIGTERM and SIGHUP, which all stop the script and report what is known."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dpdoctor.launch import terminal
 
 # timeout(1) signals its child and then its group, and some wrappers pass on a Ctrl-C that we get anyway.
 _ECHO_SECONDS = 0.25
-# After this long the report is given up: nobody may be reading the pipe that it goes to.
+# After this long dpdoctor exits without a report: nobody may be reading the pipe that it goes to.
 _PATIENCE_SECONDS = 30
 
 
@@ -21,7 +21,7 @@ class Interrupts:
     """Raises KeyboardInterrupt while there is nothing to lose.
 
     Once a script has been started, the first signal is only counted: no further run starts, and the command goes on
-    to its report. Another signal gives the report up, but never cuts short the clearing away of a run.
+    to its report. A second signal exits without a report, but never before the run has been cleaned up.
     """
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Interrupts:
         self._is_catching = self._is_held = self._has_results = self._owns_the_process = False
 
     def catch_for_good(self) -> None:
-        """For the command line, where the process is ours."""
+        """Catch the signals from now on. This is for the command line, where the process is dpdoctor's."""
         self._is_catching = self._owns_the_process = True
         for number in _signals():
             signal.signal(number, self._note)
@@ -43,7 +43,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """For a run, from the making of its folder to its removal."""
+        """Defer KeyboardInterrupt during a run, from the creation of its folder to its removal."""
         with self._caught():
             self._is_held = self._has_results = True
             try:
@@ -53,7 +53,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def _caught(self) -> Iterator[None]:
-        """A program that calls us keeps its own handlers between runs."""
+        """Catch the signals only inside the block, so that a calling program keeps its own handlers between runs."""
         if self._is_catching or threading.current_thread() is not threading.main_thread():
             yield
             return

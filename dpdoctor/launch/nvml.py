@@ -1,4 +1,4 @@
-"""The one place that talks to NVML. Whatever it cannot tell is None."""
+"""Makes all of dpdoctor's calls to NVML. Whatever NVML cannot tell is None."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Nvml:
                 self._devices.append(_Device(_text(_ask(pynvml.nvmlDeviceGetUUID, handle)), handle, gpu))
 
     def cards(self) -> list[Card]:
-        """In NVML's order, which need not be CUDA's. A GPU's MIG instances take its place."""
+        """Return the GPUs in NVML's order, which need not be CUDA's. A GPU's MIG instances take its place."""
         return [self._card(device) for device in self._devices]
 
     def _card(self, device: _Device) -> Card:
@@ -83,19 +83,19 @@ def _mig_instances(gpu: Any) -> list[Any]:
 
 
 def _has_nvlink(first: _Device, second: _Device) -> bool | None:
-    """Directly or through an NVSwitch."""
+    """Return whether NVLink joins two GPUs, directly or through an NVSwitch."""
     status = _ask(pynvml.nvmlDeviceGetP2PStatus, first.handle, second.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     return None if status is None else bool(status == pynvml.NVML_P2P_STATUS_OK)
 
 
 def _memory(handle: Any) -> Any:
-    """The second version leaves the driver's own reserve out of `used`, as nvidia-smi does."""
+    """Return NVML's memory info. Its second version leaves the driver's reserve out of `used`, as nvidia-smi does."""
     newer = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, version=pynvml.nvmlMemory_v2)
     return newer or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
 
 
 def _used_by_others(handle: Any, our_pids: Collection[int]) -> int | None:
-    """Known only if ours are among the processes listed: in a container the ids may be the host's."""
+    """Return other processes' bytes, or None unless ours are listed too: in a container the ids may be the host's."""
     jobs = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
     if not any(job.pid in our_pids for job in jobs) or any(job.usedGpuMemory is None for job in jobs):
         return None
@@ -106,7 +106,7 @@ def _used_by_others(handle: Any, our_pids: Collection[int]) -> int | None:
 
 @dataclass
 class Sampler:
-    """Follows each card's used memory from a thread, while the script runs."""
+    """Samples each physical GPU's used memory from a thread, while the script runs."""
 
     nvml: Nvml
     our_pids: set[int] = field(default_factory=set)

@@ -1,4 +1,4 @@
-"""What a run left, and what the launcher can add that no process could say of itself."""
+"""Holds a run's records, and adds the failures that only the launcher can see."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class Outcome:
     answers: list[Answers] = field(default_factory=list)
 
     def blame_the_probe(self, fault: str) -> None:
-        """However the script ended after the probe had given up, that was not the script's doing."""
+        """Mark the run as not measured. However the script ended after the tracker failed, it is not at fault."""
         self.ending, self.exit_status = "exited", ExitCode.NOT_MEASURED
         self.traces = self.traces or [Trace("", self.root_pid, "")]
         for trace in self.traces:
             trace.obstacle = ScriptError("CannotRecord", fault)
 
     def blame_the_vanished_rank(self, pid: int) -> None:
-        """The other ranks failed only for want of it, in their next collective."""
+        """Report the dead rank as the run's error. The others failed only because it missed their next collective."""
         others = [trace for trace in self.traces if trace.rank is not None and trace.pid != pid]
         if self.exit_status == 0 and not any(trace.error for trace in others):
             return

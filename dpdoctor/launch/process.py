@@ -1,4 +1,4 @@
-"""Starts a command with the probe in it, and connects its standard streams."""
+"""Starts a command with the tracker in it, and connects its standard streams."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def start(command: list[str], variables: Mapping[str, str], output: Output) -> s
 
 
 def has_repeatable_input() -> bool:
-    """A file can be read again by each of a command's runs. A pipe or a terminal cannot."""
+    """Return whether standard input is a file, which each run can read again. A pipe or a terminal is not."""
     return os.path.isfile("/dev/stdin") and os.access("/dev/stdin", os.R_OK)
 
 
@@ -51,7 +51,7 @@ def _repeatable_input() -> IO[bytes]:
 
 
 def _die_with_us() -> Callable[[], None] | None:
-    """Should dpdoctor be killed outright, the script must not train on unwatched."""
+    """Return a `preexec_fn` that kills the script if dpdoctor is killed, so that it does not train on unwatched."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
@@ -59,7 +59,7 @@ def _die_with_us() -> Callable[[], None] | None:
 
 
 class LastWords:
-    """Drains a hidden standard error and keeps only its end, so that a flood fills neither disk nor memory."""
+    """Drains a hidden standard error and keeps only its end, so that heavy output fills neither disk nor memory."""
 
     def __init__(self, pipe: IO[bytes] | None) -> None:
         self._end = b""

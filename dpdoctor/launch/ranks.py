@@ -21,7 +21,7 @@ def main(variable: str, commands: list[list[str]]) -> None:
         statuses = [process.poll() for process in ranks]
         # The launcher ends whichever are left.
         if any(statuses) or None not in statuses:
-            # A rank that a signal killed comes first: the others only failed for want of it.
+            # A rank that a signal killed comes first: the others failed only because it was gone.
             _exit_with(min(filter(None, statuses), default=0))
         time.sleep(0.02)
 

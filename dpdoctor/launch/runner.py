@@ -1,4 +1,4 @@
-"""Runs a target under the probe until it ends or has been seen enough."""
+"""Runs a target under the tracker until it ends or has been seen enough."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def _commands(job: Job, generated_path: str | None) -> list[list[str]]:
 def _as_one(commands: list[list[str]]) -> list[str]:
     if len(commands) == 1:
         return commands[0]
-    # Isolated, so that the probe does not start in it.
+    # Isolated, so that the tracker does not start in it.
     return [sys.executable, "-I", str(Path(__file__).with_name("ranks.py")), RANK_VARIABLE, json.dumps(commands)]
 
 

@@ -1,4 +1,4 @@
-"""Makes the folder of a run, and clears it away with all that the script left."""
+"""Creates a run's folder, and removes it with all that the script left there."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from dpdoctor.errors import BadInput
 from dpdoctor.launch.target import Target, check_script
 
 SCRIPT_NAME = "synthetic_steps.py"
-# The type of the script's error if `--model` names no model. Its message is a cause and, on a second line, a way out.
+# The type of the script's error if `--model` names no model. Its message is a cause and, on a second line, advice.
 BAD_MODEL = "BadModel"
 
 _DTYPES = {
@@ -97,7 +97,7 @@ sys.path[:1] = {folders!r}
 try:
     net = build({source!r}, {module!r}, {attribute!r})
 except {bad_model} as error:
-    # The probe records the error that an exit was made under, and dpdoctor prints it.
+    # The tracker records the error that was being handled at the exit, and dpdoctor prints it.
     error.args = ("\\n".join(error.args),)
     sys.exit(2)
 
@@ -188,7 +188,7 @@ def synthetic_target(model: str, inputs: Sequence[str], loss: str, optimizer: st
 
 
 def _locate(source: str) -> tuple[str, str, list[str]]:
-    """The folder to import from, the module's name, and the user's files."""
+    """Return the folder to import from, the module's name, and the user's files."""
     if source.endswith(".py") or os.sep in source:
         if not os.path.isfile(source):
             raise BadInput(f"There is no file {source}.", f"The folder is {os.getcwd()}.")

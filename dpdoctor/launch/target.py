@@ -1,4 +1,4 @@
-"""What to run: a script, a module or any command."""
+"""Parses and checks the target: a script, a module or any command."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Target:
 
 
 def parse_target(words: Sequence[str]) -> Target:
-    """`train.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`."""
+    """Parse `train.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`."""
     first, *rest = words or [""]
     if first == "-m" and rest:
         return Target(list(words), [sys.executable, *words], _module_paths(rest[0]))
@@ -84,7 +84,7 @@ def _check_text(path: str) -> None:
 
 
 def _module_paths(module: str) -> list[str]:
-    """Finds the top-level package without running any of it."""
+    """Return the paths of the module's top-level package, without running any of it."""
     top = module.partition(".")[0]
     spec = None
     if top:

@@ -1,4 +1,4 @@
-"""The terminal that dpdoctor shares with the script, if there is one."""
+"""Queries and restores the terminal that dpdoctor shares with the script, if there is one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 def is_ours() -> bool:
-    """Whether we are its foreground job."""
+    """Return whether dpdoctor is the terminal's foreground job."""
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
@@ -16,7 +16,7 @@ def is_ours() -> bool:
 
 @contextlib.contextmanager
 def modes_restored() -> Iterator[None]:
-    """A script that is killed at a password prompt would leave the shell blind."""
+    """Restore the terminal's modes on exit. A script that is killed at a password prompt would leave echo off."""
     # Imported late, so that `report` works where there is no such module.
     import termios
 

@@ -1,4 +1,4 @@
-"""Which torch is installed, found without the seconds that importing it takes."""
+"""Finds which torch is installed, without the seconds that importing it takes."""
 
 from __future__ import annotations
 

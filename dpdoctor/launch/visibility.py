@@ -1,4 +1,4 @@
-"""Which of NVML's GPUs a script will see, and in what order."""
+"""Finds which of NVML's GPUs a script will see, and in what order."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _ask_cuda() -> list[str]:
 
 
 def visible_cards(cards: list[Card], ask_cuda: Callable[[], list[str]] = _ask_cuda) -> list[Card]:
-    """Return them in CUDA's order, which is the fastest first. NVML's is by bus.
+    """Return the GPUs that CUDA shows, in its order, which is the fastest first. NVML's is by bus.
 
     Only CUDA knows its order, and asking takes seconds. So it is asked only where the order makes a difference.
     """
@@ -43,7 +43,7 @@ def visible_cards(cards: list[Card], ask_cuda: Callable[[], list[str]] = _ask_cu
 
 
 def _named_cards(cards: list[Card], variable: str | None) -> list[Card]:
-    """Return the cards that a value of CUDA_VISIBLE_DEVICES names, taking its numbers in NVML's order."""
+    """Return the GPUs that a value of CUDA_VISIBLE_DEVICES names, taking its numbers in NVML's order."""
     visible: list[Card] = []
     for entry in map(str, range(len(cards))) if variable is None else map(str.strip, variable.split(",")):
         if entry.isascii() and entry.isdigit():

@@ -38,7 +38,7 @@ class Watch:
     exchange: Exchange
     sampler: Sampler | None
     on_step: Callable[[int], object]
-    # The rank that died without a word while all the others were well.
+    # The rank that died without an error while all the others were running.
     vanished_rank: int | None = None
     _first_stop: float | None = None
     _first_loss: float | None = None
@@ -82,7 +82,7 @@ class Watch:
         ranks = [status for status in statuses if status.is_rank]
         gone = {rank.pid for rank in ranks if rank.state == "running" and not self.family.is_alive(rank.pid)}
         if gone:
-            # Read again: it may have said its last word, and exited, since.
+            # Read again: it may have saved its last status, and exited, since.
             ranks = [status for status in self._statuses() if status.is_rank]
         lost = [rank for rank in ranks if rank.has_failed or (rank.pid in gone and rank.state == "running")]
         if lost and self._first_loss is None:
@@ -105,11 +105,11 @@ class Watch:
         return (status.steps > 0 or status.is_rank) and self._is_running(status)
 
     def _interrupt(self) -> None:
-        """Gives the script a moment to unwind, so that the probe can save. Another interrupt ends that moment."""
+        """Interrupt the script, and wait briefly for it to unwind and save. Another interrupt ends the wait."""
         seen = interrupts.count
         # Ctrl-C has reached the script too, and a second signal would cut its unwinding short.
         if not interrupts.from_terminal:
-            # So may a signal to our process group have.
+            # A signal to our process group may have reached it too.
             self._exits_within(0.3)
             self.family.interrupt(status.pid for status in self._statuses() if self._is_running(status))
         deadline = time.monotonic() + _UNWINDING_SECONDS
@@ -117,7 +117,7 @@ class Watch:
             time.sleep(_POLL_SECONDS)
 
     def _has_unwound(self) -> bool:
-        """A shell or a launcher may exit before the processes that it started have saved."""
+        """Return whether all processes have ended. A shell or a launcher may exit before its children have saved."""
         return self.process.poll() is not None and not any(map(self._is_running, self._statuses()))
 
     def _exits_within(self, seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""Starts the probe in each Python process of a run. Python imports this from PYTHONPATH as it starts."""
+"""Starts the tracker in each Python process of a run. Python imports this from PYTHONPATH as it starts."""
 
 import importlib.util
 import os
@@ -17,7 +17,7 @@ def _start_probe(here: str) -> None:
 
 def _complain(problem: str) -> None:
     try:
-        # Telling the launcher ends the run. An old Python may be some tool's, whose failure the script can bear.
+        # Telling the launcher ends the run. An old Python may be some tool's, and the script may survive its failure.
         if sys.version_info >= (3, 10):  # noqa: UP036
             exchange = importlib.import_module("dpdoctor.record.exchange")
             exchange.Exchange(os.environ["DPDOCTOR_RUN"]).write_fault(problem)

@@ -11,7 +11,7 @@ import signal
 import sys
 
 if __name__ == "__main__":
-    # It runs isolated, so that the probe does not start in it.
+    # It runs isolated, so that the tracker does not start in it.
     sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
 
 from dpdoctor.errors import ExitCode
