@@ -1,4 +1,4 @@
-"""Exit codes, and the errors that carry them to the command line."""
+"""Defines the exit codes, and the errors that carry them to the command line."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ def gravest(codes: Iterable[ExitCode]) -> ExitCode:
 
 
 class DpdoctorError(Exception):
-    """A failure that is shown as a cause and a way out, never as a traceback."""
+    """A failure that is shown as a cause and advice, never as a traceback."""
 
     exit_code = ExitCode.NOT_MEASURED
 

@@ -1,4 +1,4 @@
-"""Sizes and times as people type and read them."""
+"""Parses and formats sizes and times as people type and read them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])i?b?|(b))")
 
 
 def parse_size(text: str) -> int:
-    """Read `11GiB`, `11 GB` or `11G`. All are binary, as on a GPU's box: an "11 GB" card has 11 GiB."""
+    """Read `11GiB`, `11 GB` or `11G`. All are binary, as on a GPU's box: an "11 GB" GPU has 11 GiB."""
     match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
         raise BadInput(f"{text!r} is not a size.", "Write a number and a unit, such as 11GiB, 1.5GiB or 11000MiB.")
@@ -35,7 +35,7 @@ def split_sizes(text: str) -> list[str]:
 
 
 def format_size(size: float) -> str:
-    """MiB throughout, so that figures compare at a glance and with nvidia-smi."""
+    """Format a size in MiB unless it is tiny, so that figures compare at a glance and with nvidia-smi."""
     if abs(size) >= 10 * MIB or size == 0:
         return f"{size / MIB:,.0f} MiB"
     if abs(size) >= MIB / 10:

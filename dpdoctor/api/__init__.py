@@ -1,1 +1,1 @@
-"""What `import dpdoctor` offers."""
+"""Implements the names that `import dpdoctor` exports."""

@@ -1,4 +1,4 @@
-"""A run, as Python programs and notebooks see it."""
+"""Presents a run to Python programs and notebooks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _FORMATS = {".json": "json", ".html": "html", ".md": "markdown", ".csv": "csv"}
 
 
 class Result:
-    """Made by `profile`, `load` and `watch`. Sizes are bytes and times are seconds."""
+    """A run, as returned by `profile`, `load` and `watch`. Sizes are bytes and times are seconds."""
 
     def __init__(self, run: Run | None) -> None:
         self._finished = run
@@ -41,7 +41,7 @@ class Result:
 
     @property
     def peaks(self) -> list[int]:
-        """Each GPU's allocated peak."""
+        """Return each GPU's allocated peak."""
         return [device.peak_allocated_bytes for device in self._run.devices]
 
     @property
@@ -50,7 +50,7 @@ class Result:
 
     @property
     def error(self) -> str | None:
-        """Why the script did not run to its end or to the step limit."""
+        """Return why the script did not run to its end or to the step limit."""
         script, obstacle = self._run.script, obstacle_of(self._run)
         if ended_well(self._run):
             return None
@@ -60,13 +60,13 @@ class Result:
 
     @property
     def problem(self) -> str | None:
-        """Why the figures do not stand for the whole job. Unlike `error`, it covers a script that exited with 0."""
+        """Return why the figures do not cover the whole job. Unlike `error`, it applies after exit code 0 too."""
         problem = problem_of(self._run)
         return " ".join([problem.headline, *problem.details]) if problem else None
 
     @property
     def memory(self) -> pd.DataFrame:
-        """What each GPU holds at its peak."""
+        """Return what each GPU holds at its peak."""
         rows = [
             (device.host, device.index, row.category, row.bytes, row.file, row.line)
             for device in self._run.devices
@@ -78,7 +78,7 @@ class Result:
 
     @property
     def phases(self) -> pd.DataFrame:
-        """A steady step."""
+        """Return the phases of a steady step."""
         basis = wording.time_basis_key(self._run)
         rows = [(phase.name, phase.seconds, phase.bytes, basis) for phase in self._run.phases]
         return pd.DataFrame(rows, columns=["name", "seconds", "bytes", "basis"]).astype({"bytes": "Int64"})
@@ -90,7 +90,7 @@ class Result:
         return frame.astype({"line": "Int64", "saves_bytes": "Int64", "saves_seconds": "Float64"})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As a run file, a page, Markdown or CSV, by the file's ending."""
+        """Save a run file, an HTML page, Markdown or CSV, by the path's extension."""
         ending = os.path.splitext(path)[1].lower()
         if ending not in _FORMATS:
             raise BadInput(f"Cannot tell the format of {path}.", f"End its name in {', '.join(_FORMATS)}.")

@@ -1,4 +1,4 @@
-"""Measuring a few steps in the process that is already running them."""
+"""Measures a few steps in the process that is already running them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def watch() -> Iterator[Result]:
             yield result
     finally:
         for usage in sampler.usage.values():
-            # What the card held before the block was mostly this process's own.
+            # What the GPU held before the block was mostly this process's own.
             usage.used_before_bytes = 0
         run = assemble(
             target, plan, Outcome("exited", trace.pid, int(bool(trace.error)), [trace], Writes(), sampler.usage, None)

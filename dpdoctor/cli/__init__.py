@@ -1,4 +1,4 @@
-"""The command line. One file a command; the work is done in `workflows` and `reports`."""
+"""Defines the command line, with one file for each command. The work is done in `commands` and `reports`."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ def _run() -> int:
 
 
 def _open_closed_streams() -> None:
-    """After `>&-`, the next file to be opened would get the stream's number, here and in the script."""
+    """Reopen closed streams. After `>&-`, the next file opened would get the stream's number, also in the script."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)

@@ -72,7 +72,7 @@ def _run_command() -> ExitCode:
 
 
 def _flush() -> None:
-    """What Typer printed may still be in a buffer, and Python would exit with 120 if it could not write that."""
+    """Flush what Typer printed. Python would exit with 120 if it could not write that buffer itself."""
     if not was_interrupted():
         for stream in filter(None, [sys.__stdout__, sys.__stderr__]):
             write(stream, "")

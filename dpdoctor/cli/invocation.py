@@ -30,7 +30,7 @@ class Invocation:
     typed_options: set[str]
 
     def find_usage_slips(self, *runs: Run) -> None:
-        """Some mistakes on the command line show only once the script has started."""
+        """Report the command-line mistakes that show only once the script has started."""
         for run in runs:
             refuse_bad_model(run)
             hint_at_misplaced_options(run, self.option_names)
@@ -80,7 +80,7 @@ def _read(
 
 
 def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
-    """`command(invocation, its own options...)`, as a function whose signature Typer can read."""
+    """Wrap `command(invocation, its own options...)` in a function whose signature Typer can read."""
     context, *shared = inspect.signature(_read, eval_str=True).parameters.values()
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
 

@@ -1,4 +1,4 @@
-"""The options of every command that runs a script."""
+"""Declares the options of every command that runs a script."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Gpus = Annotated[
     int | None, typer.Option(metavar="N", help="GPUs that the script sees. Default: all real ones, or 4 simulated.")
 ]
 GpuModel = Annotated[
-    str | None, typer.Option(metavar="NAME", help="h200, a100-40, t4, 4090, ... Default: the real card, else h100.")
+    str | None, typer.Option(metavar="NAME", help="h200, a100-40, t4, 4090, ... Default: the real GPU, else h100.")
 ]
 GpuMemory = Annotated[
     str | None,

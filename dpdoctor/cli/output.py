@@ -1,4 +1,4 @@
-"""Where reports, progress and complaints are printed."""
+"""Prints reports, progress and errors, and writes the output files."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from dpdoctor.reports.view import Part
 _WIDEST = 100
 _SECONDS_BETWEEN_STEP_LINES = 2.0
 
-# An output that cannot be written stops no other, and is told of as the command ends.
+# An output that cannot be written stops no other, and is reported as the command ends.
 undelivered: list[DpdoctorError] = []
 
 

@@ -1,1 +1,1 @@
-"""What each command does, as plain functions."""
+"""Implements each command as a plain function."""

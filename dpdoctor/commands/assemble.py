@@ -84,7 +84,7 @@ def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
     if error.type == "KeyboardInterrupt":
         return Script(target.argv, None, "interrupted")
     if ranks is not None and own is not ranks and not any(t.gpus and t.error is own and t.steps for t in traces):
-        # A launcher only passes the news on. The line that matters is the rank's.
+        # A launcher only repeats the error. The line that matters is the rank's.
         error.file, error.line = ranks.file, ranks.line
     return Script(target.argv, error, "failed")
 
@@ -105,13 +105,13 @@ def _from_status(status: int, last_words: str) -> ScriptError:
 
 
 def _shown(path: str) -> str:
-    """Relative to the working folder if it lies inside it."""
+    """Return the path relative to the working folder if it lies inside it, and unchanged otherwise."""
     inside = os.path.join(os.getcwd(), "")
     return path.removeprefix(inside)
 
 
 def _change_sites(value: Any, change: Callable[[Site], Site]) -> Any:
-    """Changes every site in a record, in place where it can."""
+    """Change every site in a record, in place where it can."""
     if isinstance(value, Site):
         return change(value)
     if isinstance(value, list):
@@ -126,7 +126,7 @@ def _change_sites(value: Any, change: Callable[[Site], Site]) -> Any:
 
 
 def _shorten_paths(run: Run, target: Target, generated_path: str | None, patched: dict[str, str]) -> None:
-    """Takes the excerpts while the paths are still absolute. `patched` is the text that ran, by real path."""
+    """Read the excerpts, and make the run's paths relative. `patched` is the text that ran, by real path."""
 
     def shown(path: str) -> str:
         return SCRIPT_NAME if path == generated_path else _shown(path)

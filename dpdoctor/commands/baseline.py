@@ -57,5 +57,5 @@ def refuse_unlike(baseline: Run, bench: Bench, target: Target) -> None:
 
 
 def _names_its_gpus(target: Target) -> bool:
-    """Only a run shows how many GPUs such a script takes."""
+    """Return whether the script mentions CUDA_VISIBLE_DEVICES. Only a run shows how many GPUs it then takes."""
     return any("CUDA_VISIBLE_DEVICES" in read_source(path) for path in filter(os.path.isfile, target.user_paths))

@@ -1,4 +1,4 @@
-"""The CI gate: runs or opens each target, and judges it."""
+"""Runs or opens each target of the CI gate, and checks it against its limits."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from dpdoctor.record.run import Run
 
 @dataclass(frozen=True)
 class Check:
-    """Everything about it that can be wrong has been found out before any script runs."""
+    """One target and its limits. Both have been validated before any script runs."""
 
     get_run: Callable[[], Run]
     limits: Limits
@@ -36,9 +36,9 @@ class Check:
 def plan_checks(
     request: Request, options: Options, given: Mapping[str, Any], progress: Progress, output: Output
 ) -> list[Check]:
-    """The command line wins over a target's own settings, those over the project's, and all over the baseline's.
+    """Return a check for each target. Ignored rules add up.
 
-    Ignored rules add up.
+    The command line wins over a target's own settings, those over the project's, and all over the baseline's.
     """
     project = find_project()
     requests: list[tuple[Request, dict[str, Any]]] = [(request, {})]

@@ -95,7 +95,7 @@ def _room(device: Device) -> int:
 
 
 def _cured_batch(runs: dict[int, Run], search: BatchSearch) -> int | None:
-    """The cured peak, as a part that does not grow and a part that grows with the batch, scaled up to today's."""
+    """Estimate the largest batch after the cures, from the fixed and the per-sample parts of the cured peak."""
     if search.best is None or (run := runs[search.best]).outlook is None:
         return None
     top = max(run.devices, key=lambda device: device.peak_allocated_bytes)

@@ -1,4 +1,4 @@
-"""How a whole command, and not just one of its runs, comes to be interrupted."""
+"""Lets a signal interrupt a whole command, and not just one of its runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def interruptible(command: Callable[[], int]) -> int:
-    """Runs the process's one command and gives its exit code. Raises KeyboardInterrupt if a signal came."""
+    """Run the process's one command and return its exit code. Raise KeyboardInterrupt if a signal came."""
     interrupts.catch_for_good()
     try:
         code = command()

@@ -54,7 +54,7 @@ def _ranks(run: Run) -> list[int]:
 
 
 def _hosts(run: Run) -> set[str]:
-    """A run that was itself merged has several."""
+    """Return the run's host names. A run that was itself merged has several."""
     return {trace.host for trace in run.processes} | {device.host for device in run.devices}
 
 

@@ -56,7 +56,7 @@ def check_platform() -> None:
 
 
 def make_plan(options: Options, target: Target, cards: list[Card] | None, build: TorchBuild | None) -> Plan:
-    """`cards` are those that CUDA shows, in its order, or None if NVML is missing.
+    """Return the plan for a run. `physical_gpus` are those that CUDA shows, in its order, or None without NVML.
 
     `build` is None if the script's torch cannot be known beforehand.
     """
@@ -191,7 +191,7 @@ def _show_only(gpus: int | None, variable: str | None, count: int | None) -> dic
 
 
 def _room_on(cards: list[Card], gpus: int, model: GpuModel) -> list[int]:
-    """What the real cards have free. Any further simulated ones are like the first when it is idle."""
+    """Return each real GPU's free bytes. Any further simulated ones are like the first when it is idle."""
     spare = cards[0].total_bytes or model.memory_bytes
     free = [spare if card.free_bytes is None else card.free_bytes for card in cards] + [spare] * gpus
     return [max(size - model.context_bytes, 2 * MIB) for size in free[:gpus]]

@@ -36,7 +36,7 @@ _SECONDS_WITH_NO_LIMIT = 600
 
 @dataclasses.dataclass(frozen=True)
 class Bench:
-    """The machine and the plan for it, settled once for all of a command's runs."""
+    """Runs and diagnoses a command's jobs, under one plan that is made for this machine."""
 
     options: Options
     plan: Plan
@@ -77,7 +77,7 @@ class Bench:
         )
 
     def observe(self, job: runner.Job) -> Run:
-        """The run's figures, with no findings yet."""
+        """Run the job, and return its figures with no findings yet."""
         return self.experiment(job)[0]
 
     def experiment(self, job: runner.Job) -> tuple[Run, list[Answers]]:
@@ -117,7 +117,7 @@ class Bench:
 
     def _without_limits(self, run: Run, job: runner.Job) -> Run | None:
         """Return the same run with no limit on the GPUs. If that goes wrong, `run` gets a note and stands as it is."""
-        # Two steps past the failure are enough: the optimizer's state has met the activations by then.
+        # Two steps past the failure are enough: the optimizer's state has been alive with the activations by then.
         steps = min(job.settings.steps or run.steps + 3, run.steps + 3)
         job = dataclasses.replace(
             job,
@@ -154,7 +154,7 @@ def profile(target: Target, options: Options, progress: Progress, output: runner
 
 
 def _load_rules() -> None:
-    """This file imports the rules late, here and below: they need pandas, and a bad option should not wait for it."""
+    """Import the rules. This file does so late, since they need pandas and a bad option should not wait for it."""
     from dpdoctor.rules.engine import all_rules
 
     all_rules()

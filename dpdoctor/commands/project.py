@@ -95,7 +95,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
 
 
 def read_settings(given: Mapping[str, object], prefix: str, also_known: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The values by their Python names. `prefix` says where a key came from."""
+    """Return the parsed values by their Python names. `prefix` says, in errors, where a key came from."""
     settings = {}
     for key, value in given.items():
         if key in also_known or value is None:
@@ -119,7 +119,7 @@ class Project:
 
 
 def find_project() -> Project:
-    """The nearest pyproject.toml with a `[tool.dpdoctor]` table, from here up to the repository's root."""
+    """Read the nearest pyproject.toml with a `[tool.dpdoctor]` table, from here up to the repository's root."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         path = folder / "pyproject.toml"
         # A broken link must not pass for a project with no limits.

@@ -28,7 +28,7 @@ class Request:
 
     @classmethod
     def from_words(cls, words: Sequence[str]) -> Request:
-        """For a target in a settings file, where `--model` and its options stand among the words."""
+        """Parse a target from a settings file, where `--model` and its options stand among the words."""
         if not words or not words[0].startswith(("--model", "--input", "--loss", "--optimizer")):
             return cls(words)
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
@@ -65,7 +65,7 @@ class Request:
 
 
 def refuse_bad_model(run: Run) -> None:
-    """Only the script's process can import what `--model` names, and so find that it is no model."""
+    """Raise `BadInput` if `--model` named no model. Only the script's process can import it and find that out."""
     error = run.script.error
     if error is not None and error.type == BAD_MODEL and run.script.argv[:1] == ["--model"]:
         cause, _, way_out = error.message.partition("\n")
@@ -73,7 +73,7 @@ def refuse_bad_model(run: Run) -> None:
 
 
 def hint_at_misplaced_options(run: Run, own_options: Collection[str]) -> None:
-    """For a script that exited before it used a GPU, as it does when its parser rejects an argument."""
+    """Add a note if the script exited before it used a GPU, and one of its arguments is dpdoctor's option."""
     error = run.script.error
     if error is None or run.highest_peak or (error.file is not None and "arg" not in error.type.lower()):
         return

@@ -22,7 +22,7 @@ def wrapped_rows_per_step(run: Run) -> int | None:
 
 
 def _usual(counts: list[dict[int, int]]) -> int | None:
-    """The commonest total of a step over all processes, and the largest of equally common ones."""
+    """Return the commonest total of a step over all processes, and the largest of equally common ones."""
     steps: Counter[int] = Counter()
     for by_step in counts:
         steps.update(by_step)
@@ -30,7 +30,7 @@ def _usual(counts: list[dict[int, int]]) -> int | None:
 
 
 def add_figures(comparison: Comparison, dp: Run, strategies: Mapping[str, StrategyArm]) -> None:
-    """`dp` is the script as written, which the cost model reads even if it is not among the arms."""
+    """Add each arm's figures. `dp` is the script as written, which the cost model reads even if it is not an arm."""
     comparison.arms = {name: _arm(run, strategies[name]) for name, run in comparison.runs.items() if is_whole(run)}
     arms = comparison.arms
     if comparison.speed_is_measured:
@@ -38,7 +38,7 @@ def add_figures(comparison: Comparison, dp: Run, strategies: Mapping[str, Strate
             for arm in arms.values():
                 arm.speed_up = [alone / arm.step_seconds] * 2 if arm.step_seconds else []
     elif is_whole(dp):
-        # Steps that were measured on one shared card say nothing about each other.
+        # Steps that were measured on one physical GPU say nothing about each other.
         alone = arms["single"].step_seconds if "single" in arms and not dp.shares_one_card else None
         for name, arm in arms.items():
             centre = alone / arm.step_seconds if alone and arm.step_seconds else None

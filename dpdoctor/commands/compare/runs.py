@@ -165,7 +165,7 @@ def _unequal_work(runs: dict[str, Run], choices: Choices) -> str | None:
 
 
 def exit_code(comparison: Comparison) -> ExitCode:
-    """An arm that fails is a result, as long as another ran."""
+    """Return the command's exit code. An arm that fails is a result, as long as another ran."""
     codes = {exit_code_without_verdict(run) for run in comparison.runs.values()}
     if ExitCode.INTERRUPTED in codes:
         return ExitCode.INTERRUPTED
