@@ -1,1 +1,1 @@
-"""What is known about GPUs and the links between them. Standard library only."""
+"""Describes GPUs and the links between them. It needs only the standard library."""

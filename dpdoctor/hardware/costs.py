@@ -1,4 +1,4 @@
-"""The cost model: what an op, a copy and Python's work cost. Every result is an estimate."""
+"""Estimates what an op, a copy and Python's work cost. This is the cost model."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ class CostModel:
         return Work(link=size / speed, fixed=self.link.latency_seconds)
 
     def host_copy(self, size: float, pinned: bool) -> Work:
-        """The host is reached over PCIe even where the GPUs have NVLink."""
+        """Return the cost of a copy to or from the host, which crosses PCIe even where the GPUs have NVLink."""
         pcie = LINKS[self.gpu.pcie] if self.link.name == "nvlink" else self.link
         speed = pcie.bytes_per_second if pinned else min(pcie.bytes_per_second, _PAGEABLE_BYTES_PER_SECOND)
         return Work(ops=1, host_copies=size / speed, fixed=pcie.latency_seconds)

@@ -1,4 +1,4 @@
-"""The GPU models that can be simulated."""
+"""Lists the GPU models that can be simulated."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ class GpuModel:
     tf32_tflops: float
     half_tflops: float
     pcie: str
-    # Rated, one way between two GPUs. A PCIe card has it only through a bridge.
+    # Rated, one way between two GPUs. A PCIe GPU has it only through a bridge.
     nvlink_gbs: float | None = None
     is_sxm: bool = False
 
     @property
     def link(self) -> str:
-        """The link between GPUs that is assumed where none is detected."""
+        """Return the link between GPUs that is assumed where none is detected."""
         return "nvlink" if self.is_sxm else self.pcie
 
     @property
@@ -43,7 +43,7 @@ class GpuModel:
 
     @property
     def context_bytes(self) -> int:
-        """What CUDA and its libraries take outside PyTorch's allocator. It grows with the SM count."""
+        """Return what CUDA and its libraries take outside PyTorch's allocator. It grows with the SM count."""
         return (170 + 4 * self.multiprocessors) * MIB
 
     @property
@@ -102,7 +102,7 @@ _SPELLINGS = {_VARIANT.sub("", key).replace("-", ""): _VARIANT.sub("", key) for 
 
 
 def match_model(name: str) -> GpuModel | None:
-    """The model that `name` means, whether typed by a person or reported by the driver."""
+    """Return the model that `name` means, whether typed by a person or reported by the driver."""
     key = _SPELLINGS.get(_FILLER.sub("", _VARIANT.sub("", name.lower())))
     if key is None:
         return None
@@ -111,7 +111,7 @@ def match_model(name: str) -> GpuModel | None:
 
 
 def covers(asked: GpuModel, real: GpuModel | None) -> bool:
-    """Whether a real GPU is what was asked for. `h100` covers its PCIe and NVL variants too."""
+    """Return whether a real GPU is what was asked for. `h100` covers its PCIe and NVL variants too."""
     return real is not None and asked.key in (real.key, _VARIANT.sub("", real.key))
 
 
@@ -123,12 +123,12 @@ def find_model(name: str) -> GpuModel:
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
     raise BadInput(
         f"Unknown GPU model {name!r}.",
-        f"{hint}The models are {', '.join(MODELS)}. For another card, take the nearest and set --gpu-memory.",
+        f"{hint}The models are {', '.join(MODELS)}. For another GPU, take the nearest and set --gpu-memory.",
     )
 
 
 def nearest_model(name: str, capability: tuple[int, int] | None, memory_bytes: int) -> GpuModel:
-    """The model to use for a real card, which may not be in the table or may be a MIG instance of one that is."""
+    """Return the model to use for a real GPU, which may not be in the table or may be a MIG instance of one."""
     major, minor = capability or MODELS[DEFAULT_MODEL].capability
 
     def distance(model: GpuModel) -> tuple[int, int]:

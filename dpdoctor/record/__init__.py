@@ -1,1 +1,1 @@
-"""The typed, versioned facts of a run. Standard library only."""
+"""Defines the typed, versioned facts of a run. What the script's process imports needs only the standard library."""

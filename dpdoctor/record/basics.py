@@ -1,4 +1,4 @@
-"""The small values that every part of the record uses."""
+"""Defines the small values that every part of the record uses."""
 
 from typing import NamedTuple
 

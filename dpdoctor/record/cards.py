@@ -1,4 +1,4 @@
-"""Physical cards, as NVML shows them from outside the script."""
+"""Describes physical GPUs, as NVML shows them from outside the script."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dpdoctor.units import GIB
 
-# More than a desktop's windows take. It marks a card as busy where NVML lists no processes.
+# More than a desktop's windows take. It marks a GPU as busy where NVML lists no processes.
 _BUSY_BYTES = 3 * GIB // 2
 
 
@@ -25,7 +25,7 @@ class Card:
     used_bytes: int | None
     # Compute processes on it.
     jobs: int
-    # Whether NVLink joins it to each other card, by UUID, where NVML can tell.
+    # Whether NVLink joins it to each other GPU, by UUID, where NVML can tell.
     nvlinks: dict[str, bool] = field(default_factory=dict)
 
     @property
@@ -38,7 +38,7 @@ class Card:
 
 
 def bare_uuid(uuid: str) -> str:
-    """Return it without its prefix: CUDA does not say whether a UUID is a GPU's or a MIG instance's."""
+    """Return a UUID without its prefix: CUDA does not say whether a UUID is a GPU's or a MIG instance's."""
     return uuid.removeprefix("GPU-").removeprefix("MIG-")
 
 
@@ -65,6 +65,6 @@ class CardUsage:
         return next((sample for sample in reversed(self.changes) if sample.time <= time), self.changes[0])
 
     def others_in(self, sample: CardSample) -> int:
-        """Where NVML cannot tell processes apart, what was in use before the run stands in."""
+        """Return other programs' bytes. Where NVML cannot tell processes apart, that is the use before the run."""
         known = sample.other_programs_bytes
         return min(self.used_before_bytes, sample.used_bytes) if known is None else known

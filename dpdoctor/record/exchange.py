@@ -1,4 +1,4 @@
-"""The folder through which the launcher and the script's processes talk."""
+"""Manages the folder through which the launcher and the script's processes talk."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _LONGEST_FAULT = 1000
 
 @dataclass
 class Settings:
-    """What the probe is asked to do."""
+    """What the tracker is asked to do."""
 
     backend: Backend
     gpu_model: str
@@ -64,7 +64,7 @@ class Settings:
 
     @property
     def is_seeded(self) -> bool:
-        """Runs that are predicted, or set beside each other, must repeat."""
+        """Return whether to seed the run. Runs that are predicted, or compared with each other, must repeat."""
         return self.backend == "simulated" or self.conversion is not None or self.experiment is not None
 
     @property
@@ -92,7 +92,7 @@ class Exchange:
         self._fault = os.path.join(self.probe_files, "fault")
 
     def scratch(self, rank: int = 0) -> str:
-        """Copies of a script do not know of each other, so each gets its own view of the files."""
+        """Return the folder for a rank's writes. Copies of a script do not know of each other, so each has its own."""
         return os.path.join(self.folder, f"writes-{rank}")
 
     def temp_folder(self, rank: int = 0) -> str:
@@ -107,7 +107,7 @@ class Exchange:
         with open(self._settings, "wb") as file:
             pickle.dump(settings, file, protocol=5)
         write_whole(self.read_only_file, "")
-        # Its space is taken now, so that it can tell of a full disk.
+        # Its space is taken now, so that it can report a full disk.
         write_whole(self._fault, " " * _LONGEST_FAULT)
 
     def settings(self) -> Settings:
@@ -125,7 +125,7 @@ class Exchange:
         self._write(f"{pid}.answers", answers)
 
     def write_fault(self, text: str) -> None:
-        """Says why the probe cannot go on, which ends the run. The first reason stands."""
+        """Write why the tracker cannot go on, which ends the run. Only the first reason is kept."""
         # Not `os.open`: the fault may be the write guard's.
         import posix
 
@@ -169,7 +169,7 @@ def release_of(version: str) -> tuple[int, ...]:
 
 
 def check_torch(version: str, backend: Backend) -> None:
-    """The launcher asks before the run where it can; the probe asks again of the torch that the script loads."""
+    """Raise if torch is too old. The launcher checks where it can, and the tracker checks the script's own torch."""
     release = release_of(version)
     if backend == "cuda" and release < (2, 4):
         raise DpdoctorError(f"torch {version} is too old to measure.", "Install torch 2.4 or later.")

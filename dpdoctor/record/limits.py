@@ -1,4 +1,4 @@
-"""The most that dpdoctor accepts. Each lies well above real use, so that what passes one is a mistake."""
+"""Defines the largest inputs that dpdoctor accepts. Each is well above real use, so exceeding one is a mistake."""
 
 # That one process sees.
 MOST_GPUS = 64

@@ -1,4 +1,4 @@
-"""What the tracker noticed about the script's behaviour. The correctness rules read this."""
+"""Describes what the tracker noticed about the script's behaviour. The correctness rules read this."""
 
 from __future__ import annotations
 

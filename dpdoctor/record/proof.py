@@ -1,4 +1,4 @@
-"""What `fix` asks of the runs that it makes for itself, and what they answer. None of it is saved."""
+"""Describes what `fix` asks of the runs that it makes for itself, and what they answer. None of it is saved."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `compare`, `fit`, `fix` and `check` make of their runs."""
+"""Describes the results of `compare`, `fit`, `fix` and `check`."""
 
 from __future__ import annotations
 

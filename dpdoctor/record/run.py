@@ -1,4 +1,4 @@
-"""A whole run: what was seen, and what dpdoctor made of it. `docs/run-format.md` describes the keys."""
+"""Describes a whole run: its figures and its findings. `docs/run-format.md` explains the keys."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Setup:
     # The model and link behind every estimate; on real GPUs, the nearest in the table.
     gpu_model: str
     link: str
-    # Why this back end ran, where the user left the choice open.
+    # Why this backend ran, where the user left the choice open.
     reason: str | None = None
     write_guard: bool = True
     real_values: bool = False
@@ -178,7 +178,7 @@ class Run:
     phases: list[Phase] = field(default_factory=list)
     # The estimated speed-up over one GPU: its low and its high end.
     speed_up: Annotated[list[float], within(min_length=2, max_length=2)] | None = None
-    # The estimated step on one GPU, if the batch would fit there. On a shared card only its ratio to the step holds.
+    # The estimated step on one GPU, if the batch would fit there. On one shared GPU only its ratio to the step holds.
     one_gpu_seconds: Annotated[float, duration()] | None = None
     findings: list[Finding] = field(default_factory=list)
     silenced: list[Finding] = field(default_factory=list)
@@ -201,7 +201,7 @@ class Run:
 
     @property
     def shares_one_card(self) -> bool:
-        """Several devices are one physical card, so their times say nothing about several GPUs."""
+        """Return whether several devices are one physical GPU. Their times then say nothing about several GPUs."""
         cards = [(device.host, device.uuid) for device in self.devices if device.uuid]
         return len(set(cards)) < len(cards)
 
@@ -215,12 +215,12 @@ class Run:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        """Not if the script caught the error and went on."""
+        """Return whether an out-of-memory error ended the script. One that it caught does not count."""
         return self.script.error is not None and any(map(died_of_memory, self.processes))
 
     @property
     def met_out_of_memory(self) -> bool:
-        """Also if the script caught the error. On real GPUs cuDNN catches some itself, which do no harm."""
+        """Return whether memory ran out, even if the script caught the error. Those that cuDNN catches do not count."""
         is_sure = self.backend == "simulated" or not self.steps
         return self.ran_out_of_memory or any(
             trace.out_of_memory and (is_sure or trace.observations.out_of_memory_raised) for trace in self.processes

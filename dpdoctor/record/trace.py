@@ -1,4 +1,4 @@
-"""What one process of the script did, as the probe saw it.
+"""Describes what one process of the script did, as the tracker saw it.
 
 Devices are numbered as that process saw them. A tick orders the events of one process; it is not a time.
 """
@@ -18,7 +18,7 @@ from dpdoctor.record.work import Work
 
 @dataclass(slots=True)
 class Block:
-    """One allocation, from birth to release."""
+    """One allocation, from when it is made to when it is freed."""
 
     device: int
     size: Annotated[int, within(ge=0)]
@@ -69,7 +69,7 @@ class Span:
     timed: bool = False
     seconds: Annotated[float, duration()] = 0.0
     device_seconds: dict[int, Annotated[float, duration()]] = field(default_factory=dict)
-    # Bytes that crossed a link, under the GPU at the far end from the wrapper's home.
+    # Bytes that crossed a link, under the GPU at the far end from the wrapper's source device.
     moved_bytes: dict[int, int] = field(default_factory=dict)
     # What each GPU's ops cost. None where the backend does not see ops.
     work: dict[int, Work] | None = None

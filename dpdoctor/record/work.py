@@ -1,4 +1,4 @@
-"""What ops cost the host and a GPU, in the terms of the cost model."""
+"""Describes what ops cost the host and a GPU, in the terms of the cost model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the launcher and the script's processes both know of the write guard: its tiers, its log and its files."""
+"""Defines what the launcher and the script's processes share of the write guard: its tiers, log and files."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ LOG_NAME = "writes.jsonl"
 LAYERS_NAME = "layers.json"
 MIRROR_NAME = "mirror"
 
-ACTIONS = ("write", "remove", "rename", "mkdir", "change")
 # Log entries that are not diverted writes.
 UNLISTED = "unlisted"  # a path that tempfile made
 DOWNLOAD = "download"  # a finished download, with the time at which each of its files last changed
@@ -42,13 +41,13 @@ class Confinement(NamedTuple):
 @dataclass(frozen=True)
 class DivertedWrite:
     path: str  # absolute, where the script meant it to go
-    action: str  # one of ACTIONS
+    action: str  # "write", "remove", "rename", "mkdir" or "change"
     existed: bool  # a real file was protected
 
 
 @dataclass
 class Log:
-    """What the script's processes told of their writes."""
+    """What the script's processes logged of their writes."""
 
     # One for each path, in order of first use, with the last action that was more than a "change".
     diverted: list[DivertedWrite] = field(default_factory=list)
