@@ -1,1 +1,1 @@
-"""Makes sense of a record: what each block is, where time goes, and what a change would do."""
+"""Analyses a record: what each block is, where time goes, and what a change would do."""

@@ -1,4 +1,4 @@
-"""A call's batch, and how it is cut into chunks."""
+"""Finds a call's batch, and how it is cut into chunks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dpdoctor.record.trace import Call, Transfer
 
 
 def batch_of(call: Call) -> Transfer | None:
-    """The input that stands for the batch: the largest of those with the commonest number of rows."""
+    """Return the input that stands for the batch: the largest of those with the commonest number of rows."""
     alike = Counter(rows_of(tensor) for tensor in call.inputs)
     return max(call.inputs, key=lambda tensor: (alike[rows_of(tensor)], tensor.bytes), default=None)
 
@@ -19,13 +19,13 @@ def rows_of(tensor: Transfer) -> int:
 
 
 def shares(transfer: Transfer) -> dict[int, float]:
-    """Each device's fraction of the rows."""
+    """Return each device's fraction of the rows."""
     rows = rows_of(transfer)
     return {device: count / max(rows, 1) for device, count in transfer.chunks.items()}
 
 
 def torch_chunks(rows: int, gpus: int) -> list[int]:
-    """As `Tensor.chunk` cuts them. There may be fewer chunks than GPUs."""
+    """Return the chunk sizes that `Tensor.chunk` gives. There may be fewer chunks than GPUs."""
     size = max(1, -(-rows // gpus))
     return [min(size, rows - start) for start in range(0, rows, size)]
 

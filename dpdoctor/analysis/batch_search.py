@@ -23,7 +23,7 @@ class Fullness(NamedTuple):
 
 @dataclass
 class BatchSearch:
-    """Batches are in samples a GPU."""
+    """Tracks the batches that were tried, in samples per GPU, and proposes the next."""
 
     fitted: dict[int, Fullness] = field(default_factory=dict)
     failed: set[int] = field(default_factory=set)
@@ -34,11 +34,11 @@ class BatchSearch:
 
     @property
     def unbounded(self) -> bool:
-        """Memory did not grow with the batch, so the script may not be using it."""
+        """Return whether memory did not grow with the batch, so that the script may not be using it."""
         return len(self.fitted) >= 4 and not self.failed and self._full_at("allocated") is None
 
     def note(self, batch: int, fullness: Fullness | None) -> None:
-        """`fullness` is None if the batch did not fit."""
+        """Record a trial. `fullness` is None if the batch did not fit."""
         if fullness is None:
             self.failed.add(batch)
         else:
@@ -74,7 +74,7 @@ class BatchSearch:
         return min(max(int(guess), just_above), highest)
 
     def _full_at(self, memory: str) -> float | None:
-        """Where the two largest batches that fitted say that a GPU is full."""
+        """Return the batch at which a GPU is full, extrapolated from the two largest that fitted."""
         if len(self.fitted) < 2:
             return None
         small, large = sorted(self.fitted)[-2:]

@@ -18,13 +18,13 @@ def add_card_usage(run: Run, usage: Mapping[str, CardUsage]) -> None:
             continue
         device.nvml_peak_bytes = card.peak.used_bytes
         device.other_programs_bytes = card.others_in(card.peak)
-        # Read when the allocator's reserve is known to the byte: as the probe saved its record.
+        # Read when the allocator's reserve is known to the byte: as the tracker saved its record.
         traces = [(run.processes[process], index) for process, index in device.seen_as.items()]
         last = card.at(min(trace.saved_at for trace, _ in traces))
         reserved = sum(trace.gpus[index].reserved_bytes for trace, index in traces)
         context = last.used_bytes - card.others_in(last) - reserved
         device.context_bytes = context if context >= 0 else None
     if run.shares_one_card:
-        run.notes.append("These GPUs are one card shown as several, so NVML has no figure for each.")
+        run.notes.append("These GPUs are one physical GPU shown as several, so NVML has no figure for each.")
     elif any(device.nvml_peak_bytes is None for device in run.devices) and usage:
-        run.notes.append("NVML has no card with the UUID of some GPUs, so they have no NVML figure.")
+        run.notes.append("NVML does not list the UUIDs of some GPUs, so they have no NVML figure.")

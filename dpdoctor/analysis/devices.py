@@ -15,7 +15,7 @@ _Identity = tuple[str, str, int]
 
 
 def merge_devices(traces: Sequence[Trace]) -> list[Device]:
-    """Processes on one GPU add up. They may know it by different numbers, so its UUID identifies it."""
+    """Return each GPU with its processes added up. They may number it differently, so its UUID identifies it."""
     views: dict[_Identity, list[tuple[int, Gpu]]] = defaultdict(list)
     for process, trace in enumerate(traces):
         twins: Counter[str | None] = Counter()
@@ -30,7 +30,7 @@ def merge_devices(traces: Sequence[Trace]) -> list[Device]:
         on_host = [seen for identity, seen in views.items() if identity[0] == host]
         numbers = [max(seen, key=lambda view: len(traces[view[0]].gpus))[1].index for seen in on_host]
         if len(set(numbers)) < len(numbers):
-            # Each process was shown only its own card.
+            # Each process was shown only its own GPU.
             numbers = list(range(len(numbers)))
         for index, seen in sorted(zip(numbers, on_host, strict=True), key=lambda pair: pair[0]):
             devices.append(_device(index, host, seen, traces))
@@ -98,7 +98,7 @@ def _holdings(blocks: list[Block], peak: int) -> list[Holding]:
 
 
 def imbalance(peaks: Sequence[float], in_job: Sequence[bool]) -> float | None:
-    """The highest peak over the mean of the job's other GPUs."""
+    """Return the highest peak over the mean of the job's other GPUs."""
     if not peaks:
         return None
     highest = max(range(len(peaks)), key=lambda place: peaks[place])
@@ -116,7 +116,7 @@ def gpu_label(run: Run, device: Device) -> str:
 
 
 def full_peak(device: Device) -> int:
-    """Where memory ran out, what the whole step would have taken."""
+    """Return the GPU's peak or, where memory ran out, what the whole step would have taken."""
     return device.needed_bytes or device.peak_allocated_bytes
 
 

@@ -1,4 +1,4 @@
-"""How a run ended."""
+"""Tells how a run ended."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ def ended_well(run: Run) -> bool:
 
 
 def ran(run: Run) -> bool:
-    """It ended well, and used a GPU."""
+    """Return whether the run ended well and used a GPU."""
     return ended_well(run) and run.highest_peak > 0
 
 
@@ -21,14 +21,14 @@ def obstacle_of(run: Run) -> ScriptError | None:
 
 
 def failed_rank(run: Run) -> Trace | None:
-    """The process whose error the script's launcher passed on."""
+    """Return the process whose error the script's launcher passed on."""
     error = run.script.error
     failed = [trace for trace in run.processes if trace.error and error and trace.error.line == error.line]
     return min(failed, key=lambda trace: trace.saved_at, default=None)
 
 
 def summary_of(error: ScriptError) -> str:
-    """Torch puts a whole traceback in the message of an error from a replica; its last part is the error."""
+    """Return the error in one line. Torch puts a whole traceback in the message of one from a replica."""
     lines = error.message.strip().splitlines()
     if not any(line.startswith(("Original Traceback", "Traceback")) for line in lines):
         return f"{error.type}: {lines[0]}" if lines else error.type
@@ -52,7 +52,7 @@ def idle_optimizer(run: Run) -> Optimizer | None:
 
 
 def is_cut_short(trace: Trace) -> bool:
-    """Memory ran out before the second backward pass, in which the optimizer's state meets the activations."""
+    """Return whether memory ran out before the second backward pass, the first that has the optimizer's state."""
     return died_of_memory(trace) and len({span.step for span in trace.spans if span.phase == "backward"}) < 2
 
 

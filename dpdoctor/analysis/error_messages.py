@@ -20,7 +20,7 @@ def gpus_named(message: str) -> set[int]:
 
 
 def sizes_named(message: str) -> list[int]:
-    """The numbers in an error that may be sizes."""
+    """Return the numbers in an error that may be sizes."""
     without_places = re.sub(
         r"(dimension|dim|cuda:|mat|batch|number|tensor|argument #?|hidden\[)\s?\d+|\d+-?[Dd]\b", "", message
     )

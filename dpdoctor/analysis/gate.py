@@ -1,4 +1,4 @@
-"""Judges a run against limits. What cannot be shown to hold does not pass, and no estimate decides."""
+"""Checks a run against limits. What cannot be shown to hold does not pass, and no estimate decides."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_GUESSED = 0.05
 _FAILS = ExitCode.GATE_FAILED
 SAVE_A_BASELINE = "Leave out the options that differ, or save a new baseline with `dpdoctor profile --json FILE`."
 
-# What lies behind a breach, with its file and line.
+# The cause of a violation, with its file and line.
 _Cause = tuple[str, str | None, int | None]
 
 
@@ -108,7 +108,7 @@ def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
 
 
 def _guessed(run: Run) -> Iterator[Breach]:
-    """A block is guessed if one of its axes has a length that made-up values decided."""
+    """Yield a violation if too much of a peak is in blocks with a length that made-up values decided."""
     for device in run.devices:
         size, sites = 0, []
         for process, index in device.seen_as.items():
@@ -186,7 +186,7 @@ def _cause(run: Run, top: Device, others: list[Device]) -> _Cause:
 
 
 def _excess(device: Device, references: list[Device], against: str) -> _Cause:
-    """By category, since an edit moves the lines."""
+    """Return the category that exceeds the references most. Lines are not compared, since an edit moves them."""
     found = excesses(device, references)
     if not found:
         return "", None, None

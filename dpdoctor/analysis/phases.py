@@ -1,4 +1,4 @@
-"""Where the time of a steady step goes, and how many bytes each phase moves."""
+"""Finds where the time of a steady step goes, and how many bytes each phase moves."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOVES = phases_of("inputs", "weights", "outputs", "gradients")
 
 
 def steady_steps(trace: Trace) -> list[list[Span]]:
-    """The spans of the steps that best show the loop's pace: timed ones if any, and never a half-done one."""
+    """Return the spans of the steps that best show the loop's speed: timed ones if any, and never a partial one."""
     by_step: dict[int, list[Span]] = defaultdict(list)
     for span in trace.spans:
         by_step[span.step].append(span)
@@ -86,7 +86,7 @@ class _Summary:
         return any(step.get(name) for step in self._steps)
 
     def seconds(self, name: str) -> float:
-        """A mean, so that a phase that comes only in some steps, as under accumulation, counts its share."""
+        """Return the phase's mean time, so that one that comes only in some steps, as under accumulation, counts."""
         return statistics.fmean(sum(span.seconds for span in step[name]) for step in self._steps)
 
     def device_seconds(self, name: str, device: int) -> float | None:

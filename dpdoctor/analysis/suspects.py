@@ -1,7 +1,7 @@
 """Recognises a script's error that dpdoctor, or one of its options, caused or may have caused.
 
 To add one, write a function from the run and its error to a `Suspect` or None, and list it in `_SUSPECTS`. It must
-rest on something that the run recorded: that an option was given is not enough. Where only the probe or the launcher
+rest on something that the run recorded: that an option was given is not enough. Where only the tracker or the launcher
 has the evidence, it sets `ScriptError.suspect` itself.
 """
 

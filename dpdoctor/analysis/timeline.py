@@ -1,4 +1,4 @@
-"""The run's blocks as a table that can be changed and replayed, to see what a cure would do."""
+"""Holds the run's blocks as a table that can be changed and replayed, to see what a cure would do."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import pandas as pd
 from dpdoctor.analysis.categories import category_of
 from dpdoctor.record.run import Run
 
-# The tick of death of a block that was never freed.
+# The tick at which a block that was never freed ends.
 NEVER = float(1 << 50)
 
 # One row a block. `device` is the number that its process used.
@@ -50,7 +50,7 @@ class Timeline:
         return self._places[process, device]
 
     def peaks(self, *changes: Change) -> list[int]:
-        """Each GPU's peak, had these changes been made."""
+        """Return each GPU's peak, had these changes been made."""
         if changes not in self._replayed:
             blocks = self.blocks
             for change in changes:
@@ -61,14 +61,14 @@ class Timeline:
         return [max(0, round(device.peak_allocated_bytes + after - before)) for device, after, before in moved]
 
     def saving(self, *changes: Change) -> int:
-        """How far the highest GPU's peak falls. The new peak may be at another moment, or on another GPU."""
+        """Return how far the highest peak falls. The new peak may be at another moment, or on another GPU."""
         return self.run.highest_peak - max(self.peaks(*changes), default=0)
 
     def _replay(self, blocks: Blocks) -> list[float]:
         peaks = [0.0] * len(self.run.devices)
         for (process, device), group in blocks[blocks["born"] < blocks["died"]].groupby(["process", "device"]):
             sizes = group["size"].to_numpy()
-            # Deaths come first, so that a block handed on at one tick is not counted twice.
+            # Frees come first, so that a block handed on at one tick is not counted twice.
             order = np.argsort(np.concatenate([group["died"].to_numpy(), group["born"].to_numpy()]), kind="stable")
             peaks[self._places[process, device]] += np.concatenate([-sizes, sizes])[order].cumsum().max()  # type: ignore[index]
         return peaks

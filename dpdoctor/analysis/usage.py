@@ -1,4 +1,4 @@
-"""How each wrapper that splits a batch was used: its calls, and the parts of the timeline that belong to them."""
+"""Collects the calls of each wrapper that splits a batch, and the parts of the timeline that belong to them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Usage:
 
     @cached_property
     def typical(self) -> Call:
-        """A training call with the largest batch."""
+        """Return a training call with the largest batch."""
         return max(self.calls, key=lambda call: (is_trained(call), sum(tensor.bytes for tensor in call.inputs)))
 
     @property
@@ -54,7 +54,7 @@ class Usage:
         return mine if device is None else mine & (blocks["device"] == device)
 
     def end_of_step(self, step: int) -> float:
-        """NEVER if the record does not reach past that step."""
+        """Return the tick at which the step ends, or NEVER if the record does not reach past it."""
         return next((span.start for span in self.trace.spans if span.step > step), NEVER)
 
 
@@ -75,12 +75,12 @@ def site_of_call(trace: Trace, call: int) -> Site | None:
 
 
 def under_trainer(trace: Trace) -> bool:
-    """Hugging Face's Trainer builds the wrapper and runs the loop, so a cure must be in its terms."""
+    """Return whether Hugging Face's Trainer builds the wrapper and runs the loop. A cure must then be in its terms."""
     return "transformers" in trace.frameworks
 
 
 def gathered_rows(blocks: Blocks, usage: Usage, call: Call, outputs: list[Transfer]) -> pd.Series[bool]:
-    """The blocks of these outputs of the call. Outputs of one size are gathered in order."""
+    """Select the blocks of these outputs of the call. Outputs of one size are gathered in order."""
     made = blocks[usage.rows(blocks) & (blocks["call"] == call.id) & blocks["phase"].isin(phases_of("outputs"))]
     made = made.sort_values("born")
     labels = []

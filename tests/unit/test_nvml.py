@@ -82,7 +82,7 @@ def test_figures_land_on_the_gpu_with_the_same_uuid(cards, pid):
 def test_devices_that_share_a_uuid_get_no_figure(cards):
     run = run_on(["GPU-b", "GPU-b"], [10, 20], sampled(cards, OURS, {"GPU-b": 500}))
     assert [device.nvml_peak_bytes for device in run.devices] == [None, None]
-    assert "one card shown as several" in run.notes[0]
+    assert "one physical GPU shown as several" in run.notes[0]
 
 
 def test_a_query_that_fails_is_unknown_and_not_zero(cards):

@@ -1,1 +1,1 @@
-"""Who holds each block, and what a cure would do to the timeline."""
+"""Finds what holds each block, and what a cure would do to the timeline."""

@@ -1,4 +1,4 @@
-"""Tensors that `torch.load` put on a GPU."""
+"""Finds the tensors that `torch.load` put on a GPU."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dpdoctor.record.basics import Site
 
 
 def loaded_at(blocks: Blocks, site: Site) -> pd.Series[bool]:
-    """What became a parameter or an optimizer's state has that category, and is needed."""
+    """Select what is left of a checkpoint. Parameters and optimizer state have other categories, and are needed."""
     return (blocks["category"] == "checkpoint") & (blocks["file"] == site.file) & (blocks["line"] == site.line)
 
 

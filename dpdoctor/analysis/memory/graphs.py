@@ -1,4 +1,4 @@
-"""Forward passes whose graphs no backward pass used, and what they would hold without them."""
+"""Finds forward passes whose graphs no backward pass used, and what they would hold without them."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def unused_graphs(trace: Trace) -> list[UnusedGraphs]:
     trained = training_sites(trace)
 
     def was_never_to_be_used(graphs: UnusedGraphs) -> bool:
-        """In a step that ended early, the backward pass may have been about to come."""
+        """Return whether the graph was not meant for a backward pass, which in a step cut short may have been next."""
         looks_like_validation = graphs.training is False or bool(trained and graphs.site not in trained)
         return graphs.call in earlier or (looks_like_validation and (passes[graphs.site] > 1 or died_of_memory(trace)))
 
@@ -71,7 +71,7 @@ def ends_of_passes(trace: Trace, calls: Collection[int]) -> list[int]:
 
 
 def without_graphs(blocks: Blocks, process: int, trace: Trace, calls: Collection[int]) -> Blocks:
-    """A layer's output goes once the next layer's is made, and a result when the next result replaces it."""
+    """Return the blocks without these graphs: each output and each result is freed once the next is made."""
     ends = np.array([*ends_of_passes(trace, calls), NEVER, NEVER])
     mine = (blocks["process"] == process) & blocks["call"].isin(list(calls))
     place = np.searchsorted(ends, blocks["born"].to_numpy())

@@ -1,4 +1,4 @@
-"""Finds the lines whose tensors pile up from one step to the next."""
+"""Finds the lines whose tensors accumulate from one step to the next."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Pile:
     rounds: int
     # A round is a batch of an evaluation loop, and not a training step.
     evaluating: bool
-    # From each block's tick of birth to the tick at which it would go if nothing kept it.
+    # From the tick at which each block was allocated to the tick at which it would be freed if nothing kept it.
     releases: dict[float, float]
 
 
@@ -53,7 +53,7 @@ def piles(blocks: Blocks, process: int, trace: Trace) -> list[Pile]:
 
 
 def _evaluations(trace: Trace) -> list[int]:
-    """A few passes a step are a teacher's views of one batch."""
+    """Return the ids of the calls in evaluation loops. A few passes a step are a teacher's views of one batch."""
     calls = [call for call in trace.calls if not call.with_gradients]
     loops = Counter((call.step, call.site) for call in calls)
     direct = [call for call in trace.direct_calls if not (call.graphs or call.training)]
@@ -64,7 +64,7 @@ def _evaluations(trace: Trace) -> list[int]:
 
 
 def _piles(blocks: Blocks, process: int, trace: Trace, marks: list[int], evaluating: bool) -> Iterator[Pile]:
-    """`marks` has one tick in each round. The end of the record is one more."""
+    """Yield the lines whose memory grows. `marks` has one tick in each round, and the record's end is one more."""
     if len(marks) < _LEAST_ROUNDS_HELD:
         return
     ticks = np.array([*marks, NEVER - 1])
@@ -91,7 +91,7 @@ def _piles(blocks: Blocks, process: int, trace: Trace, marks: list[int], evaluat
 
 
 def _keeps_gaining(rounds: list[int]) -> bool:
-    """A queue of fixed length levels off; a list that is emptied each epoch does not."""
+    """Return whether more and more rounds are held. A fixed queue levels off; a list emptied each epoch does not."""
     most = max(rounds)
     levels_off = any(rounds[mark] == rounds[mark + 1] == most for mark in range(len(rounds) - 2))
     return most >= _LEAST_ROUNDS_HELD and not levels_off
@@ -103,13 +103,13 @@ def _grows_steadily(held: Ticks) -> bool:
 
 
 def _replaced(group: Blocks) -> dict[float, float]:
-    """A variable lets go of its tensor when the next round's is assigned to it."""
+    """Return when each block would be freed by a variable, which is when the next round's is assigned to it."""
     following = group.groupby("first")["born"].min().shift(-1).fillna(NEVER)
     return dict(zip(group["born"], group["first"].map(following) + 0.5, strict=True))
 
 
 def kept_rows(blocks: Blocks, found: list[Pile]) -> pd.Series[float]:
-    """For each block of these piles, when it would go; NaN for the others."""
+    """Return when each of these leaks' blocks would be freed, and NaN for the other blocks."""
     releases = {(pile.process, born): tick for pile in found for born, tick in pile.releases.items()}
     keys = zip(blocks["process"], blocks["born"], strict=True)
     return pd.Series([releases.get(key, np.nan) for key in keys], blocks.index, dtype=float)

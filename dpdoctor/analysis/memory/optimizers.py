@@ -1,4 +1,4 @@
-"""The optimizers' state, and the timeline with less of it."""
+"""Measures the optimizers' state, and replays the timeline with less of it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dpdoctor.record.trace import Optimizer, Trace
 
 
 def state_bytes(trace: Trace) -> int:
-    """The optimizers' state; for one that has not stepped yet, the least that its kind keeps."""
+    """Return the optimizers' state; for one that has not stepped yet, the least that its kind keeps."""
     return sum(
         found.state_bytes if found.steps else sum(found.parameter_sizes) * (2 if "Adam" in found.type else 0)
         for found in trace.optimizers
@@ -38,7 +38,7 @@ def optimizer_scaled(usage: Usage, factor: float) -> Change:
 
 
 def largest_shard(optimizer: Optimizer | None, ranks: int) -> float:
-    """The fullest rank's share of the state. ZeRO deals out parameters, largest first, to the rank that has least."""
+    """Return the largest rank's share of the state. ZeRO gives parameters, largest first, to the emptiest rank."""
     if optimizer is None:
         return 1.0
     loads = [0] * ranks

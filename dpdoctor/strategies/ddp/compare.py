@@ -1,4 +1,4 @@
-"""The DDP arm of `compare`."""
+"""Defines the DDP arm of `compare`."""
 
 from __future__ import annotations
 

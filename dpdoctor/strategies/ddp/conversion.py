@@ -20,7 +20,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class AsRanks(Conversion):
-    """Each rank still sees every GPU, so a batch size that the script works out from their number stays the same."""
+    """Starts one copy for each rank. Each sees every GPU, so a batch size computed from their number is unchanged."""
 
     strategy = "ddp"
 

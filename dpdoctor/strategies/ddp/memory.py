@@ -1,4 +1,4 @@
-"""The move from DataParallel to DDP, and what each part of it would save."""
+"""Replays the move from DataParallel to DDP, to see what each part of it would save."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Port:
         return self.plain(optimizer_scaled(self.usage, share)(blocks))
 
     def gain_of_sharding(self, timeline: Timeline) -> int:
-        """DDP also splits the loss and the inputs, which are other rules' to claim."""
+        """Return what ZeRO adds to the saving. DDP also splits the loss and the inputs, which other rules report."""
         if (
             self.optimizer is None
             or timeline.saving(optimizer_scaled(self.usage, 0)) < _NEGLIGIBLE * timeline.run.highest_peak
@@ -74,7 +74,7 @@ def port_of(usages: Sequence[Usage]) -> Port | None:
 
 
 def as_ddp(all_usages: Sequence[Usage], settled: bool = False) -> Change:
-    """DDP with `gradient_as_bucket_view`: every rank runs what the first GPU ran, on its own chunk.
+    """Return the change to DDP with `gradient_as_bucket_view`: each rank does the first GPU's work on its chunk.
 
     `settled` leaves out the second set of buckets that only the second step has.
     """
@@ -100,7 +100,7 @@ def as_ddp(all_usages: Sequence[Usage], settled: bool = False) -> Change:
 
 
 def moved_into_buckets(blocks: Blocks, gradients: pd.Series[bool]) -> Blocks:
-    """With `gradient_as_bucket_view`, a gradient is copied into its bucket as soon as it is made, and then freed."""
+    """Free each gradient just after it is made, as `gradient_as_bucket_view` does once it is in its bucket."""
     return freed_by(blocks, gradients, blocks["born"] + 1.5)
 
 

@@ -1,4 +1,4 @@
-"""Which GPUs are each DDP rank's own, and what it keeps on the others'."""
+"""Finds which GPUs are each DDP rank's own, and what it keeps on the others'."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dpdoctor.record.run import Run
 
 
 def own_devices(run: Run, timeline: Timeline) -> dict[int, list[int]]:
-    """By process, for DDP ranks. Ranks that all built their model on one GPU were meant to have one each."""
+    """Return each rank's GPUs, by process. Ranks that all built their model on one GPU were meant to have one each."""
     ranks = {
         process: sorted({d for w in trace.wrappers if w.kind == "DistributedDataParallel" for d in w.devices})
         for process, trace in enumerate(run.processes)
@@ -22,7 +22,7 @@ def own_devices(run: Run, timeline: Timeline) -> dict[int, list[int]]:
 
 
 def strays(blocks: Blocks, own: dict[int, list[int]]) -> pd.Series[bool]:
-    """A GPU that no rank calls its own may be used on purpose, as for a teacher model."""
+    """Select the blocks on another rank's GPU. A GPU that no rank owns may be used on purpose, as for a teacher."""
     taken = [device for devices in own.values() for device in devices]
     found = pd.Series(False, blocks.index)
     for process, devices in own.items():

@@ -1,4 +1,4 @@
-"""What DDP's hooks record."""
+"""Describes what DDP's hooks record."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def _how_it_ended(run: Run) -> str:
 
 
 def _cure(dp: Run | None) -> tuple[str, int] | None:
-    """The best cure that keeps DataParallel, and the highest peak after it."""
+    """Return the best cure that keeps DataParallel, and the highest peak after it."""
     found = [f for f in dp.findings if f.rule in _CURES and f.severity == "warning" and f.saves_bytes] if dp else []
     if dp is None or not found:
         return None

@@ -1,4 +1,4 @@
-"""DDP's hooks, which run inside the script."""
+"""Installs DDP's hooks, which run inside the script."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The batches that a DistributedDataParallel rank trains on, so that ranks can be compared."""
+"""Records the batches that a DistributedDataParallel rank trains on, so that ranks can be compared."""
 
 from __future__ import annotations
 

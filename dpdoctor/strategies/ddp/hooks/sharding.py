@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def share(batch: list[T], rank: int, ranks: int) -> list[T]:
-    """The chunk that DataParallel would give that GPU. A rank with none repeats a sample, or the rest would hang."""
+    """Return the chunk that DataParallel would give that GPU. A rank with none repeats a sample, or all would hang."""
     size = -(-len(batch) // ranks)
     return batch[rank * size : (rank + 1) * size] or batch[-1:]
 

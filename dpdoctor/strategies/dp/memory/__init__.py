@@ -1,1 +1,1 @@
-"""What each GPU would hold if a DataParallel job were changed."""
+"""Predicts what each GPU would hold if a DataParallel job were changed."""

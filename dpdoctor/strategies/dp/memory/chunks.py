@@ -18,7 +18,7 @@ def is_lasting_workspace(blocks: Blocks) -> pd.Series[bool]:
 
 
 def per_batch(blocks: Blocks) -> pd.Series[bool]:
-    """Blocks that hold all the rows, wherever the chunks go."""
+    """Select the blocks that hold all the rows, wherever the chunks go."""
     whole = blocks["category"].isin(["gathered-output", "loss"])
     whole |= (blocks["category"] == "input") & (blocks["phase"] != "scatter")
     whole |= (blocks["category"] == "activation") & (blocks["phase"] == "forward")
@@ -26,13 +26,13 @@ def per_batch(blocks: Blocks) -> pd.Series[bool]:
 
 
 def per_chunk(blocks: Blocks, trace: Trace) -> pd.Series[bool]:
-    """Blocks that hold the rows of their own GPU's chunk."""
+    """Select the blocks that hold the rows of their own GPU's chunk."""
     kinds = blocks["category"].isin(["activation", "backward-temporary", "input", "workspace"])
     return kinds & (blocks["step"] > 0) & ~(per_batch(blocks) | is_lasting_workspace(blocks) | _weights(blocks, trace))
 
 
 def _weights(blocks: Blocks, trace: Trace) -> pd.Series[bool]:
-    """Copies of weights that a forward pass makes: autocast's, and an RNN's flat one."""
+    """Select the copies of weights that a forward pass makes: autocast's, and an RNN's flat one."""
     layers = [layer for wrapper in trace.wrappers for layer in wrapper.layers]
     sizes = Counter(layer.parameter_bytes for layer in layers if layer.type in ("RNN", "LSTM", "GRU"))
     if any(layer.precision == "half" for layer in layers):
@@ -42,7 +42,7 @@ def _weights(blocks: Blocks, trace: Trace) -> pd.Series[bool]:
 
 
 def with_chunks(usage: Usage, batch: Transfer, chunks: Mapping[int, int]) -> Change:
-    """Each GPU gets this many rows of `batch`. One that had none does what the last busy one did."""
+    """Return the change that gives each GPU these rows of `batch`. One that had none copies the last busy one."""
     last = list(batch.chunks)[-1]
 
     def change(blocks: Blocks) -> Blocks:

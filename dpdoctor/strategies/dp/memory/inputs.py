@@ -1,4 +1,4 @@
-"""Inputs that come to a GPU only to be split, and the timeline with them left on the host."""
+"""Finds inputs that come to a GPU only to be split, and replays the timeline with them left on the host."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _WORK = ("apply", "forward", "backward", "optimizer")
 
 
 def uploaded_inputs(blocks: Blocks, usage: Usage, call: Call) -> list[tuple[Transfer, int]]:
-    """Each input that came to a GPU just to be split, with the label of its block's row."""
+    """Return each input that came to a GPU just to be split, with the label of its block's row."""
     scatter = usage.spans("scatter", call)
     if not scatter:
         return []
@@ -33,7 +33,7 @@ def uploaded_inputs(blocks: Blocks, usage: Usage, call: Call) -> list[tuple[Tran
 
 
 def preparation(blocks: Blocks, usage: Usage, call: Call) -> pd.Series[bool]:
-    """What the script made for this call since the last pass or update, and let go of before the call."""
+    """Select what the script made for this call since the last pass or update, and freed before the call."""
     start = usage.spans("scatter", call)[0].start
     since = max((span.end for span in usage.trace.spans if span.end <= start and span.phase in _WORK), default=0)
     made = usage.rows(blocks) & (blocks["born"] > since) & (blocks["died"] < start)
@@ -41,7 +41,7 @@ def preparation(blocks: Blocks, usage: Usage, call: Call) -> pd.Series[bool]:
 
 
 def _could_be_on_the_host(blocks: Blocks, usage: Usage, call: Call, label: int) -> bool:
-    """It was uploaded, converted from an upload, or made from nothing; not computed from what the GPU must hold."""
+    """Return whether the block was uploaded, converted from an upload, or made without any data kept on the GPU."""
     row = blocks.loc[label]
     if row["uploaded"]:
         return True
@@ -57,7 +57,7 @@ def _could_be_on_the_host(blocks: Blocks, usage: Usage, call: Call, label: int) 
 
 
 def inputs_from_host(usage: Usage, lines: set[tuple[str, int]] | None = None) -> Change:
-    """Scatter copies each chunk from the host, and a chunk goes when the others on other GPUs do."""
+    """Return the change in which scatter copies each chunk from the host, and all chunks are freed together."""
 
     def change(blocks: Blocks) -> Blocks:
         blocks = blocks.copy()

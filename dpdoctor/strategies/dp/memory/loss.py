@@ -1,4 +1,4 @@
-"""The blocks of a loss that is computed on one GPU, and the timeline with it computed elsewhere."""
+"""Finds the blocks of a loss that is computed on one GPU, and replays the timeline with it computed elsewhere."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dpdoctor.strategies.dp.memory.chunks import is_lasting_workspace
 
 
 def loss_outputs(call: Call) -> list[Transfer]:
-    """The outputs that go straight into a loss, with no further layer and no other wrapper between."""
+    """Return the outputs that go straight into a loss, with no further layer and no other wrapper between."""
     return [
         output
         for output in call.outputs
@@ -21,7 +21,7 @@ def loss_outputs(call: Call) -> list[Transfer]:
 
 
 def loss_rows(blocks: Blocks, usage: Usage, call: Call) -> tuple[pd.Series[bool], pd.Series[bool]]:
-    """This call's gathered outputs; and its loss's targets, temporaries and gradients.
+    """Select this call's gathered outputs; and its loss's targets, temporaries and gradients.
 
     What the script keeps for later steps is not the loss's doing, and moving the loss would not free it.
     """
@@ -42,7 +42,7 @@ def _keeps_outputs(blocks: Blocks, usage: Usage) -> bool:
 
 
 def loss_inside(usage: Usage) -> Change:
-    """Each replica computes the loss of its own chunk, and nothing large is gathered."""
+    """Return the change in which each replica computes the loss of its own chunk, and nothing large is gathered."""
 
     def change(blocks: Blocks) -> Blocks:
         for call in filter(loss_outputs, usage.calls):
@@ -70,7 +70,7 @@ def loss_inside(usage: Usage) -> Change:
 
 
 def loss_on(usage: Usage, device: int) -> Change:
-    """`output_device`: the same blocks, on another GPU."""
+    """Return the change that `output_device` makes: the same blocks, on another GPU."""
 
     def change(blocks: Blocks) -> Blocks:
         for call in filter(loss_outputs, usage.calls):

@@ -1,4 +1,4 @@
-"""How much room each GPU has, how much a chunk of any size needs, and the split that fits best."""
+"""Finds how much room each GPU has, how much a chunk of any size needs, and the split that fits best."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _BACKWARD_MARGIN = 1.05
 
 
 def room_on(device: Device) -> int:
-    """What the allocator may take."""
+    """Return the bytes that the allocator may take."""
     if device.limit_bytes is not None:
         return device.limit_bytes
     return max(1, device.total_bytes - (device.other_programs_bytes or 0) - (device.context_bytes or 0))
@@ -49,7 +49,7 @@ class Demand:
 
 
 def _demand_of(blocks: Blocks) -> Demand:
-    """`blocks` has a column `per_row`, beside `size` for the fixed part."""
+    """Return the demand of `blocks`, which has a column `per_row` beside `size` for the fixed part."""
     blocks = blocks[blocks["born"] < blocks["died"]]
     order = np.argsort(np.concatenate([blocks["died"], blocks["born"]]), kind="stable")
     fixed, per_row = (np.concatenate([-blocks[name], blocks[name]])[order].cumsum() for name in ("size", "per_row"))
@@ -70,7 +70,7 @@ class Demands:
         self._whole, self._chunked, self._fixed = blocks[whole], blocks[chunked], blocks[~(whole | chunked)]
 
     def on(self, device: int, is_first: bool, batch_share: float = 1.0) -> Demand:
-        """`batch_share` scales what holds the whole batch, which stays on the GPU where it is now."""
+        """Return a GPU's demand. `batch_share` scales what holds the whole batch, which stays where it is now."""
         whole = self._whole[self._whole["device"] == device]
         whole = whole.assign(size=whole["size"] * batch_share)
         if is_cut_short(self._usage.trace):
@@ -83,7 +83,7 @@ class Demands:
         return blocks.assign(per_row=blocks["size"] / self._rows[device], size=0.0)
 
     def _from_forward(self, is_first: bool, whole: float) -> Demand:
-        """The replica that got furthest shows what a row costs; the weights give the rest."""
+        """Estimate the demand from the weights, and from what a row cost the replica that got furthest."""
         usage = self._usage
         per_row = max(_demand_of(self._by_row(device)).peak(1) for device in self._rows) * _BACKWARD_MARGIN
         workspaces = self._fixed[is_lasting_workspace(self._fixed)].groupby("device")["size"].sum()
@@ -109,7 +109,7 @@ def split_of(rows: Mapping[int, int], demands: Mapping[int, Demand], rooms: Mapp
 
 
 def safest_split(total: int, order: Sequence[int], demands: Mapping[int, Demand], rooms: Mapping[int, int]) -> Split:
-    """Leaves the fullest GPU as much spare room as it can. A GPU too small for one row is left out."""
+    """Return the split that leaves the fullest GPU the most room. A GPU too small for one row is left out."""
     usable = [device for device in order if device == order[0] or demands[device].most_rows(rooms[device])][:total]
     rows, step = dict.fromkeys(usable, 1), max(1, total // 512)
 
