@@ -1,5 +1,5 @@
 from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
-from tests.support import finding
+from tests.support import MIB, finding, profile_file, write_script
 
 RULE = "input-on-gpu0"
 
@@ -51,3 +51,14 @@ def test_an_input_that_the_loss_needs_on_the_gpu_is_left_alone(tmp_path):
         """,
     )
     assert RULE not in memory_rules(run)
+
+
+def test_the_batch_that_was_uploaded_when_the_run_stopped_does_not_hide_the_saving(tmp_path):
+    source = """
+    model = nn.DataParallel(nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 7))).cuda()
+    while True:
+        clips = torch.empty(16, 3, 512, 512)
+        clips = clips.cuda()
+        model(clips).sum().backward()
+    """
+    assert finding(profile_file(write_script(tmp_path, source), steps=3), RULE).saves_bytes >= 35 * MIB

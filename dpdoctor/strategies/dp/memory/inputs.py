@@ -5,11 +5,12 @@ from __future__ import annotations
 import pandas as pd
 
 from dpdoctor.analysis.batch import shares
-from dpdoctor.analysis.timeline import Blocks, Change
+from dpdoctor.analysis.timeline import NEVER, Blocks, Change
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.trace import Call, Transfer
 
 _WORK = ("apply", "forward", "backward", "optimizer")
+_LIKENESS = ["device", "requested", "file", "line"]
 
 
 def uploaded_inputs(blocks: Blocks, usage: Usage, call: Call) -> list[tuple[Transfer, int]]:
@@ -71,6 +72,11 @@ def inputs_from_host(usage: Usage, lines: set[tuple[str, int]] | None = None) ->
                 if not row["uploaded"]:
                     blocks.loc[preparation(blocks, usage, call), "size"] = 0.0
                 blocks.loc[label, "size"] = row["size"] * shares(tensor).get(tensor.device or 0, 0.0)
+                if call is usage.calls[-1]:
+                    # A run is stopped at a call, when the script has already uploaded that call's inputs.
+                    is_next = (blocks["born"] > row["born"]) & (blocks["died"] == NEVER) & usage.rows(blocks)
+                    is_alike = (blocks[_LIKENESS] == row[_LIKENESS]).all(axis=1)
+                    blocks.loc[is_next & is_alike, "size"] = blocks.loc[label, "size"]
                 if len(twins):
                     blocks.loc[label, ["born", "died"]] = [twins["born"].min(), twins["died"].max()]
                     blocks.loc[label, "phase"], blocks.loc[label, "call"] = "scatter", call.id
