@@ -15,6 +15,11 @@ def comment(prose: str) -> str:
     return "\n".join(f"# {line}" for line in lines)
 
 
+def with_example(prose: str, example: str) -> str:
+    """Return `prose` as a comment, followed by an example in general names. In it, `...` is the code that stays."""
+    return f"{comment(f'{prose} For example:')}\n{example}"
+
+
 def at(*sites: Site | None) -> str:
     """Return a phrase such as " at train.py:3 and train.py:8", or nothing if no site is known."""
     known = dict.fromkeys(f"{site.file}:{site.line}" for site in sites if site)

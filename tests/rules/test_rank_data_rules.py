@@ -1,69 +1,87 @@
 """ranks-read-same-data, and wrapper-bypassed under DistributedDataParallel."""
 
-from tests.rules.scenarios import run_alone
+from tests.rules.scenarios import Fault, net, scenario_tests
 
-SCRIPT = """
-import tempfile
-from torch.utils.data import DataLoader, DistributedSampler
-
-def train(rank, store):
-    torch.cuda.set_device(rank)
-    torch.distributed.init_process_group('nccl', f'file://{{store}}', rank=rank, world_size=2)
-    torch.manual_seed(0)
-    data = torch.randn(32, 16)
-    model = nn.parallel.DistributedDataParallel(nn.Linear(16, 4).cuda(), device_ids=[rank])
-    {sampler}
-    {loader}
-    for epoch in range(2):
-        {each_epoch}
-        for x in loader:
-            {call}.sum().backward()
-        with torch.no_grad():
-            for x in DataLoader(data, batch_size=16):
-                model(x.cuda())
-    torch.distributed.destroy_process_group()
-
-if __name__ == '__main__':
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(train, (f'{{folder}}/store',), nprocs=2)
-"""
-CURED = {
-    "sampler": "sampler = torch.utils.data.DistributedSampler(data)",
-    "loader": "loader = DataLoader(data, batch_size=8, sampler=sampler)",
-    "each_epoch": "sampler.set_epoch(epoch)",
-    "call": "model(x.cuda())",
+SCRIPT = net("""
+    def forward(self, inputs):
+        return self.layer(inputs)
+    def encode(self, inputs):
+        return self(inputs).tanh()
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+class Stream(IterableDataset):
+    samples = torch.randn(32, 16)
+    def __iter__(self):
+        return iter(self.samples)
+net, dataset, batch_size = Net().cuda(), Stream.samples, 8
+model = nn.parallel.DistributedDataParallel(net, device_ids=[rank])
+loader = DataLoader({loader})
+for epoch in range(2):
+    {each_epoch}
+    for inputs in loader:
+        inputs = inputs.cuda()
+        outputs = {call}
+        outputs.square().mean().backward()
+    with torch.no_grad():
+        for inputs in DataLoader(dataset, batch_size=16):
+            model(inputs.cuda())
+del outputs
+""")
+HEALTHY = {
+    "loader": "dataset, batch_size, sampler=DistributedSampler(dataset)",
+    "each_epoch": "loader.sampler.set_epoch(epoch)",
+    "call": "model(inputs)",
 }
-UNSHARDED = {"sampler": "", "loader": "loader = DataLoader(data, batch_size=8, shuffle=True)", "each_epoch": ""}
+UNSHARDED = {"loader": "dataset, batch_size, shuffle=True", "each_epoch": "pass"}
 
 
-def findings(folder, **changes):
-    run, found = run_alone(folder, SCRIPT.format(**{**CURED, **changes}), gpus=2)
-    assert run.script.error is None, run.script.error
-    return found
+def program(**changes):
+    return SCRIPT.format(**HEALTHY | changes)
 
 
-def test_ranks_with_the_same_batches(tmp_path):
-    ((finding, line),) = findings(tmp_path, **UNSHARDED)
-    assert (finding.rule, finding.severity, line.strip()) == ("ranks-read-same-data", "error", UNSHARDED["loader"])
-    assert "All 2 ranks got identical batches of 8" in finding.message
-    assert [line for line in finding.fix.split("\n") if not line.startswith("#")] == list(CURED.values())[:3]
+def fault(rule, at, says, replaces, changes, **options):
+    """Return a fault whose gradients, summed over all steps, should be one GPU's with both ranks' batch."""
+    parts = HEALTHY | changes
+    on_one_gpu = {f"DataLoader({parts['loader']})": "DataLoader(dataset, 16)", parts["each_epoch"]: "pass"}
+    return Fault(rule, program(**changes), at, says, replaces, on_one_gpu=on_one_gpu, **options)
 
 
-def test_the_same_order_in_each_epoch(tmp_path):
-    ((finding, line),) = findings(tmp_path, each_epoch="")
-    assert (finding.rule, line.strip()) == ("ranks-read-same-data", "for x in loader:")
-    assert finding.fix.endswith("loader.sampler.set_epoch(epoch)")
+FAULTS = {
+    "same_batches": fault(
+        "ranks-read-same-data",
+        "loader = DataLoader",
+        ["All 2 ranks got identical batches of 8"],
+        ["loader = ", "pass"],
+        UNSHARDED,
+    ),
+    "same_stream": fault(
+        "ranks-read-same-data",
+        "loader = DataLoader",
+        ["All 2 ranks got identical batches"],
+        ["def __iter__"],
+        {**UNSHARDED, "loader": "Stream(), batch_size"},
+    ),
+    "same_order_in_each_epoch": fault(
+        "ranks-read-same-data",
+        "for inputs in loader",
+        ["2 epochs with the same seed"],
+        ["pass"],
+        {"each_epoch": "pass"},
+        severity="warning",
+        same_values=True,
+    ),
+    "training_through_module": fault(
+        "wrapper-bypassed",
+        "model.module.encode",
+        ["never averaged"],
+        ["def forward", "outputs = model."],
+        {"call": "model.module.encode(inputs)"},
+    ),
+}
+
+NEAR_MISSES = {
+    "every_rank_validates_on_everything": program(),
+    "ranks_take_their_share_of_one_batch": program(**UNSHARDED, call="model(inputs[rank::2])"),
+}
 
 
-def test_training_through_module_leaves_the_ranks_apart(tmp_path):
-    ((finding, _),) = findings(tmp_path, call="model.module(x.cuda())")
-    assert (finding.rule, finding.severity) == ("wrapper-bypassed", "error")
-    assert finding.fix == "model(x.cuda()).sum().backward()"
-
-
-def test_the_cured_script_is_silent_although_every_rank_validates_on_everything(tmp_path):
-    assert findings(tmp_path) == []
-
-
-def test_ranks_that_take_their_own_share_of_one_batch_are_silent(tmp_path):
-    assert findings(tmp_path, **UNSHARDED, call="model(x[rank::2].cuda())") == []
+TestScenarios = scenario_tests(FAULTS, NEAR_MISSES, ranks=2)

@@ -1,246 +1,285 @@
 """What goes wrong inside replicas, and with what they return."""
 
-from tests.rules.scenarios import Fault, net, scenario_tests
+from tests.rules.scenarios import BACKWARD, WRAP, Fault, net, scenario_tests, script
 
-CALL = "model = nn.DataParallel(Net()).cuda()\nx = torch.randn(8, 16)\nout = model(x)\n"
-WITH_LOSS = net("""
-        def forward(self, x, y):
-            loss = F.cross_entropy(self.layer(x), y)
-            return loss.view(1)
-    model = nn.DataParallel(Net()).cuda()
-    x, y = torch.randn(13, 16), torch.randint(4, (13,))
-    loss = model(x, y).mean()
-    loss.backward()
-    """)
-PADDED = WITH_LOSS.replace("torch.randn(13, 16), torch.randint(4, (13,))", "torch.randn(16, 16), torch.tensor({})")
-
-
-def sums_and_counts(count):
-    return {
-        "return loss.view(1)": f"count = {count}; return (loss * count).view(1), count.view(1)",
-        "loss = model(x, y).mean()": "sums, counts = model(x, y)\nloss = sums.sum() / counts.sum()",
-    }
-
+WITH_LOSS = script(
+    """
+    def forward(self, inputs, targets):
+        logits = self.layer(inputs)
+        return F.cross_entropy(logits, targets).view(1)
+    """,
+    "inputs, targets = torch.randn(13, 16).cuda(), torch.randint(4, (13,)).cuda()",
+    "loss = model(inputs, targets).mean()\nloss.backward()",
+)
+PADDED = WITH_LOSS.replace("13, 16", "16, 16").replace("torch.randint(4, (13,))", "torch.tensor({})")
+FORWARD_AND_CALL = ["def forward", "outputs = model("]
+FORWARD_AND_LOSS = ["def forward", "loss = model("]
+TWO_STEPS = "for _ in range(2):\n    outputs = model(inputs)"
+WITH_TABLE = """
+    def forward(self, inputs):
+        outputs = self.layer(inputs + {})
+        return outputs
+    """
+TABLE = "table = torch.randn(16).cuda()"
+RETURNS = """
+    def forward(self, inputs):
+        outputs = {}
+        return outputs
+    """
 
 FAULTS = {
     "penalty_read_by_a_method": Fault(
         "state-lost-in-forward",
-        net("""
+        script(
+            """
                 self.penalty = 0.0
-            def forward(self, x):
-                output = self.layer(x)
-                self.penalty = output.abs().mean()
-                return output
+            def forward(self, inputs):
+                outputs = features = self.layer(inputs)
+                self.penalty = features.abs().mean()
+                return outputs
             def extra(self):
                 return self.penalty
-        """)
-        + CALL
-        + "penalty = model.module.extra()\n",
-        "self.penalty = output",
+            """,
+            call="outputs = model(inputs); penalty = model.module.extra()\n"
+            "loss = outputs.sum() + penalty\nloss.backward()",
+        ),
+        "self.penalty = features",
         ["`penalty`", "still 0.0", "4 replicas"],
-        {
-            "self.penalty = output": "penalty = output",
-            "return output": "return output, penalty",
-            "out = model(x)\npenalty = model.module.extra()": "output, penalty = model(x)\npenalty = penalty.mean()",
-        },
+        FORWARD_AND_CALL,
+        {"self.penalty = features.abs().mean()": "", "; penalty = model.module.extra()": ""},
     ),
     "running_average": Fault(
         "state-lost-in-forward",
-        net("""
-                self.register_buffer('mean', torch.zeros(16))
-            def forward(self, x):
-                self.mean = (self.mean + x.mean(0)) / 2
-                return self.layer(x - self.mean)
-        """)
-        + CALL,
-        "self.mean = (",
-        ["`mean`", "every pass starts again"],
-        {"self.mean = (self.mean + x.mean(0)) / 2": "self.mean.copy_(((self.mean + x.mean(0)) / 2).detach())"},
+        script(
+            """
+                self.register_buffer('average', torch.zeros(4))
+            def forward(self, inputs):
+                features = self.layer(inputs)
+                outputs = features - self.average
+                self.average = self.average.lerp(features.detach().mean(0), 0.1)
+                return outputs
+            """,
+            call=TWO_STEPS,
+        ),
+        "self.average = self",
+        ["`average`", "every pass starts again"],
+        FORWARD_AND_CALL,
+        {"self.average = self.average.lerp(features.detach().mean(0), 0.1)": ""},
     ),
     "warm_up_counter": Fault(
         "state-lost-in-forward",
-        net("""
+        script(
+            """
                 self.steps = 0
-            def forward(self, x):
-                scale = min(1.0, self.steps / 100)
+            def forward(self, inputs):
+                scale = min(1.0, self.steps / 4)
                 self.steps += 1
-                return self.layer(x) * scale
-        """)
-        + CALL,
+                return self.layer(inputs) * scale
+            """,
+            call=TWO_STEPS,
+        ),
         "self.steps += 1",
         ["`steps` to 1", "still 0"],
-        {"self.steps += 1": "pass", "out = ": "model.module.steps += 1\nout = "},
+        ["outputs = model("],
+        {"self.steps += 1": ""},
     ),
     "stateful_rnn": Fault(
         "state-lost-in-forward",
-        net("""
+        script(
+            """
                 self.rnn, self.state = nn.GRUCell(16, 4), None
-            def forward(self, x):
-                output = self.rnn(x, self.state)
-                self.state = output.detach()
-                return output
-        """)
-        + CALL,
-        "self.state = output",
+            def forward(self, inputs):
+                outputs = self.rnn(inputs, self.state)
+                self.state = outputs.detach()
+                return outputs
+            """,
+            "state = None",
+            TWO_STEPS,
+        ),
+        "self.state = outputs",
         ["still None"],
-        {
-            "forward(self, x)": "forward(self, x, state)",
-            "(x, self.state)": "(x, state)",
-            "self.state = output": "state = output",
-            "return output": "return output, state",
-            "out = model(x)": "state = None\noutput, state = model(x, state)",
-        },
+        FORWARD_AND_CALL,
+        {"self.state)": "state)", "self.state = outputs": "state = outputs"},
     ),
     "bfloat16": Fault(
         "autocast-dtype-lost",
-        net("""
-            def forward(self, x):
-                return self.layer(x).float()
-        model = nn.DataParallel(Net()).cuda()
-        with torch.autocast('cuda', dtype=torch.bfloat16):
-            out = model(torch.randn(8, 16))
-        """),
-        "out = ",
-        ["layer (Linear) computed in float16"],
-        {
-            "model = nn.DataParallel(Net())": "class Bfloat16Net(Net):\n"
-            "    def forward(self, *args, **kwargs):\n"
-            '        with torch.autocast("cuda", dtype=torch.bfloat16):\n'
-            "            return super().forward(*args, **kwargs)\n"
-            "model = nn.DataParallel(Bfloat16Net())"
-        },
+        script(
+            RETURNS.format("self.layer(inputs).float()"),
+            call="with torch.autocast('cuda', dtype=torch.bfloat16):\n    outputs = model(inputs)",
+        ).replace(BACKWARD, ""),
+        "model(inputs)",
+        ["layer (Linear) computed in float16", "Net.forward"],
+        ["def forward"],
     ),
     "unequal_chunks": Fault(
-        "mean-of-means",
-        WITH_LOSS,
-        "model(x, y)",
-        ["4 + 4 + 4 + 1 samples", "4.00 times"],
-        sums_and_counts("loss.new_tensor(x.size(0))"),
+        "mean-of-means", WITH_LOSS, "model(inputs", ["4 + 4 + 4 + 1 samples", "4.00 times"], FORWARD_AND_LOSS
     ),
     "ignored_targets": Fault(
         "mean-of-means",
         PADDED.format([1] * 13 + [-100] * 3),
-        "model(x, y)",
-        ["4 + 4 + 4 + 1 targets"],
-        sums_and_counts("(y != -100).sum()"),
+        "model(inputs",
+        ["4 + 4 + 4 + 1 targets", "not -100"],
+        FORWARD_AND_LOSS,
     ),
     "masked_mean": Fault(
         "mean-of-means",
-        PADDED.format([1] * 13 + [0] * 3).replace(
-            "F.cross_entropy(self.layer(x), y)", "(self.layer(x).square().sum(1) * y).sum() / y.sum()"
+        PADDED.format([1] * 13 + [-100] * 3).replace(
+            "F.cross_entropy(logits, targets)",
+            "(F.cross_entropy(logits, targets, reduction='none').sum() / (targets > 0).sum())",
         ),
-        "model(x, y)",
+        "model(inputs",
         ["4 + 4 + 4 + 1 values"],
-        sums_and_counts("y.sum()"),
+        FORWARD_AND_LOSS,
     ),
     "penalty_of_zero": Fault(
         "replica-has-no-parameters",
-        net("""
-            def forward(self, x):
-                decay = sum(p.square().sum() for p in self.parameters())
-                return self.layer(x) + decay
-        """)
-        + CALL,
+        WITH_LOSS.replace("13", "12").replace(
+            "return F", "decay = sum(p.square().sum() for p in self.parameters())\n        return 0.1 * decay + F"
+        ),
         "decay = ",
         ["a sum over it is 0"],
-        {
-            "decay = sum(p.square().sum() for p in self.parameters())": "decay = 0",
-            "out = ": "decay = sum((p.square().sum() for p in model.module.parameters()))\nout = ",
-        },
+        ["loss = model("],
+        {"sum(p.square().sum() for p in self.parameters())": "0", "net = ": "weight_decay = 0.1\nnet = "},
     ),
-    "device_property": Fault(
+    "first_parameter": Fault(
         "replica-has-no-parameters",
-        net("""
-            def forward(self, x):
-                ones = torch.ones(16, device=next(iter(self.parameters())).device)
-                return self.layer(x + ones)
-        """)
-        + CALL,
+        script("""
+            def forward(self, inputs):
+                device, dtype = next(iter(self.parameters())).device, torch.float32
+                return self.layer(inputs + torch.ones(16, device=device, dtype=dtype))
+            """),
         "next(iter",
         ["StopIteration"],
-        {"next(iter(self.parameters()))": "x"},
+        ["device, dtype ="],
+        crashes=True,
+    ),
+    "first_parameter_in_a_library": Fault(
+        "replica-has-no-parameters",
+        script(
+            RETURNS.format("self.layer(inputs.to(device_of(self)))"),
+            "library = os.path.join(os.path.dirname(torch.__path__[0]), 'library.py')\n"
+            "device_of = eval(compile('lambda module: next(module.parameters()).device', library, 'eval'))",
+        ),
+        "device_of(self)",
+        ["StopIteration", "A library makes the call", "torchrun --nproc-per-node 4"],
+        None,
         crashes=True,
     ),
     "plain_tensor": Fault(
         "replica-uses-original",
-        net("""
-                shift = torch.ones(16).cuda()
-                self.shift = shift
-            def forward(self, x):
-                return self.layer(x + self.shift)
-        """)
-        + CALL,
-        "x + self.shift",
-        ["`self.shift` (16)", "GPU 0's tensors met GPU 1's"],
-        {"self.shift = shift": "self.register_buffer('shift', shift, persistent=False)"},
+        script(f"\n        {TABLE}\n        self.table = table" + WITH_TABLE.format("self.table")),
+        "self.table)",
+        ["`self.table` (16)", "GPU 0 and GPU 1"],
+        ["self.table ="],
+        crashes=True,
+    ),
+    "outer_variable": Fault(
+        "replica-uses-original",
+        script(WITH_TABLE.format("table"), TABLE),
+        "+ table",
+        ["`table` (16) belongs to no module"],
+        ["outputs = self"],
         crashes=True,
     ),
     "stored_device": Fault(
         "replica-uses-original",
-        net("""
-                self.device = torch.device('cuda:0')
-            def forward(self, x):
-                noise = torch.randn(16).to(self.device)
-                return self.layer(x + noise)
-        """)
-        + CALL,
+        script(
+            "\n        self.device = torch.device('cuda:0')" + WITH_TABLE.format("table.to(self.device)"),
+            "table = torch.randn(16)",
+        ),
         "to(self.device)",
         ["`self.device`"],
-        {"to(self.device)": "to(x.device)"},
+        ["outputs = self"],
+        crashes=True,
+    ),
+    "layers_in_a_list": Fault(
+        "replica-uses-original",
+        script("""
+                layers = [nn.Linear(4, 4).cuda()]
+                self.layers = layers
+            def forward(self, inputs):
+                return self.layers[0](self.layer(inputs))
+            """),
+        "self.layers[0]",
+        ["A Linear is reached"],
+        ["self.layers ="],
         crashes=True,
     ),
     "bound_method_that_moves_its_input": Fault(
         "replica-uses-original",
-        net("""
-                self.run = self.plain
-            def plain(self, x):
-                return self.layer(x.to(self.layer.weight.device))
-            def forward(self, x):
-                return self.run(x)
-        """)
-        + CALL,
-        "self.run(x)",
-        ["`self.run` is bound to the original"],
-        {"self.run = self.plain": "self.run_name = 'plain'", "self.run(x)": "getattr(self, self.run_name)(x)"},
+        script("""
+                self.run = self.encode
+            def encode(self, inputs):
+                return self.layer(inputs.to(self.layer.weight.device))
+            def forward(self, inputs):
+                outputs = self.run(inputs)
+                return outputs
+            """),
+        "self.run(inputs)",
+        ["`self.run` is bound to the original", "`encode`"],
+        ["self.run =", "outputs = self"],
         severity="warning",
+        same_values=True,
     ),
     "string": Fault(
         "output-not-gatherable",
-        net("""
-            def forward(self, x):
-                return {'scores': self.layer(x), 'head': 'linear'}
-        """)
-        + CALL,
-        "out = ",
+        script(
+            RETURNS.format("{'scores': self.layer(inputs), 'head': 'linear'}"),
+            call="both = model(inputs)\noutputs, kept = both['scores'], both['head'] == 'linear'",
+        ),
+        "model(inputs)",
         ["`output['head']` is a string"],
-        {", 'head': 'linear'": "", "out = model(x)": "output = model(x)\noutput['head'] = ..."},
+        edits={", 'head': 'linear'": "", "model(inputs)": "model(inputs) | {'head': 'linear'}"},
+    ),
+    "number": Fault(
+        "output-not-gatherable",
+        script(
+            """
+            def forward(self, inputs):
+                outputs, count = self.layer(inputs), int((inputs > 0).sum())
+                return outputs, count
+            """,
+            call="outputs, count = model(inputs)\nkept = count",
+        ),
+        "model(inputs)",
+        ["`output[1]` is of type int"],
+        ["def forward", "outputs, count = model("],
+        crashes=True,
+    ),
+    "on_the_cpu": Fault(
+        "output-not-gatherable",
+        script(RETURNS.format("self.layer(inputs).cpu()")),
+        "model(inputs)",
+        ["(2 × 4) is on the CPU"],
+        ["def forward"],
+        crashes=True,
     ),
     "dataclass": Fault(
         "output-not-gatherable",
-        net("""
-            def forward(self, x):
-                output = Scores(self.layer(x))
-                return output
-        import dataclasses
-        Scores = dataclasses.make_dataclass('Scores', ['logits'])
-        """)
-        + CALL,
-        "out = ",
-        ["of type Scores"],
-        {"return output": "return vars(output)", "out = model(x)": "output = Scores(**model(x))"},
+        script(
+            RETURNS.format("Outputs(self.layer(inputs))"),
+            "import dataclasses\nOutputs = dataclasses.make_dataclass('Outputs', ['logits'])",
+            "outputs = model(inputs)\noutputs = outputs.logits",
+        ),
+        "model(inputs)",
+        ["of type Outputs"],
+        FORWARD_AND_CALL,
         crashes=True,
     ),
     "ragged": Fault(
         "output-not-gatherable",
-        net("""
-            def forward(self, x, lengths):
-                packed = nn.utils.rnn.pack_padded_sequence(self.layer(x), lengths.cpu(), batch_first=True)
-                return nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0]
-        out = nn.DataParallel(Net()).cuda()(torch.randn(8, 9, 16), torch.arange(9, 1, -1))
-        """),
-        "out = ",
+        script(
+            """
+            def forward(self, inputs, lengths):
+                packed = nn.utils.rnn.pack_padded_sequence(self.layer(inputs), lengths.cpu(), batch_first=True)
+                outputs, _ = nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)
+                return outputs
+            """,
+            call="outputs = model(torch.randn(8, 9, 16).cuda(), torch.arange(9, 1, -1))",
+        ),
+        "outputs = model(",
         ["2 × 9 × 4, 2 × 7 × 4"],
-        {"(packed, batch_first=True)": "(packed, batch_first=True, total_length=x.size(1))"},
+        ["outputs, _ ="],
         crashes=True,
     ),
     "vector_of_unequal_chunks": Fault(
@@ -248,11 +287,7 @@ FAULTS = {
         WITH_LOSS.replace(".mean()", ""),
         "loss.backward()",
         ["4 + 4 + 4 + 1", "vector of 4"],
-        {
-            "loss.backward()": "rows = loss.new_tensor("
-            "[chunk.size(0) for chunk in x.chunk(len(model.device_ids), 0)])\n"
-            "loss = (loss * rows).sum() / rows.sum()\nloss.backward()"
-        },
+        ["loss = model("],
         crashes=True,
     ),
 }
@@ -265,8 +300,8 @@ NEAR_MISSES = {
                 self.last = self.layer(x)
                 return self.last
         """)
-    + CALL
-    + "model.state_dict(), repr(model), model.train()\n",
+    + WRAP
+    + "model(inputs)\nmodel.state_dict(), repr(model), model.train()\n",
     "caches": net("""
                 self.table, self.length, self.shift = None, 0, torch.ones(16)
             def forward(self, x):
@@ -276,8 +311,8 @@ NEAR_MISSES = {
                     self.table = torch.ones(self.length, device=x.device)
                 return self.layer(x + self.table + self.shift)
         """)
-    + CALL
-    + "with torch.no_grad():\n    model.module(x.cuda())\nprint(model.module.length)\n",
+    + WRAP
+    + "model(inputs)\nwith torch.no_grad():\n    model.module(inputs)\nprint(model.module.length)\n",
     "layers_of_torch_that_rebind": """
         rnn = nn.GRU(16, 4, batch_first=True)
         model = nn.DataParallel(nn.Sequential(nn.utils.spectral_norm(nn.Linear(16, 16)), nn.BatchNorm1d(5), rnn)).cuda()
@@ -290,13 +325,14 @@ NEAR_MISSES = {
         """,
     "equal_chunks": WITH_LOSS.replace("13", "12"),
     "equal_padding": PADDED.format([1, 1, 1, -100] * 4),
-    "sums": WITH_LOSS.replace("y)\n        return", "y, reduction='sum') / 13\n        return").replace("mean", "sum"),
-    "mean_of_the_weights": WITH_LOSS.replace("F.cross_entropy(self.layer(x), y)", "self.layer.weight.abs().mean()"),
+    "sums": WITH_LOSS.replace("(logits, targets)", "(logits, targets, reduction='sum').div(13)").replace("mean", "sum"),
+    "mean_of_the_weights": WITH_LOSS.replace("F.cross_entropy(logits, targets)", "self.layer.weight.abs().mean()"),
     "parameters_with_a_default": net("""
             def forward(self, x):
                 return self.layer(x.to(next(self.parameters(), x).device))
         """)
-    + CALL,
+    + WRAP
+    + "model(inputs)\n",
     "an_error_that_the_script_catches": net("""
             def forward(self, x):
                 return self.layer(x), len(x)

@@ -1,203 +1,260 @@
 """input-not-split, non-batch-tensor-split, wrong-split-dimension and batch-too-small."""
 
-from tests.rules.scenarios import Fault, net, run_alone, scenario_tests
+from tests.rules.scenarios import Fault, net, scenario_tests, script
 
 NORMALISED = """
-model = nn.DataParallel(nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8))).cuda()
-data = torch.utils.data.TensorDataset(torch.randn({samples}, 16))
-loader = torch.utils.data.DataLoader(data, batch_size=16)
-for step, (x,) in enumerate(loader):
-    model(x).sum().backward()
+net = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Tanh()).cuda()
+model = nn.DataParallel(net)
+dataset, batch_size = torch.randn({samples}, 16).cuda(), 16
+loader = torch.utils.data.DataLoader(dataset, batch_size)
+for step, inputs in enumerate(loader):
+    model(inputs).sum().backward()
     if step == {last_step}:
         break
 """
-DROP_LAST = {"batch_size=16)": "batch_size=16, drop_last=True)"}
+# Each replica normalises its own chunk, so one GPU is given the chunks in turn.
+IN_CHUNKS = {"model(inputs)": "torch.cat([model(chunk) for chunk in inputs.chunk(4)])"}
+CALL = ["outputs = model("]
+FORWARD_AND_CALL = ["def forward", *CALL]
+SCALED = """
+    def forward(self, inputs, scale):
+        return self.layer(inputs) * scale
+    """
 
 FAULTS = {
+    "lengths": Fault(
+        "input-not-split",
+        script(
+            """
+            def forward(self, inputs, sizes):
+                return self.layer(torch.stack([inputs[i, : sizes[i]].mean(0) for i in range(len(inputs))]))
+            """,
+            "inputs, lengths = torch.randn(8, 9, 16).cuda(), [9, 8, 7, 6, 5, 4, 3, 2]",
+            "outputs = model(inputs, lengths)",
+        ),
+        "model(inputs",
+        ["`sizes` is a list of 8", "2 + 2 + 2 + 2", "6 of the 8"],
+        CALL,
+    ),
     "lengths_in_a_dict": Fault(
         "input-not-split",
-        net("""
+        script(
+            """
             def forward(self, batch):
                 rows = [batch['x'][i, : batch['n'][i]].mean(0) for i in range(len(batch['x']))]
                 return self.layer(torch.stack(rows))
-        model = nn.DataParallel(Net()).cuda()
-        batch = {'x': torch.randn(8, 9, 16), 'n': [9, 8, 7, 6, 5, 4, 3, 2]}
-        out = model(batch)
-        """),
-        "model(batch)",
-        ["`batch['n']` is a list of 8", "2 + 2 + 2 + 2", "6 of the 8"],
-        {"out = ": "batch['n'] = torch.as_tensor(batch['n'])\nout = "},
+            """,
+            call="outputs = model({'x': torch.randn(8, 9, 16).cuda(), 'n': [9, 8, 7, 6, 5, 4, 3, 2]})",
+        ),
+        "outputs = model(",
+        ["`batch['n']` is a list of 8"],
+        None,
+    ),
+    "list_of_samples": Fault(
+        "input-not-split",
+        script(
+            """
+            def forward(self, samples):
+                return torch.stack([self.layer(sample).mean(0) for sample in samples])
+            """,
+            "samples = [torch.randn(12, 16).cuda() for _ in range(8)]",
+            "outputs = model(samples)",
+        ),
+        "model(samples)",
+        ["`samples` is a list of 8", "the output has 32"],
+        CALL,
     ),
     "names_by_keyword": Fault(
         "input-not-split",
-        net("""
-            def forward(self, x, tasks):
-                return torch.stack([self.layer(row) * len(task) for task, row in zip(tasks, x)])
-        model = nn.DataParallel(Net()).cuda()
-        x, names = torch.randn(8, 16), list('abcdefgh')
-        out = model(x, tasks=names)
-        """),
-        "tasks=names",
+        script(
+            """
+            def forward(self, inputs, names):
+                return torch.stack([self.layer(row) * len(name) for name, row in zip(names, inputs)])
+            """,
+            "names = ['a' * size for size in range(1, 9)]",
+            "outputs = model(inputs, names=names)",
+        ),
+        "names=names",
         ["`names` is a list of 8"],
-        {
-            "tasks=names": "tasks=(names, torch.arange(len(names)))",
-            "return torch": "tasks = [tasks[0][row] for row in tasks[1].tolist()]; return torch",
-        },
+        FORWARD_AND_CALL,
+    ),
+    "numpy_array": Fault(
+        "input-not-split",
+        script(
+            """
+            def forward(self, inputs):
+                return self.layer(torch.as_tensor(inputs).cuda())
+            """,
+            "inputs = torch.randn(8, 16).numpy()",
+        ),
+        "model(inputs)",
+        ["ndarray", "`inputs` (8 × 16)"],
+        CALL,
     ),
     "user_dict": Fault(
         "input-not-split",
-        net("""
-            def forward(self, batch):
-                return self.layer(batch['x'])
-        import collections
-        model = nn.DataParallel(Net()).cuda()
-        encoded = collections.UserDict(x=torch.randn(8, 16).cuda())
-        out = model(encoded)
-        """),
-        "model(encoded)",
+        script(
+            """
+            def forward(self, encoded):
+                return self.layer(encoded['x'])
+            """,
+            "import collections\nbatch = collections.UserDict(x=inputs)",
+            "outputs = model(batch)",
+        ),
+        "model(batch)",
         ["UserDict", "`encoded['x']` (8 × 16)"],
-        {"model(encoded)": "model(dict(encoded))"},
+        CALL,
         crashes=True,
     ),
     "object_with_a_loss_inside": Fault(
         "input-not-split",
-        net("""
+        script(
+            """
             def forward(self, batch):
-                return self.layer(batch.x.cuda()).mean().view(1)
-        import types
-        model = nn.DataParallel(Net()).cuda()
-        sample = types.SimpleNamespace(x=torch.randn(8, 16))
-        out = model(sample)
-        """),
-        "model(sample)",
-        ["all 4 replicas", "`sample.x` (8 × 16)"],
-        {"model(sample)": "model({'x': sample.x})", "batch.x": "batch['x']"},
+                return self.layer(batch.x.cuda()).sum().view(1)
+            """,
+            "Batch = types.SimpleNamespace\nbatch = Batch(x=inputs)",
+            "outputs = model(batch)\noutputs = outputs.sum()",
+        ),
+        "model(batch)",
+        ["all 4 replicas", "`batch.x` (8 × 16)"],
+        FORWARD_AND_CALL,
     ),
     "adjacency": Fault(
         "non-batch-tensor-split",
-        net("""
-            def forward(self, edges, nodes):
+        script(
+            """
+            def forward(self, nodes, edges):
                 return self.layer(edges @ nodes).mean(1)
-        model = nn.DataParallel(Net()).cuda()
-        edges, nodes = torch.eye(20), torch.randn(8, 20, 16)
-        out = model(edges, nodes)
-        """),
-        "model(edges",
+            """,
+            "inputs, table = torch.randn(8, 20, 16).cuda(), torch.eye(20).cuda()",
+            "outputs = model(inputs, table)",
+        ),
+        "model(inputs",
         ["`edges` (20 × 20)", "5 × 20"],
-        {"model(edges": "model(torch.cat([edges] * len(model.device_ids))"},
+        CALL,
     ),
-    "rows_vanish": Fault(
+    "dropped_rows": Fault(
         "non-batch-tensor-split",
-        net("""
-            def forward(self, scale, x):
-                return self.layer(x) * scale
-        model = nn.DataParallel(Net()).cuda()
-        x, scale = torch.randn(32, 16), torch.ones(1, 4)
-        out = model(scale, x)
-        """),
-        "model(scale, x",
+        script(
+            SCALED,
+            "inputs, table = torch.randn(32, 16).cuda(), torch.randn(1, 4).cuda()",
+            "outputs = model(inputs, table)",
+        ),
+        "model(inputs",
         ["`scale` (1 × 4)", "24 of its 32 rows"],
-        {"model(scale, x)": "model(torch.cat([scale] * len(model.device_ids)), x)\nassert len(out) == 32"},
+        CALL,
+    ),
+    "scalar": Fault(
+        "non-batch-tensor-split",
+        script(SCALED, "scale = torch.tensor(2.0).cuda()", "outputs = model(inputs, scale)"),
+        "model(inputs",
+        ["`args[1]` is a tensor with no dimensions"],
+        CALL,
+        crashes=True,
     ),
     "lstm_state": Fault(
         "non-batch-tensor-split",
-        net("""
+        script(
+            """
                 self.rnn = nn.LSTM(16, 16, 4, batch_first=True)
-            def forward(self, x, hidden):
-                return self.rnn(x, hidden)[0]
-        model = nn.DataParallel(Net()).cuda()
-        x, state = torch.randn(24, 5, 16), (torch.zeros(4, 24, 16), torch.zeros(4, 24, 16))
-        out = model(x, state)
-        """),
-        "model(x, state",
+            def forward(self, inputs, state):
+                return self.rnn(inputs, state)[0]
+            """,
+            "inputs = torch.randn(24, 5, 16).cuda()\n"
+            "state = torch.randn(4, 24, 16).cuda(), torch.randn(4, 24, 16).cuda()",
+            "outputs = model(inputs, state)",
+        ),
+        "model(inputs",
         ["`state[0]` (4 × 24 × 16)", "1 × 24 × 16"],
-        {
-            "model(x, state)": "model(x, tuple(part.transpose(0, 1) for part in state))",
-            "return self": "hidden = tuple(part.transpose(0, 1).contiguous() for part in hidden); return self",
-        },
+        FORWARD_AND_CALL,
         crashes=True,
     ),
     "class_weights": Fault(
         "non-batch-tensor-split",
-        net("""
-            def forward(self, x, y, weights):
-                return F.cross_entropy(self.layer(x).repeat(1, 3), y, weights).view(1)
-        model = nn.DataParallel(Net()).cuda()
-        x, y, weights = torch.randn(32, 16), torch.randint(12, (32,)), torch.ones(12)
-        out = model(x, y, weights)
-        """),
-        "model(x, y",
+        script(
+            """
+            def forward(self, inputs, weights):
+                targets = inputs[:, :12].argmax(1)
+                return F.cross_entropy(self.layer(inputs).repeat(1, 3), targets, weights, reduction='none')
+            """,
+            "inputs, table = torch.randn(32, 16).cuda(), torch.rand(12).cuda()",
+            "outputs = model(inputs, table)",
+        ),
+        "model(inputs",
         ["`weights` (12)"],
-        {"model(x, y, weights)": "model(x, y, torch.cat([weights] * len(model.device_ids)))"},
+        CALL,
         crashes=True,
     ),
     "time_major_attention": Fault(
         "wrong-split-dimension",
         """
-        encoder = nn.TransformerEncoderLayer(16, 2, 32)
-        model = nn.DataParallel(encoder).cuda()
-        out = model(torch.randn(40, 12, 16))
+        net = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0).cuda()
+        model = nn.DataParallel(net)
+        outputs = model(torch.randn(40, 12, 16).cuda())
         """,
-        "out = ",
-        ["40 × 12 × 16", "10 + 10 + 10 + 10", "`self_attn`", "all 12 sequences"],
-        {"(encoder)": "(encoder, dim=1)"},
+        "outputs = ",
+        ["`src` (40 × 12 × 16)", "10 + 10 + 10 + 10", "`self_attn`", "all 12 sequences"],
+        ["model = "],
     ),
     "language_model_with_a_state": Fault(
         "wrong-split-dimension",
-        net("""
+        script(
+            """
                 self.rnn = nn.LSTM(16, 16, 2)
-            def forward(self, x, state):
-                return self.rnn(x, state)
-        model = nn.DataParallel(Net()).cuda()
-        out = model(torch.randn(36, 20, 16), (torch.zeros(2, 20, 16), torch.zeros(2, 20, 16)))
-        """),
-        "out = ",
+            def forward(self, inputs, state):
+                return self.rnn(inputs, state)
+            """,
+            "inputs = torch.randn(36, 20, 16).cuda()\n"
+            "state = torch.randn(2, 20, 16).cuda(), torch.randn(2, 20, 16).cuda()",
+            "outputs, state = model(inputs, state)",
+        ),
+        "model(inputs",
         ["9 + 9 + 9 + 9", "all 20 sequences"],
-        {"(Net())": "(Net(), dim=1)"},
+        ["model = "],
         crashes=True,
     ),
     "time_major_output": Fault(
         "wrong-split-dimension",
-        net("""
-            def forward(self, x):
-                output = self.layer(x).permute(1, 0, 2)
-                return output
-        model = nn.DataParallel(Net()).cuda()
-        x, target = torch.randn(12, 7, 16), torch.randn(12, 4).cuda()
-        error = model(x)[-1] - target
-        """),
-        "model(x)",
+        script(
+            """
+            def forward(self, inputs):
+                outputs = self.layer(inputs).permute(1, 0, 2)
+                return outputs
+            """,
+            "inputs, targets = torch.randn(12, 7, 16).cuda(), torch.randn(12, 4).cuda()",
+            "outputs = model(inputs)\noutputs = outputs[-1] - targets",
+        ),
+        "model(inputs)",
         ["28 × 3 × 4, not 7 × 12 × 4"],
-        {"return output": "return output.transpose(0, 1)", "model(x)": "model(x).transpose(0, 1)"},
+        FORWARD_AND_CALL,
         crashes=True,
     ),
-    "foreseen_last_batch": Fault(
+    "predicted_last_batch": Fault(
         "batch-too-small",
         NORMALISED.format(samples=1607, last_step=1),
-        "model(x)",
+        "model(inputs)",
         ["1,607 samples", "last batch of 7", "2 + 2 + 2 + 1", "BatchNorm1d"],
-        DROP_LAST,
+        ["loader = "],
+        on_one_gpu=IN_CHUNKS,
         severity="warning",
+        same_values=True,
     ),
     "last_batch": Fault(
         "batch-too-small",
         NORMALISED.format(samples=23, last_step=None),
-        "model(x)",
+        "model(inputs)",
         ["The last batch, of 7", "2 + 2 + 2 + 1"],
-        DROP_LAST,
+        ["loader = "],
+        on_one_gpu={**IN_CHUNKS, "DataLoader(dataset": "DataLoader(dataset[:16]"},
         crashes=True,
     ),
-    "surplus_replica": Fault(
+    "replica_with_no_input": Fault(
         "batch-too-small",
-        net("""
-            def forward(self, x, scale=1.0):
-                return self.layer(x) * scale
-        model = nn.DataParallel(Net()).cuda()
-        out = model(torch.randn(9, 16), scale=2.0)
-        """),
-        "out = ",
-        ["3 + 3 + 3", "`scale`"],
-        {"scale=2.0": "2.0"},
+        script(SCALED, call="outputs = model(torch.randn(9, 16).cuda(), scale=2.0)"),
+        "outputs = ",
+        ["3 + 3 + 3", "pass `scale` by position", "a batch of 12"],
+        edits={"scale=2.0": "2.0"},
         crashes=True,
     ),
 }
@@ -243,20 +300,14 @@ NEAR_MISSES = {
         model(next(iter(torch.utils.data.DataLoader(torch.randn(23, 3, 4, 4), batch_size=16))))
         """,
     "short_batch_is_skipped": NORMALISED.format(samples=39, last_step=None).replace(
-        "    model(x)", "    if len(x) == 16: model(x)"
+        "    model(inputs)", "    if len(inputs) == 16: model(inputs)"
     ),
+    "crash_that_one_gpu_would_have_too": net("""
+            def forward(self, x, extra, sizes):
+                return self.layer(x)
+        nn.DataParallel(Net()).cuda()(torch.randn(7, 12), torch.randn(16, 3), [1, 2, 3, 4, 5, 6, 7])
+        """),
 }
 
 
 TestScenarios = scenario_tests(FAULTS, NEAR_MISSES)
-
-
-def test_an_error_that_one_gpu_would_have_too_gets_no_finding(tmp_path):
-    source = net("""
-            def forward(self, x, extra, sizes):
-                return self.layer(x)
-        nn.DataParallel(Net()).cuda()(torch.randn(7, 12), torch.randn(16, 3), [1, 2, 3, 4, 5, 6, 7])
-        """)
-    run, found = run_alone(tmp_path, source)
-    assert "Caught RuntimeError in replica 0" in run.script.error.message
-    assert found == []

@@ -1,126 +1,139 @@
 """What goes wrong in the way that a script handles its wrapper."""
 
-from tests.rules.scenarios import Fault, net, run_alone, scenario_tests
+from tests.rules.scenarios import Fault, scenario_tests, script
+
+WITH_LOSS = """
+net, criterion = nn.Linear(16, 4).cuda(), nn.MSELoss()
+model = nn.DataParallel(net{})
+inputs, targets = torch.randn(8, 16).cuda(), torch.randn(8, 4){}
+{}
+outputs = model(inputs)
+loss = criterion(outputs, targets)
+loss.backward()
+"""
+LOADS = """
+def new_net(wrap_inside=False):
+    features = nn.Linear(16, 4).cuda()
+    return nn.Sequential(nn.DataParallel(features) if wrap_inside else features)
+state = {}.state_dict()
+model = {}
+pass
+model.load_state_dict(state{})
+outputs = model(torch.randn(8, 16).cuda())
+"""
+PLAIN, WRAPPED, WRAPPED_INSIDE = "new_net()", "nn.DataParallel(new_net())", "new_net(True)"
 
 FAULTS = {
     "method_of_the_module": Fault(
         "wrapper-bypassed",
-        net("""
-            def forward(self, x):
-                return self.layer(x)
-            def loss(self, x):
-                return self(x).square().mean()
-        class Trainer:
-            def __init__(self):
-                self.net = nn.DataParallel(Net()).cuda()
-            def step(self, x):
-                loss = self.net.module.loss(x)
-                loss.backward()
-        trainer = Trainer()
-        for _ in range(3):
-            trainer.step(torch.randn(8, 16).cuda())
-        """),
-        "self.net.module.loss",
+        script(
+            """
+            def forward(self, inputs):
+                return self.layer(inputs)
+            def encode(self, inputs):
+                return self(inputs).tanh()
+            """,
+            call="for _ in range(3):\n    outputs = model.module.encode(inputs)\n    outputs.sum().backward()",
+        ),
+        "model.module.encode",
         ["3 of 3 steps", "8 × 16"],
-        {
-            "def forward(self, x):": "def forward(self, *args, method='predict', **kwargs):\n"
-            "        return getattr(self, method)(*args, **kwargs)\n    def predict(self, x):",
-            "self.net.module.loss(x)": "self.net(x, method='loss').mean()",
-        },
+        ["def forward", "outputs = model."],
         severity="warning",
         alone=True,
+        same_values=True,
     ),
-    "wrong_home": Fault(
+    "module_not_on_the_source_device": Fault(
         "module-on-wrong-device",
-        """
-        net = nn.DataParallel(nn.Linear(16, 4), device_ids=[2, 3]).cuda()
-        out = net(torch.randn(8, 16))
-        """,
+        WITH_LOSS.format(", device_ids=[2, 3]", ".cuda()", "pass"),
         "device_ids",
         ["GPU 2", "cuda:0"],
-        {"out = ": "net.to('cuda:2')\nout = "},
+        ["pass"],
+        {"torch.randn(8, 4).cuda()": "torch.randn(8, 4).cuda(2)"},
+        crashes=True,
+    ),
+    "targets_on_another_gpu": Fault(
+        "module-on-wrong-device",
+        WITH_LOSS.format(", output_device=1", ".cuda()", ""),
+        "criterion(outputs",
+        ["(8 × 4) on GPU 1", "a tensor on GPU 0"],
+        ["loss = "],
         crashes=True,
     ),
     "dropped_move": Fault(
         "module-on-wrong-device",
-        """
-        model = nn.DataParallel(nn.Linear(16, 4)).cuda()
-        x, y = torch.randn(8, 16), torch.randn(8, 4)
-        x.cuda()
-        del x
-        y.cuda()
-        F.mse_loss(model(torch.randn(8, 16)), y)
-        """,
-        "y.cuda()",
+        WITH_LOSS.format("", "", "unused = torch.ones(3)\nunused.cuda()\ndel unused\ntargets.cuda()"),
+        "targets.cuda()",
         ["8 × 4"],
-        {"y.cuda()": "y = y.cuda()"},
+        ["targets.cuda()"],
+        on_one_gpu={"(outputs, targets)": "(outputs, targets.cuda())"},
         crashes=True,
     ),
     "skipped_weights": Fault(
         "module-prefix",
-        """
-        saved = nn.Sequential(nn.Linear(16, 4)).state_dict()
-        model = nn.DataParallel(nn.Sequential(nn.Linear(16, 4), nn.Linear(4, 4))).cuda()
-        model.load_state_dict(saved, strict=False)
-        """,
+        LOADS.format(PLAIN, "nn.DataParallel(new_net().append(nn.Linear(4, 4).cuda()))", ", strict=False"),
         "strict=False",
         ["2 of the module's 4", "`0.weight` for `module.0.weight`"],
-        {
-            "model.load_state_dict(saved": "renamed = {'module.' + key: value for key, value in saved.items()}\n"
-            "model.load_state_dict(renamed"
-        },
+        ["pass"],
     ),
-    "wrapper_in_the_middle": Fault(
+    "saved_from_a_wrapper": Fault(
         "module-prefix",
-        """
-        saved = nn.ModuleDict({'features': nn.DataParallel(nn.Linear(16, 4)).cuda()}).state_dict()
-        bare = nn.ModuleDict({'features': nn.Linear(16, 4)})
-        bare.load_state_dict(saved)
-        """,
-        "bare.load",
-        ["`features.module.weight` for `features.weight`"],
-        {
-            "bare.load_state_dict(saved)": "renamed = {key.replace('.module.', '.', 1): value for key, value in "
-            "saved.items()}\nbare.load_state_dict(renamed)"
-        },
+        LOADS.format(WRAPPED, PLAIN, ""),
+        "load_state_dict",
+        ["`module.0.weight` for `0.weight`"],
+        ["pass"],
+        crashes=True,
+    ),
+    "saved_with_a_wrapper_inside": Fault(
+        "module-prefix",
+        LOADS.format(WRAPPED_INSIDE, PLAIN, ""),
+        "load_state_dict",
+        ["`0.module.weight` for `0.weight`"],
+        ["pass"],
+        crashes=True,
+    ),
+    "loaded_with_a_wrapper_inside": Fault(
+        "module-prefix",
+        LOADS.format(PLAIN, WRAPPED_INSIDE, ""),
+        "load_state_dict",
+        ["`0.weight` for `0.module.weight`"],
+        ["pass"],
         crashes=True,
     ),
     "missing_attribute": Fault(
         "wrapper-hides-attribute",
-        """
-        model = nn.DataParallel(nn.Linear(16, 4)).cuda()
-        width = model.out_features
-        """,
-        "width = ",
-        ["`out_features`", "Linear"],
-        {"model.out": "model.module.out"},
+        WITH_LOSS.format("", ".cuda()", "kept = model.out_features"),
+        "kept = ",
+        ["`out_features`", "Linear", "`.module.out_features`"],
+        edits={"model.out": "model.module.out"},
         crashes=True,
     ),
     "setting_on_the_wrapper": Fault(
         "wrapper-hides-attribute",
         """
-        model = nn.DataParallel(nn.Dropout(0.5)).cuda()
-        model.p = 0.1
+        model = nn.DataParallel(nn.LeakyReLU(0.5)).cuda()
+        model.negative_slope = 0.1
+        outputs = model(torch.randn(8, 16).cuda())
         """,
-        "model.p",
-        ["`p`", "Dropout"],
-        {"model.p": "model.module.p"},
+        "model.negative_slope",
+        ["`negative_slope`", "LeakyReLU", "`.module.negative_slope`"],
+        edits={"model.negative": "model.module.negative"},
         severity="warning",
     ),
     "late_choice_of_gpus": Fault(
         "visible-devices-set-late",
         """
-        import os
         assert torch.cuda.is_available()
         os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'
-        nn.DataParallel(nn.Linear(16, 4)).cuda()(torch.randn(8, 16))
+        outputs = nn.DataParallel(nn.Linear(16, 4)).cuda()(torch.randn(8, 16).cuda())
+        kept = torch.cuda.device_count()
         """,
         "os.environ",
-        ["'2,3'", "train.py:6", "4 GPUs"],
-        {
+        ["'2,3'", "CUDA read it at", "4 GPUs"],
+        edits={
             "os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'\n": "",
-            "import os": "import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '2,3'",
+            "assert": "os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'\nassert",
         },
+        on_one_gpu={"torch.cuda.device_count()": "2", "os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'": ""},
         alone=True,
     ),
 }
@@ -159,12 +172,8 @@ NEAR_MISSES = {
         os.environ['CUDA_VISIBLE_DEVICES'] = '1'
         del os.environ['CUDA_VISIBLE_DEVICES']
         """,
+    "crash_on_an_attribute_that_the_module_lacks_too": "nn.DataParallel(nn.Linear(16, 4)).cuda().out_featurez",
 }
 
 
 TestScenarios = scenario_tests(FAULTS, NEAR_MISSES)
-
-
-def test_an_attribute_that_the_module_lacks_too_gets_no_finding(tmp_path):
-    run, found = run_alone(tmp_path, "nn.DataParallel(nn.Linear(16, 4)).cuda().out_featurez")
-    assert (run.script.error.type, found) == ("AttributeError", [])

@@ -1,76 +1,88 @@
-"""Part of the batch reaches every replica whole."""
+"""Part of the batch is not split, so every replica receives all of it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.pass_code import PassCode
 from dpdoctor.analysis.batch import as_sum
+from dpdoctor.analysis.fix_text import at, with_example
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
-from dpdoctor.strategies.dp.split_faults import UnsplitInput, unsplit_input
+from dpdoctor.strategies.dp.split_faults import (
+    UnsplitInput,
+    unsplit_input,
+)
 from dpdoctor.units import format_shape
+
+_NUMBERS_EXAMPLE = "outputs = model(inputs, torch.as_tensor(lengths))"
+_TENSORS_EXAMPLE = "outputs = model(torch.stack(samples))"
+_INDICES_EXAMPLE = """\
+def forward(self, inputs, names, indices):
+    names = [names[index] for index in indices.tolist()]
+    ...
+# In the training loop:
+outputs = model(inputs, names, torch.arange(len(names)))"""
+_ARRAY_EXAMPLE = "outputs = model(torch.as_tensor(inputs))"
+_MAPPING_EXAMPLE = "outputs = model(dict(batch))"
+_OBJECT_EXAMPLE = """\
+def forward(self, fields):
+    batch = Batch(**fields)
+    ...
+# In the training loop:
+outputs = model(vars(batch))"""
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected_passes(evidence.run):
-        found = unsplit_input(each)
+    for inspected in inspected_passes(evidence.run):
+        found = unsplit_input(inspected)
         if found is not None:
-            describe = _about_list if found.member is None else _about_object
-            yield Diagnosis("error", each.record.site, *describe(each, found, PassCode(each)))
+            name = inspected.argument_name(found.argument.path)
+            describe = _list_message if found.member is None else _object_message
+            yield Diagnosis(
+                "error", inspected.record.site, describe(inspected, found, name), _fix(inspected, found, name)
+            )
 
 
-def _about_list(each: InspectedPass, found: UnsplitInput, code: PassCode) -> tuple[str, str]:
-    argument, replicas = found.argument, each.record.replicas
-    name = code.name(argument.path)
-    message = f"`{name}` is a {argument.type} of {argument.length}, and all {replicas} replicas get all of it. "
+def _list_message(inspected: InspectedPass, found: UnsplitInput, name: str) -> str:
+    argument, replicas, chunks = found.argument, inspected.record.replicas, inspected.chunks
+    start = (
+        f"The argument `{name}` is a {argument.type} of {argument.length}, and all {replicas} replicas get all of it."
+    )
     if argument.read_from_start:
-        message += (
-            f"The rows are split {as_sum(each.chunks)}, and each replica reads the {argument.type} from its start, "
-            f"so {sum(each.chunks[1:])} of the {argument.length} samples are paired with another sample's entry."
+        return (
+            f"{start} The batch is split {as_sum(chunks)}, and each replica reads the {argument.type} from its start, "
+            f"so {sum(chunks[1:])} of the {argument.length} samples are paired with another sample's entry."
         )
-    elif each.crash:
-        message += f"The rows are split {as_sum(each.chunks)}, so the two no longer match, and the replica fails."
-    else:
-        message += f"Each returns {argument.length} rows, so {replicas * (argument.length or 0)} come back."
-    if argument.item_type in ("int", "float", "bool"):
-        fix = code.changing(argument.path, lambda value: f"torch.as_tensor({value})")
-        return message, f"# A tensor is split with the batch.\n{fix}"
-    if argument.item_type == "Tensor":
-        fix = code.changing(argument.path, lambda value: f"torch.stack({value})")
-        return message, f"# One tensor is split by sample. Pad the entries first if their shapes differ.\n{fix}"
-    inside = code.name_inside(argument.path)
-    fix = code.changing(argument.path, lambda value: f"({value}, torch.arange(len({value})))")
-    return message, (
-        f"# The rows' numbers are split with the batch.\n{fix}\n"
-        f"# First thing in {each.module_type}.forward:\n{inside} = [{inside}[0][row] for row in {inside}[1].tolist()]"
+    if inspected.crash:
+        return f"{start} The batch is split {as_sum(chunks)}, so the two no longer match, and the replica fails."
+    return f"{start} Each returns {argument.length} rows, so the output has {replicas * (argument.length or 0)}."
+
+
+def _object_message(inspected: InspectedPass, found: UnsplitInput, name: str) -> str:
+    shape = format_shape(found.shape.sizes if found.shape else ())
+    outcome = "It is not moved either, and a replica fails on it." if inspected.crash else "Each computes all of it."
+    return (
+        f"The argument `{name}` is of type {found.argument.type}, which DataParallel does not split, so all "
+        f"{inspected.record.replicas} replicas get the whole of `{name}{found.member}` ({shape}). {outcome}"
     )
 
 
-def _about_object(each: InspectedPass, found: UnsplitInput, code: PassCode) -> tuple[str, str]:
-    argument, replicas = found.argument, each.record.replicas
-    name, inside = code.name(argument.path), code.name_inside(argument.path)
-    sizes = found.shape.sizes if found.shape else ()
-    outcome = "It is neither split nor moved, and a replica fails on it." if each.crash else "Each computes all of it."
-    message = (
-        f"`{name}` is of type {argument.type}, which DataParallel does not look inside, so all {replicas} replicas "
-        f"get the whole of `{name}{found.member}` ({format_shape(sizes)}). {outcome}"
-    )
-    if not found.member:
-        return message, code.changing(argument.path, lambda value: f"torch.as_tensor({value})")
+def _fix(inspected: InspectedPass, found: UnsplitInput, name: str) -> str:
+    start, item_type = f"In the call{at(inspected.record.site)}, pass `{name}`", found.argument.item_type
+    if found.member == "" or item_type in ("int", "float", "bool"):
+        example = _NUMBERS_EXAMPLE if item_type else _ARRAY_EXAMPLE
+        return with_example(f"{start} as a tensor, which is split with the batch.", example)
+    if item_type == "Tensor":
+        return with_example(f"{start} as one tensor. Pad the entries first if their shapes differ.", _TENSORS_EXAMPLE)
+    if found.member is None:
+        prose = f"{start} with a tensor of its indices, and let {inspected.forward_name} select its own entries."
+        return with_example(prose, _INDICES_EXAMPLE)
     if found.member.startswith("["):
-        return message, "# A plain dict is split.\n" + code.changing(argument.path, lambda value: f"dict({value})")
-    fields = list(dict.fromkeys(member[1:].partition(".")[0].partition("[")[0] for member in argument.arrays))
-
-    def as_dict(value: str) -> str:
-        if "(" in value:
-            return f"vars({value})"
-        return "{" + ", ".join(f"{field!r}: {value}.{field}" for field in fields) + "}"
-
-    fix = code.changing(argument.path, as_dict)
-    return message, f"# A plain dict is split. In {each.module_type}.forward, read {inside}[{fields[0]!r}].\n{fix}"
+        return with_example(f"{start} as a plain dict, whose tensors are split.", _MAPPING_EXAMPLE)
+    prose = f"{start} as a plain dict of its fields, and rebuild the {found.argument.type} in {inspected.forward_name}."
+    return with_example(prose, _OBJECT_EXAMPLE)
 
 
 RULE = Rule("input-not-split", "correctness", check)

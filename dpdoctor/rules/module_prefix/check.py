@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.statements import call_named, statement_or_head_at, unparsed
+from dpdoctor.analysis.fix_text import at, with_example
 from dpdoctor.record.observations import KeyMismatch
-from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
+
+_EXAMPLE = "state = {{{new_key}: value for key, value in state.items()}}"
 
 
 @once_a_line
@@ -25,23 +25,15 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
                 f"{found.mismatched} of the module's {found.keys} tensors are in the state dict under another name, "
                 f"such as `{found.given}` for `{found.wanted}`, {outcome}. A wrapper puts `module.` before its keys."
             )
-            yield Diagnosis("error", found.site, message, _fix(evidence.run, found))
+            prose = (
+                f"In new checkpoints, save the state dict of the wrapper's `.module`, and load it before wrapping. "
+                f"For this one, rename the keys before the load{at(found.site)}."
+            )
+            yield Diagnosis("error", found.site, message, with_example(prose, _EXAMPLE.format(new_key=_new_key(found))))
 
 
-def _fix(run: Run, found: KeyMismatch) -> str:
-    key = _renaming(found)
-    statement = statement_or_head_at(run, found.site)
-    call = call_named(statement, "load_state_dict")
-    advice = "# From now on, save the wrapper's .module.state_dict(), and load before wrapping."
-    if statement is None or call is None or not call.args:
-        return f"state = {{{key}: value for key, value in state.items()}}\n{advice}"
-    state = ast.unparse(call.args[0])
-    call.args[0] = ast.Name("renamed")
-    return f"renamed = {{{key}: value for key, value in {state}.items()}}\n{unparsed(statement)}\n{advice}"
-
-
-def _renaming(found: KeyMismatch) -> str:
-    """An expression that turns a `key` of the state dict into the module's."""
+def _new_key(found: KeyMismatch) -> str:
+    """Return an expression that turns a `key` of the state dict into the module's."""
     if found.given.endswith(f".{found.wanted}"):
         return f"key.removeprefix({found.given.removesuffix(found.wanted)!r})"
     if found.wanted.endswith(f".{found.given}"):

@@ -1,73 +1,77 @@
-"""A tensor that is not a batch is cut up like one."""
+"""A tensor that is not a batch is split like one."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.pass_code import PassCode
 from dpdoctor.analysis.batch import as_sum, torch_chunks
+from dpdoctor.analysis.fix_text import at, with_example
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
-from dpdoctor.strategies.dp.split_faults import NonBatchSplit, non_batch_split
+from dpdoctor.strategies.dp.split_faults import (
+    NonBatchSplit,
+    non_batch_split,
+)
 from dpdoctor.units import counted, format_shape
+
+_SCALAR_EXAMPLE = "outputs = model(inputs, scale.item())"
+_STATE_EXAMPLE = """\
+def forward(self, inputs, state):
+    state = tuple(part.transpose(0, 1).contiguous() for part in state)
+    ...
+# In the training loop:
+outputs = model(inputs, tuple(part.transpose(0, 1) for part in state))"""
+_REPEAT_EXAMPLE = "outputs = model(inputs, torch.cat([table] * len(model.device_ids), model.dim))"
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected_passes(evidence.run):
-        cut = non_batch_split(each)
-        if cut is not None:
-            code = PassCode(each)
-            yield Diagnosis("error", each.record.site, _message(each, cut, code), _fix(each, cut, code))
+    for inspected in inspected_passes(evidence.run):
+        split = non_batch_split(inspected)
+        if split is not None:
+            name = inspected.argument_name(split.tensor.path)
+            yield Diagnosis(
+                "error", inspected.record.site, _message(inspected, split, name), _fix(inspected, split, name)
+            )
 
 
-def _message(each: InspectedPass, cut: NonBatchSplit, code: PassCode) -> str:
-    tensor, truncated, name = cut.tensor, cut.truncated, code.name(cut.tensor.path)
-    if cut.kind == "scalar":
-        return f"`{name}` is a tensor with no dimensions. DataParallel cuts every tensor, and cannot cut this one."
-    whole = f"`{name}` ({format_shape(tensor.shape.sizes)})"
+def _message(inspected: InspectedPass, split: NonBatchSplit, name: str) -> str:
+    tensor, truncated = split.tensor, split.truncated
+    if split.kind == "scalar":
+        return f"The argument `{name}` is a tensor with no dimensions, which DataParallel tries to split and cannot."
+    subject = f"The argument `{name}` ({format_shape(tensor.shape.sizes)})"
     if truncated is not None:
-        rows = each.rows(truncated)
+        rows = inspected.rows(truncated)
         return (
-            f"{whole} falls into {counted(len(tensor.chunks), 'piece')}, and `{code.name(truncated.path)}` into "
-            f"{as_sum(torch_chunks(rows, each.record.gpus))}. The pieces left over are dropped, so "
-            f"{rows - sum(truncated.chunks)} of its {rows} rows reach no GPU."
+            f"{subject} is split into {counted(len(tensor.chunks), 'chunk')}, and "
+            f"`{inspected.argument_name(truncated.path)}` into {as_sum(torch_chunks(rows, inspected.record.gpus))}. "
+            f"The extra chunks are dropped, so {rows - sum(truncated.chunks)} of its {rows} rows reach no GPU."
         )
-    what = "has its batch in dimension 1" if cut.kind == "state" else "has no batch dimension"
+    what = "has its batch in dimension 1" if split.kind == "state" else "has no batch dimension"
+    outcome = "fails on it" if inspected.crash else "computes with only that part"
     return (
-        f"{whole} {what}, yet it is cut along dimension {each.record.dim} like the batch ({as_sum(each.chunks)}). "
-        f"A replica gets {format_shape(each.chunk_shape(tensor))}"
-        + (", and fails on it." if each.crash else ", and computes with only that part.")
+        f"{subject} {what}, but is split along dimension {inspected.record.dim} like the batch "
+        f"({as_sum(inspected.chunks)}). A replica gets {format_shape(inspected.chunk_shape(tensor))}, and {outcome}."
     )
 
 
-def _fix(each: InspectedPass, cut: NonBatchSplit, code: PassCode) -> str:
-    path = cut.tensor.path
-    if cut.kind == "scalar":
-        return "# A number reaches every replica whole.\n" + code.changing(path, lambda value: f"{value}.item()")
-    if cut.kind == "state":
-        return _state_fix(each, path, code)
-    dim = f", dim={each.record.dim}" if each.record.dim else ""
-    name = re.findall(r"\w+", code.name(path))[-1]
-    return (
-        "# One copy for each GPU, so that every piece is the whole.\n"
-        + code.changing(path, lambda value: f"torch.cat([{value}] * len({code.wrapper}.device_ids){dim})")
-        + f"\n# Or keep a constant in the module: self.register_buffer({name!r}, {name})"
+def _fix(inspected: InspectedPass, split: NonBatchSplit, name: str) -> str:
+    start = f"In the call{at(inspected.record.site)}, pass `{name}`"
+    if split.kind == "scalar":
+        prose = f"{start} as a Python number. If it needs a gradient, make it a parameter of the module instead."
+        return with_example(prose, _SCALAR_EXAMPLE)
+    if split.kind == "state":
+        prose = (
+            f"{start} with its batch first, and transpose it back in {inspected.forward_name}. Return a new state "
+            f"with its batch first too. An LSTM's state has two parts."
+        )
+        return with_example(prose, _STATE_EXAMPLE)
+    prose = (
+        f"{start} repeated once for each GPU, so that every chunk is a full copy. If it never changes, it can be a "
+        f"buffer of the module instead."
     )
-
-
-def _state_fix(each: InspectedPass, path: str, code: PassCode) -> str:
-    pair = next((whole for whole in each.record.whole if path.startswith(f"{whole.path}[") and whole.length == 2), None)
-    path = pair.path if pair else path
-    form = "tuple(part.transpose(0, 1){1} for part in {0})" if pair else "{0}.transpose(0, 1){1}"
-    inside = code.name_inside(path)
-    return (
-        "# ForwardPass the state with its batch first, and return it that way too.\n"
-        + code.changing(path, lambda value: form.format(value, ""))
-        + f"\n# First thing in {each.module_type}.forward:\n{inside} = {form.format(inside, '.contiguous()')}"
-    )
+    return with_example(prose, _REPEAT_EXAMPLE)
 
 
 RULE = Rule("non-batch-tensor-split", "correctness", check)

@@ -1,80 +1,108 @@
-"""The replicas return something that cannot be joined."""
+"""The replicas return something that DataParallel cannot gather."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.pass_code import PassCode
+from dpdoctor.analysis.fix_text import at, comment, with_example
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
 from dpdoctor.strategies.dp.record import ReplicaOutput
-from dpdoctor.strategies.dp.split_faults import non_batch_split, too_few_samples
+from dpdoctor.strategies.dp.split_faults import (
+    non_batch_split,
+    too_few_samples,
+)
 from dpdoctor.units import format_shape
+
+_NUMBER_EXAMPLE = """\
+def forward(self, inputs):
+    ...
+    return outputs, torch.tensor([count], device=inputs.device)
+# In the training loop:
+outputs, counts = model(inputs)
+count = counts.sum().item()"""
+_CPU_EXAMPLE = """\
+def forward(self, inputs):
+    ...
+    return torch.as_tensor(outputs, device=inputs.device)"""
+_OBJECT_EXAMPLE = """\
+def forward(self, inputs):
+    ...
+    return vars(outputs)
+# In the training loop:
+outputs = Outputs(**model(inputs))"""
+_PADDING_EXAMPLE = """\
+outputs, _ = torch.nn.utils.rnn.pad_packed_sequence(
+    packed, batch_first=True, total_length=inputs.size(1))"""
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected_passes(evidence.run):
-        crashed = each.crash is not None and each.crash.phase == "gather"
-        if too_few_samples(each) or non_batch_split(each):
+    for inspected in inspected_passes(evidence.run):
+        crashed = inspected.crash is not None and inspected.crash.phase == "gather"
+        if too_few_samples(inspected) or non_batch_split(inspected):
             continue
         # A string does not fail, so it is blamed last.
-        for result in sorted(each.record.results, key=lambda result: result.types[0] == "str"):
-            fault = _fault(each, result) if crashed or result.types[0] == "str" else None
+        for output in sorted(inspected.record.results, key=lambda output: output.types[0] == "str"):
+            fault = _describe(inspected, output) if crashed or output.types[0] == "str" else None
             if fault is not None:
-                yield Diagnosis("error", each.record.site, *fault)
+                yield Diagnosis("error", inspected.record.site, *fault)
 
 
-def _fault(each: InspectedPass, result: ReplicaOutput) -> tuple[str, str] | None:
-    """The message and the cure."""
-    name, kind, tensor = f"output{result.path}", result.types[0], PassCode(each).first_input
-    subject = f"`{name}`" if result.path else "The output"
-    inside = f"# In {each.module_type}.forward"
-    if len(set(result.types)) > 1 or result.lengths:
-        forms = ", ".join(map(str, result.lengths or result.types))
+def _describe(inspected: InspectedPass, output: ReplicaOutput) -> tuple[str, str] | None:
+    """Return the message and the fix, if this output cannot be gathered."""
+    kind, subject = output.types[0], f"`output{output.path}`" if output.path else "The output"
+    start = f"In {inspected.forward_name},"
+    if len(set(output.types)) > 1 or output.lengths:
+        forms = ", ".join(map(str, output.lengths or output.types))
         return (
-            f"{subject} differs from one replica to the next, in {'length' if result.lengths else 'type'}: {forms}.",
-            f"{inside}, return the same form on every GPU, with one row a sample:\nreturn torch.stack(rows)",
+            f"{subject} differs from one replica to the next, in {'length' if output.lengths else 'type'}: {forms}.",
+            comment(f"{start} return the same structure on every GPU. Stack a list of samples into one tensor."),
         )
     if kind == "Tensor":
-        return _tensor_fault(each, result, subject, inside)
+        return _describe_tensor(inspected, output, subject, start)
     if kind == "str":
         return (
             f"{subject} is a string. Gather takes it for a sequence, and returns '<map object at 0x...>' in its place.",
-            f"{inside}, leave it out of what is returned, and set it in the training loop:\n{name} = ...",
+            comment(f"{start} leave it out of the output. Add it after the call{at(inspected.record.site)}."),
         )
-    if kind in ("int", "float", "bool", "ndarray") or kind.startswith(("float", "int")):
-        value = "value" if kind == "ndarray" else "[value]"
+    if kind in ("bool", "ndarray") or kind.startswith(("float", "int")):
         return (
-            f"{subject} is of type {kind} in each of the {len(result.types)} replicas, and only tensors can be joined.",
-            f"{inside}, return it as a tensor, and add the replicas' values up outside:\n"
-            f"torch.as_tensor({value}, device={tensor}.device)",
+            f"{subject} is of type {kind} in each of the {len(output.types)} replicas, and gather needs tensors.",
+            with_example(
+                f"{start} return it as a tensor on the replica's GPU.",
+                _CPU_EXAMPLE if kind == "ndarray" else _NUMBER_EXAMPLE,
+            ),
         )
     return (
         f"{subject} is of type {kind}. Gather can rebuild only tuples, named tuples, lists and dicts.",
-        f"{inside}, return its fields:\nreturn vars(output)\n"
-        f"# In the training loop:\noutput = {kind}(**{PassCode(each).called})",
+        with_example(
+            f"{start} return its fields as a dict. Rebuild the {kind} after the call{at(inspected.record.site)}.",
+            _OBJECT_EXAMPLE,
+        ),
     )
 
 
-def _tensor_fault(each: InspectedPass, result: ReplicaOutput, subject: str, inside: str) -> tuple[str, str] | None:
-    tensor, dim = PassCode(each).first_input, each.record.dim
-    shapes = [shape.sizes for shape in result.shapes if shape]
-    if result.on_host:
+def _describe_tensor(
+    inspected: InspectedPass, output: ReplicaOutput, subject: str, start: str
+) -> tuple[str, str] | None:
+    dim, shapes = inspected.record.dim, [shape.sizes for shape in output.shapes if shape]
+    if output.on_host:
         return (
-            f"{subject} ({format_shape(shapes[0])}) is on the host, and only tensors on a GPU can be joined.",
-            f"{inside}, return it on the replica's GPU:\nvalue.to({tensor}.device)",
+            f"{subject} ({format_shape(shapes[0])}) is on the CPU, and gather needs tensors on a GPU.",
+            with_example(f"{start} return it on the replica's GPU.", _CPU_EXAMPLE),
         )
     if len({(*sizes[:dim], *sizes[dim + 1 :]) for sizes in shapes}) == 1:
         return None
     listed = ", ".join(map(format_shape, shapes))
     message = f"{subject} has the shapes {listed} in the replicas, and only dimension {dim} may differ."
-    if dim == 0 and [sizes[1:2] for sizes in shapes] == [(rows,) for rows in each.chunks]:
-        return message, f"{inside}, return it with its batch first:\noutput.transpose(0, 1)"
-    return message, (
-        f"{inside}, pad to the length of the whole batch:\n"
-        f"pad_packed_sequence(packed, batch_first={dim == 0}, total_length={tensor}.size({1 - dim}))"
+    if dim == 0 and [sizes[1:2] for sizes in shapes] == [(rows,) for rows in inspected.chunks]:
+        return message, comment(
+            f"{start} put its batch first with `.transpose(0, 1)`. Transpose it back after the call."
+        )
+    return message, with_example(
+        f"{start} pad it to the same size on every GPU, such as the input's.", _PADDING_EXAMPLE
     )
 
 

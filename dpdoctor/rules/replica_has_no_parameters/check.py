@@ -2,50 +2,48 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.names import submodule
-from dpdoctor.analysis.advice.pass_code import PassCode
-from dpdoctor.analysis.advice.statements import source_at
+from dpdoctor.analysis.fix_text import at, comment, with_example
 from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
-from dpdoctor.strategies.ddp.port import launch_comment
+from dpdoctor.strategies.ddp.port import port_code
 from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
 
-_FIRST_PARAMETER = re.compile(r"next\((iter\()?[\w.]+\.parameters\(\)(?(1)\))\)|list\([\w.]+\.parameters\(\)\)\[0]")
+_DEVICE_EXAMPLE = "device, dtype = inputs.device, self.layer.weight.dtype"
+_PENALTY_EXAMPLE = """\
+penalty = sum(weight.square().sum() for weight in model.parameters())
+loss = model(inputs, targets).mean() + weight_decay * penalty"""
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected_passes(evidence.run):
-        crash, site = each.crash, each.record.parameters_site
-        tensors = f"{each.module_type}'s weights are plain tensors in its {each.record.replicas} replicas"
-        if crash and crash.asked_for_parameters and "StopIteration" in f"{crash.type} {crash.message}":
-            message = f"{tensors}, so `parameters()` is empty there, and asking for the first raises StopIteration."
-            yield Diagnosis("error", crash.site or each.record.site, message, _fix(each, crash.site, wants_one=True))
-        elif site is not None:
-            message = f"{tensors}, so `parameters()` is empty there: a sum over it is 0, and a loop over it never runs."
-            yield Diagnosis("error", site, message, _fix(each, site, wants_one=False))
-
-
-def _fix(each: InspectedPass, site: Site | None, wants_one: bool) -> str:
-    code, source = PassCode(each), source_at(each.run, site) or ""
-    if _FIRST_PARAMETER.search(source):
-        floats = [tensor for tensor in each.record.tensors if "float" in tensor.shape.dtype]
-        if ".dtype" in source and not floats:
-            layer = submodule("self", each.wrapper.layers[0].path if each.wrapper and each.wrapper.layers else "")
-            return f"# Name one weight. A replica still has those.\ndtype = {layer}.weight.dtype"
-        tensor = code.name_inside(floats[0].path) if floats else code.first_input
-        return "# An input is on the replica's GPU.\n" + _FIRST_PARAMETER.sub(lambda _: tensor, source)
-    if wants_one:
-        return "# A library asks for it here. With one process a GPU there are no replicas:\n" + launch_comment(
-            each.run, each.record.replicas
+    for inspected in inspected_passes(evidence.run):
+        record, crash = inspected.record, inspected.crash
+        cause = (
+            f"{inspected.module_type}'s weights are plain tensors in its {record.replicas} replicas, so "
+            f"`parameters()` is empty there"
         )
-    outside = re.sub(r"\bself\.", lambda _: f"{code.wrapper}.module.", source).replace("return ", "penalty = ")
-    outside = outside or f"penalty = sum(p.square().sum() for p in {code.wrapper}.parameters())"
-    return f"# Move it out of forward, into the training loop.\n{outside}"
+        if crash and crash.asked_for_parameters and "StopIteration" in f"{crash.type} {crash.message}":
+            message = f"{cause}, and asking for the first raises StopIteration."
+            yield Diagnosis(
+                "error", crash.site or record.site, message, _first_parameter_fix(evidence, inspected, crash.site)
+            )
+        elif record.parameters_site is not None:
+            message = f"{cause}: a sum over it is 0, and a loop over it never runs."
+            prose = f"Move the code{at(record.parameters_site)} out of forward, into the training loop."
+            yield Diagnosis("error", record.parameters_site, message, with_example(prose, _PENALTY_EXAMPLE))
+
+
+def _first_parameter_fix(evidence: Evidence, inspected: InspectedPass, site: Site | None) -> str:
+    excerpt = evidence.run.excerpt(site)
+    usage = next((usage for usage in evidence.usages if usage.wrapper is inspected.wrapper), None)
+    if usage and not (excerpt and "parameters" in excerpt.text):
+        prose = "A library makes the call. Use DistributedDataParallel, which has no replicas."
+        return f"{comment(prose)}\n{port_code(evidence.run, usage)}"
+    prose = f"In the code{at(site)}, take the device from an input, and the dtype from a weight that you name."
+    return with_example(prose, _DEVICE_EXAMPLE)
 
 
 RULE = Rule("replica-has-no-parameters", "correctness", check)

@@ -2,58 +2,62 @@
 
 from __future__ import annotations
 
-import ast
-import os
+import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.pass_code import PassCode
-from dpdoctor.analysis.advice.statements import statement_at
-from dpdoctor.record.run import Run
+from dpdoctor.analysis.fix_text import at, with_example
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.strategies.dp.inspected import inspected_passes
 from dpdoctor.strategies.dp.record import LostState, ReplicaObservations
 
+_RETURN_FEATURES = """\
+def forward(self, inputs):
+    ...
+    return outputs, features
+# In the training loop:
+outputs, features = model(inputs)
+"""
+_PENALTY_EXAMPLE = _RETURN_FEATURES + "penalty = features.abs().mean()"
+_AVERAGE_EXAMPLE = _RETURN_FEATURES + "model.module.average = model.module.average.lerp(features.detach().mean(0), 0.1)"
+_COUNTER_EXAMPLE = """\
+outputs = model(inputs)
+model.module.steps += 1"""
+_STATE_EXAMPLE = """\
+def forward(self, inputs, state):
+    ...
+    return outputs, state
+# In the training loop:
+outputs, state = model(inputs, state)"""
+
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected_passes(evidence.run):
-        for lost in each.trace.observations.of(ReplicaObservations).lost_state:
-            if lost.wrapper != each.record.wrapper:
+    for inspected in inspected_passes(evidence.run):
+        for lost in inspected.trace.observations.of(ReplicaObservations).lost_state:
+            if lost.wrapper != inspected.record.wrapper:
                 continue
-            reader = "every pass starts again from it"
-            if lost.read_at is not None:
-                reader = f"that is what {os.path.basename(lost.read_at.file)}:{lost.read_at.line} reads"
+            reader = f"the script reads that{at(lost.read_at)}" if lost.read_at else "every pass starts again from it"
             message = (
-                f"Each of the {each.record.replicas} replicas sets its own `{lost.path}` to {lost.new}, and is then "
-                f"thrown away. The original's is still {lost.old}, and {reader}."
+                f"Each of the {inspected.record.replicas} replicas sets its own `{lost.path}` to {lost.new}, and is "
+                f"then thrown away. The original's is still {lost.old}, and {reader}."
             )
-            yield Diagnosis("error", lost.site or lost.read_at, message, _fix(each.run, lost, PassCode(each)))
+            yield Diagnosis("error", lost.site or lost.read_at, message, _fix(lost))
 
 
-def _fix(run: Run, lost: LostState, code: PassCode) -> str:
-    name, statement = lost.path.rpartition(".")[2], statement_at(run, lost.site)
-    value = "..."
-    if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Attribute):
-        value = ast.unparse(statement.value)
-    elif isinstance(statement, ast.AugAssign):
-        value = ast.unparse(ast.BinOp(statement.target, statement.op, statement.value))
+def _fix(lost: LostState) -> str:
+    start = f"Take out the assignment to `{lost.path}`{at(lost.site)}."
+    if re.match(r"-?\d", lost.new):
+        prose = f"{start} Update it in the training loop. If it depends on the batch, return that part as a tensor."
+        return with_example(prose, _COUNTER_EXAMPLE)
+    returned = f"{start} Return the values that it is computed from, and compute it in the training loop."
     if lost.is_buffer or (lost.read_at is None and lost.old == lost.new and "tensor" in lost.old):
-        register = "" if lost.is_buffer else f"# In __init__:\nself.register_buffer({name!r}, ...)\n"
-        return f"{register}# In place, the first GPU's update is kept.\nself.{name}.copy_(({value}).detach())"
-    if isinstance(statement, ast.AugAssign) and "tensor" not in lost.new:
-        outside = ast.unparse(statement).replace(f"self.{name}", f"{code.wrapper}.module.{lost.path}", 1)
-        return f"# Move it out of forward, into the training loop.\n{outside}"
+        prose = f"{returned} An in-place update of a buffer would be kept too, but sees only the first GPU's samples."
+        return with_example(prose, _AVERAGE_EXAMPLE)
     if lost.read_at is None:
-        return (
-            f"# Let forward take `{name}` and return it, with its batch first, and keep it in the training loop.\n"
-            f"output, {name} = {code.called.removesuffix(')')}, {name})"
-        )
-    use = f"\n{name} = {name}.mean()" if lost.new == "a scalar tensor" else ""
-    return (
-        f"# In forward, return it beside the output:\n{name} = {value}\nreturn output, {name}\n"
-        f"# In the training loop:\noutput, {name} = {code.called}{use}"
-    )
+        prose = f"{start} Let forward take it and return it, with its batch first, and keep it in the training loop."
+        return with_example(prose, _STATE_EXAMPLE)
+    return with_example(returned, _PENALTY_EXAMPLE)
 
 
 RULE = Rule("state-lost-in-forward", "correctness", check)

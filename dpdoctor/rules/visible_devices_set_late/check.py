@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.statements import source_at
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.units import counted
@@ -18,17 +17,18 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         # A process that only starts others sets it for them.
         if late is None or not (trace.wrappers or trace.steps or any(gpu.peak_allocated_bytes for gpu in trace.gpus)):
             continue
-        seen = late.before if late.before is not None else ",".join(str(gpu.index) for gpu in trace.gpus)
-        if late.after.replace(" ", "") == seen.replace(" ", ""):
+        visible = late.before if late.before is not None else ",".join(str(gpu.index) for gpu in trace.gpus)
+        if late.after.replace(" ", "") == visible.replace(" ", ""):
             continue
-        start = late.started_at
-        where = f"at {os.path.basename(start.file)}:{start.line}" if start else "earlier"
         message = (
-            f"CUDA_VISIBLE_DEVICES is set to {late.after!r} here, but CUDA read it {where}, and does not read it "
-            f"again. The script goes on with {counted(len(trace.gpus), 'GPU')} ({seen})."
+            f"CUDA_VISIBLE_DEVICES is set to {late.after!r} here, but CUDA read it{at(late.started_at) or ' earlier'}, "
+            f"and does not read it again. The script goes on with {counted(len(trace.gpus), 'GPU')} ({visible})."
         )
-        line = source_at(evidence.run, late.site) or f"os.environ['CUDA_VISIBLE_DEVICES'] = {late.after!r}"
-        yield Diagnosis("error", late.site, message, f"# Move it above the first use of torch.cuda.\n{line}")
+        prose = (
+            f"Move the assignment{at(late.site)} above the first use of torch.cuda{at(late.started_at)}, or set the "
+            f"variable on the command line."
+        )
+        yield Diagnosis("error", late.site, message, comment(prose))
 
 
 RULE = Rule("visible-devices-set-late", "correctness", check)

@@ -1,15 +1,11 @@
-"""The wrapper does not have its module's attributes."""
+"""The script looks on the wrapper for an attribute of the module inside it."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.names import name_of
-from dpdoctor.analysis.advice.statements import source_at
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.record.observations import HiddenAttribute
-from dpdoctor.record.run import Run
-from dpdoctor.record.trace import Trace
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 
@@ -18,36 +14,29 @@ from dpdoctor.rules.repeats import once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for trace in evidence.run.processes:
         for hidden in trace.observations.hidden_attributes:
-            fix = _fix(evidence.run, trace, hidden)
             if hidden.assigned:
                 message = (
                     f"This sets `{hidden.name}` on the {hidden.wrapper_type}. The {hidden.module_type} inside it has "
                     f"its own `{hidden.name}`, which is the one that `forward` uses, and that does not change."
                 )
-                yield Diagnosis("warning", hidden.site, message, fix)
+                yield Diagnosis("warning", hidden.site, message, _fix(hidden))
             elif trace.error is not None:
                 message = (
                     f"`{hidden.name}` belongs to the {hidden.module_type} inside the {hidden.wrapper_type}, which "
-                    f"passes on nothing but the call to `forward`."
+                    f"passes on only the call to `forward`."
                 )
-                yield Diagnosis("error", hidden.site, message, fix)
+                yield Diagnosis("error", hidden.site, message, _fix(hidden))
 
 
-def _fix(run: Run, trace: Trace, hidden: HiddenAttribute) -> str:
-    wrapper = next((found for found in trace.wrappers if found.module_type == hidden.module_type), None)
-    name, source = name_of(run, wrapper), source_at(run, hidden.site) or ""
+def _fix(hidden: HiddenAttribute) -> str:
     if hidden.name.startswith("__"):
-        line, times = re.subn(rf"(?<![\w.]){re.escape(name)}(?![\w.(])", lambda _: f"{name}.module", source)
-        return line if times else f"{name}.module"
-    # Where several things have the attribute, the wrapper's own name tells which is meant.
-    owner = name if f"{name}.{hidden.name}" in source else ""
-    line, times = re.subn(
-        rf"{re.escape(owner)}\.{hidden.name}\b", lambda _: f"{owner}.module.{hidden.name}", source, count=1
-    )
-    fix = line if times else f"{name}.module.{hidden.name}"
+        return comment(f"Use the wrapper's `.module`{at(hidden.site)}, in place of the wrapper.")
+    prose = f"Write `.module.{hidden.name}` for the wrapper's `.{hidden.name}`{at(hidden.site)}."
     if hidden.is_method:
-        fix += "\n# This bypasses the wrapper. If it is the training pass, call it from forward instead."
-    return fix
+        prose += (
+            " That bypasses the wrapper, so if the method computes the training pass, call it from forward instead."
+        )
+    return comment(prose)
 
 
 RULE = Rule("wrapper-hides-attribute", "correctness", check)

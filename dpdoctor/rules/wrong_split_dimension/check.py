@@ -1,58 +1,67 @@
-"""Sequences are cut along time, not by sample."""
+"""Sequences are split or gathered along time, not along the batch."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.pass_code import PassCode
-from dpdoctor.analysis.advice.statements import with_keyword
 from dpdoctor.analysis.batch import as_sum, torch_chunks
+from dpdoctor.analysis.fix_text import at, with_example
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
 from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
 from dpdoctor.strategies.dp.record import ReplicaOutput
-from dpdoctor.strategies.dp.split_faults import gathered_along_time, split_along_time
+from dpdoctor.strategies.dp.split_faults import (
+    gathered_along_time,
+    split_along_time,
+)
 from dpdoctor.units import format_shape
+
+_DIM_EXAMPLE = "model = torch.nn.DataParallel(net, dim={dim})"
+_TRANSPOSE_EXAMPLE = """\
+def forward(self, inputs):
+    ...
+    return outputs.transpose(0, 1)
+# In the training loop:
+outputs = model(inputs).transpose(0, 1)"""
 
 
 @once_a_line
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
-    for each in inspected_passes(evidence.run):
-        if (result := gathered_along_time(each)) is not None:
-            yield _about_output(each, result)
-        if (cut := split_along_time(each)) is None:
+    for inspected in inspected_passes(evidence.run):
+        if (output := gathered_along_time(inspected)) is not None:
+            yield _diagnose_output(inspected, output)
+        if (split := split_along_time(inspected)) is None:
             continue
-        batch, layer = cut
-        chunks = torch_chunks(each.rows(batch), each.record.gpus or len(batch.chunks))
-        code, dim = PassCode(each), each.record.dim
+        (tensor, layer), record = split, inspected.record
+        chunks = torch_chunks(inspected.rows(tensor), record.gpus or len(tensor.chunks))
         message = (
-            f"`{code.name(batch.path)}` ({format_shape(batch.shape.sizes)}) is cut along dimension {dim} into "
-            f"{as_sum(chunks)}, and that is time: `{layer.path}` ({layer.type}, batch_first="
-            f"{layer.batch_first}) runs {layer.steps} steps of all {layer.batch} sequences on each GPU. No context "
-            f"crosses from one stretch to the next."
+            f"The argument `{inspected.argument_name(tensor.path)}` ({format_shape(tensor.shape.sizes)}) is split "
+            f"along dimension {record.dim} into {as_sum(chunks)}, and that is time: `{layer.path}` ({layer.type}, "
+            f"batch_first={layer.batch_first}) runs {layer.steps} steps of all {layer.batch} sequences on each GPU. "
+            f"No context passes from one GPU's steps to the next GPU's."
         )
-        built = with_keyword(each.run, each.wrapper.site if each.wrapper else None, "parallel", "dim", str(1 - dim))
-        fix = (
-            f"# Every tensor argument and output then has its batch in dimension {1 - dim}.\n"
-            f"{built or f'{code.wrapper}.dim = {1 - dim}'}\n"
-            f"# If dimension {dim} is the batch after all, build the {layer.type} with "
-            f"batch_first={not layer.batch_first}."
+        dim, built_at = 1 - record.dim, inspected.wrapper.site if inspected.wrapper else None
+        prose = (
+            f"If dimension {record.dim} is meant to be the batch, build the {layer.type} with batch_first="
+            f"{not layer.batch_first}. Otherwise give the wrapper{at(built_at)} "
+            f"dim={dim}. Every tensor argument and output must then have its batch in dimension {dim}."
         )
-        yield Diagnosis("error", each.record.site, message, fix)
+        yield Diagnosis("error", record.site, message, with_example(prose, _DIM_EXAMPLE.format(dim=dim)))
 
 
-def _about_output(each: InspectedPass, result: ReplicaOutput) -> Diagnosis:
-    steps, rows, features = next(shape.sizes for shape in result.shapes if shape)
+def _diagnose_output(inspected: InspectedPass, output: ReplicaOutput) -> Diagnosis:
+    record = inspected.record
+    steps, rows, features = next(shape.sizes for shape in output.shapes if shape)
     message = (
-        f"Each replica returns {format_shape((steps, rows, features))}, with its batch second, and gather joins "
-        f"these along time. The result is {format_shape((steps * each.record.replicas, rows, features))}, not "
-        f"{format_shape((steps, sum(each.chunks), features))}."
+        f"Each replica returns {format_shape((steps, rows, features))}, with its batch in dimension 1, and gather "
+        f"joins these along time. The result is {format_shape((steps * record.replicas, rows, features))}, not "
+        f"{format_shape((steps, sum(inspected.chunks), features))}."
     )
-    fix = (
-        f"# In {each.module_type}.forward, put the batch first:\nreturn output.transpose(0, 1)\n"
-        f"# In the training loop, turn it back:\n{PassCode(each).called}{result.path}.transpose(0, 1)"
+    prose = (
+        f"Let {inspected.forward_name} return `output{output.path}` with its batch first, and transpose it back after "
+        f"the call{at(record.site)}."
     )
-    return Diagnosis("error", each.record.site, message, fix)
+    return Diagnosis("error", record.site, message, with_example(prose, _TRANSPOSE_EXAMPLE))
 
 
 RULE = Rule("wrong-split-dimension", "correctness", check)

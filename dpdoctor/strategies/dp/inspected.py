@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ class InspectedPass:
     @property
     def module_type(self) -> str:
         return self.wrapper.module_type if self.wrapper else "the module"
+
+    @property
+    def forward_name(self) -> str:
+        return f"{self.wrapper.module_type}.forward" if self.wrapper else "the module's forward"
 
     @property
     def loader(self) -> Loader | None:
@@ -64,6 +69,14 @@ class InspectedPass:
     @property
     def chunks(self) -> list[int]:
         return self.batch.chunks if self.batch else []
+
+    def argument_name(self, path: str) -> str:
+        """Return a path such as `args[0]['image']` with `forward`'s name for the argument, where that is known."""
+        match = re.match(r"args\[(\d+)]|kwargs\['(\w+)']", path)
+        names = self.record.parameter_names
+        if match is None or (match[1] and int(match[1]) >= len(names)):
+            return path
+        return (match[2] or names[int(match[1])]) + path[match.end() :]
 
     def rows(self, tensor: SplitTensor) -> int:
         """Return the tensor's size in the dimension that is split."""
