@@ -11,7 +11,7 @@ from dpdoctor.compat import frames, manifest
 from dpdoctor.compat.imports import on_failure, when_imported
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
-from dpdoctor.tracker import guard, seeding
+from dpdoctor.tracker import guard, seeding, stdin
 from dpdoctor.tracker.ending import Ending, new_trace
 
 
@@ -30,6 +30,7 @@ def start() -> None:
     ending = Ending(exchange, trace)
     ending.launcher_pid = settings.launcher_pid
     ending.watch()
+    stdin.watch(ending.answers)
     on_failure(lambda module, error: ending.give_up(_explain(module, error)))
     when_imported("torch", lambda torch: _attach(torch, settings, ending, exchange))
     if settings.experiment is not None:
@@ -74,4 +75,4 @@ def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exc
     if settings.experiment is not None:
         from dpdoctor.codemod.experiment.start import begin
 
-        begin(settings.experiment, session)
+        begin(settings.experiment, ending.answers)

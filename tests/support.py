@@ -90,6 +90,7 @@ def profile_on(backend, script, *args, gpus=4, options=("--steps", "all")):
     """Profiles through the command line, on simulated H200s or on one real GPU shown as several."""
     before = [SPLITGPU, gpus] if backend == "cuda" else []
     simulated = ["--gpus", gpus, "--gpu-model", "h200"] if backend == "simulated" else []
-    done = dpdoctor("profile", "--backend", backend, *simulated, *options, "--json", "-", script, *args, before=before)
+    words = ["--backend", backend, *simulated, *options, "--no-patches", "--json", "-"]
+    done = dpdoctor("profile", *words, script, *args, before=before)
     assert done.stdout, done.stderr
     return decode(Run, json.loads(done.stdout)), done

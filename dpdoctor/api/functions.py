@@ -8,7 +8,7 @@ from typing import Literal
 
 from dpdoctor.api.result import Result
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import profile as run_profile
+from dpdoctor.commands.profile import profile_with_patches
 from dpdoctor.commands.project import read_settings
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.target import parse_target
@@ -41,7 +41,7 @@ def profile(
         "steps": steps, "shorten": shorten, "ignore": list(ignore), "timeout": timeout,
     }  # fmt: skip
     options = Options(**read_settings(given, ""), allow_writes=allow_writes)
-    run = run_profile(parse_target([os.fspath(script), *map(str, args)]), options, lambda text: None)
+    run = profile_with_patches(parse_target([os.fspath(script), *map(str, args)]), options, lambda text: None)
     if run.script.ending == "interrupted":
         raise KeyboardInterrupt
     return Result(run)

@@ -1,20 +1,29 @@
 """dpdoctor profile"""
 
+from typing import Annotated
+
 import typer
 
 from dpdoctor.cli.invocation import Invocation
 from dpdoctor.cli.output import ProgressLines, deliver
-from dpdoctor.commands.profile import exit_code, profile
+from dpdoctor.commands.profile import exit_code, profile, profile_with_patches
 
 
-def command(given: Invocation) -> None:
+def command(
+    given: Invocation,
+    no_patches: Annotated[
+        bool, typer.Option("--no-patches", help="Print no diffs, and save the short second run that they take.")
+    ] = False,
+) -> None:
     """Run a few steps, and report memory, time and cures.
 
     TARGET is `train.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`. dpdoctor's options come before it;
     all that follows is the script's. For a model with no training loop, give --model and --input instead.
     """
     target = given.request.target(given.options)
-    run = profile(target, given.options, ProgressLines(), given.outputs.script_output)
+    run = (profile if no_patches else profile_with_patches)(
+        target, given.options, ProgressLines(), given.outputs.script_output
+    )
     given.find_usage_slips(run)
     deliver(run, given.outputs)
     raise typer.Exit(exit_code(run))

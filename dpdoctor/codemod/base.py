@@ -10,12 +10,11 @@ import libcst as cst
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.project import Files
-from dpdoctor.codemod.survey import Survey
 from dpdoctor.codemod.syntax.editing import Edit, Replacement
 from dpdoctor.codemod.syntax.origins import origins
 from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import WITNESS
+from dpdoctor.record.proof import WITNESS, Sight
 from dpdoctor.record.run import Run
 
 
@@ -70,7 +69,8 @@ class Case:
     files: Files
     # The user's files that the run imported.
     sources: list[Source]
-    seen: Survey
+    # An expression's value, or None if it never ran.
+    seen: Callable[[cst.CSTNode], Sight | None]
 
     def wrapper_call(self, site: Site | None) -> tuple[Source, cst.Call]:
         if site is None:

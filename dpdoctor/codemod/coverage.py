@@ -19,8 +19,9 @@ _Line = cst.SimpleStatementLine | cst.SimpleStatementSuite
 
 
 class Coverage:
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
+    def __init__(self, sources: Sequence[Source], run_name: str = "the proof") -> None:
+        # Ends the words "did not run in".
+        self.run_name = run_name
         self._numbers: dict[cst.CSTNode, int] = {}
         # Of each `if` with no `else`: the number of the mark that runs when its test fails.
         self._skips: dict[cst.If, int] = {}

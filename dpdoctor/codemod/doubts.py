@@ -44,6 +44,7 @@ def only_reports(source: Source, node: cst.CSTNode) -> bool:
 class Doubts:
     def __init__(self, sources: list[Source], coverage: Coverage, harmless: Harmless = only_reports) -> None:
         self._sources, self._coverage, self._harmless = sources, coverage, harmless
+        self._run = coverage.run_name
 
     def with_callees(self, code: Iterable[Place], in_wrapper: bool | None = None) -> list[Place]:
         """Return the code, and every function of the user's that ran beneath it."""
@@ -55,7 +56,7 @@ class Doubts:
         for source, node in code:
             for part in self._coverage.missed(source, node):
                 if not self._harmless(source, part):
-                    yield f"{_named(source, part)} did not run in the proof, and {why}."
+                    yield f"{_named(source, part)} did not run in {self._run}, and {why}."
 
     def other_paths(self, functions: list[Place], entry: Site | None, why: str) -> Iterator[str]:
         """Yield each way through these functions that the proof did not take, be it only past an `if`.
@@ -75,7 +76,7 @@ class Doubts:
             for choice in self._coverage.never_skipped(function):
                 lines = choice.body.body if isinstance(choice.body, cst.IndentedBlock) else [choice.body]
                 if choice not in settled and not all(only_reports(source, line) for line in lines):
-                    yield f"The test at {_named(source, choice.test)} never failed in the proof, and {why}."
+                    yield f"The test at {_named(source, choice.test)} never failed in {self._run}, and {why}."
 
     def _settled_by_arguments(
         self, source: Source, function: cst.CSTNode
@@ -115,7 +116,7 @@ class Doubts:
             if (other, origin) not in seen:
                 if _is_torchs(other, origin) and self._harmless(other, origin):
                     continue
-                yield f"{_named(other, origin)} did not {self._fate(other, origin)} in the proof, and {why}."
+                yield f"{_named(other, origin)} did not {self._fate(other, origin)} in {self._run}, and {why}."
             elif self._is_picked(code, other, origin):
                 yield f"{_named(other, origin)} can be another value each time, and {why}."
             elif not isinstance(origin, cst.Name | cst.Attribute):
@@ -186,7 +187,8 @@ class Doubts:
         for source in self._sources:
             for node in hooks_in(source):
                 if not self._coverage.ran(source, node) and not self._is_in_unused_constructor(source, node):
-                    yield f"{_named(source, node)} did not run in the proof, and can change what a module's call does."
+                    why = "can change what a module's call does"
+                    yield f"{_named(source, node)} did not run in {self._run}, and {why}."
 
     def late_stores(self, labels: set[str]) -> Iterator[Place]:
         """Yield the statements outside constructors that store an attribute of one of these names, on any object."""

@@ -8,10 +8,13 @@ import os
 import sysconfig
 import time
 import tokenize
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from dpdoctor.codemod.syntax.source import NoPatch, Source
+from dpdoctor.record.proof import Answers
+from dpdoctor.record.run import Run
+from dpdoctor.record.writes import is_inside
 
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -22,11 +25,24 @@ def texts_of(contents: Mapping[str, bytes]) -> dict[str, str]:
     }
 
 
-class Project:
-    """Make it before the first run, so that it can tell which files changed since. Paths are real ones."""
+def imported_files(run: Run, answers: Sequence[Answers]) -> list[str]:
+    """Return the user's files that the run imported, without libraries that are installed from their source trees."""
+    names = [excerpt.file for excerpt in run.excerpts]
+    folders = {os.path.abspath(folder) for folder in (".", *map(os.path.dirname, names))}
+    names += (site.file for trace in run.processes for call in trace.all_calls for site in call.stack)
+    names += (os.path.relpath(path) for found in answers for path in found.files if is_inside(path, folders))
+    unique: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        unique.setdefault(os.path.realpath(name), name)
+    return list(unique.values())
 
-    def __init__(self) -> None:
-        self._started = time.time_ns()
+
+class Project:
+    """The user's files as they are on disk, by real path."""
+
+    def __init__(self, started_ns: int | None = None) -> None:
+        """`started_ns` is when the first run began, which by default is still to come."""
+        self._started = started_ns or time.time_ns()
         self.originals: dict[str, bytes] = {}
         # Changed between the start and their first reading, so the run may have seen other text.
         self.stale: set[str] = set()

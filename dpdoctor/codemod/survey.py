@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 import libcst as cst
 
@@ -15,7 +13,6 @@ from dpdoctor.codemod.syntax.source import Source, last_name
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import SURVEYOR, Answers, Sight
 from dpdoctor.record.run import Run
-from dpdoctor.record.writes import is_inside
 
 _WORTH_A_LOOK = (
     cst.Name | cst.Attribute | cst.Subscript | cst.Call | cst.BinaryOperation | cst.UnaryOperation | cst.Comparison
@@ -33,17 +30,20 @@ class Survey:
         """It covers the functions that lead to a module's call or hold a finding, and those that load something."""
         self._numbers: dict[cst.CSTNode, int] = {}
         self._sights: dict[int, Sight] = {}
-        self._files = files
-        self._names = list(dict.fromkeys(excerpt.file for excerpt in run.excerpts))
-        self.texts: dict[str, str] = {}
-        for source, wanted in _lines_of_interest(run, files).items():
+        self._lines = _lines_of_interest(run, files)
+        self.marks: dict[cst.CSTNode, Replacement] = {}
+        for source, wanted in self._lines.items():
             calls = [call for line in wanted for call in source.calls_at(line)]
             calls += [call for call in source.calls if last_name(call).startswith("load")]
             bodies = dict.fromkeys(source.body_of(call) for call in sorted(calls, key=source.start))
             variables = set(source.variables)
             nodes = [node for body in bodies for node in _expressions(source, variables, body)]
-            changes = {node: self._mark(node) for node in nodes}
-            self.texts[source.path] = replaced(source.module, changes).code
+            self.marks |= {node: self._mark(node) for node in nodes}
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """Return the marked files, by real path."""
+        return {source.path: replaced(source.module, self.marks).code for source in self._lines}
 
     def _mark(self, node: cst.CSTNode) -> Replacement:
         number = self._numbers[node] = len(self._numbers)
@@ -56,16 +56,8 @@ class Survey:
 
     def take(self, answers: Sequence[Answers]) -> None:
         """Where ranks differ, the first counts."""
-        # Not a library that is installed from its source tree.
-        folders = {os.path.abspath(folder) for folder in (".", *map(os.path.dirname, self._names))}
         for found in reversed(answers):
             self._sights |= found.sights
-            self._names += (os.path.relpath(path) for path in found.files if is_inside(path, folders))
-
-    @cached_property
-    def sources(self) -> list[Source]:
-        """Every file of the user's that the run imported."""
-        return self._files.sources(self._names)
 
     def __call__(self, node: cst.CSTNode) -> Sight | None:
         """None if it never ran."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterator
+from typing import Literal
 
 from dpdoctor.codemod import diff, writing
 from dpdoctor.codemod.project import Project
@@ -14,8 +14,8 @@ from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Bench, Progress
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput, DpdoctorError
-from dpdoctor.record.results import Repair
-from dpdoctor.record.run import FORMAT, Run
+from dpdoctor.record.results import Attempt, Repair
+from dpdoctor.record.run import FORMAT, Suggestion
 from dpdoctor.rules.engine import evidence_of
 from dpdoctor.rules.loss_on_output_device.check import losses_across_samples
 
@@ -38,7 +38,7 @@ def fix(request: Request, options: Options, progress: Progress, write: bool, uns
         repair.interrupted = was_interrupted()
     except KeyboardInterrupt:
         repair.interrupted = True
-    repair.after = _without_rejected_code(repair)
+    _explain_what_remains(repair)
     repair.patch = diff.unified_diff(project.originals, fixer.patched)
     repair.notes = list(_notes(repair, project, fixer.patched))
     if write and fixer.patched and not repair.interrupted:
@@ -57,14 +57,18 @@ class NotWritten(Exception):
         self.error, self.repair = error, repair
 
 
-def _without_rejected_code(repair: Repair) -> Run:
-    """Return the run after, with no code for a finding whose patch was left out: it would make the same change."""
-    rejected = {(attempt.rule, attempt.file, attempt.line) for attempt in repair.attempts if not attempt.applied}
-    findings = [
-        dataclasses.replace(found, fix="") if (found.rule, found.file, found.line) in rejected else found
-        for found in repair.after.findings
-    ]
-    return dataclasses.replace(repair.after, findings=findings)
+def _explain_what_remains(repair: Repair) -> None:
+    """Give each remaining finding the outcome of its patch, for the formats that show only the run after."""
+    left = {(attempt.rule, attempt.file, attempt.line): attempt for attempt in repair.attempts if not attempt.applied}
+    for finding in repair.after.findings:
+        match attempt := left.get((finding.rule, finding.file, finding.line)):
+            case Attempt(outcome="refused"):
+                finding.refuse_patch(" ".join(filter(None, [attempt.reason, attempt.proof])), attempt.harmful)
+            case Attempt():
+                status: Literal["unsafe", "unproved"] = "unsafe" if attempt.outcome == "unsafe" else "unproved"
+                finding.patch = Suggestion(status, attempt.patch, attempt.summary, attempt.reason)
+                # The general fix would make the same change, without the warning.
+                finding.fix = ""
 
 
 def _notes(repair: Repair, project: Project, patched: dict[str, bytes]) -> Iterator[str]:

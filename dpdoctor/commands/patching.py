@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from dpdoctor.analysis.endings import ran
@@ -12,19 +12,20 @@ from dpdoctor.codemod import diff
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.effect import shortfall
-from dpdoctor.codemod.project import Files, Project, texts_of
+from dpdoctor.codemod.project import Files, Project, imported_files, texts_of
 from dpdoctor.codemod.survey import Survey
-from dpdoctor.codemod.syntax.source import NoPatch
+from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch, Source
 from dpdoctor.commands.interruption import unless_interrupted
 from dpdoctor.commands.profile import Bench
 from dpdoctor.commands.proof import Original, Prover, failure_of
+from dpdoctor.commands.suggest import site_to_patch
 from dpdoctor.errors import BadInput, DpdoctorError, is_debugging
 from dpdoctor.launch.target import Target
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import Experiment
 from dpdoctor.record.results import Attempt, Repair
 from dpdoctor.record.run import Finding, Run
-from dpdoctor.rules.engine import evidence_of, find_rule
+from dpdoctor.rules.engine import find_rule, usage_of
 
 _MOST_PATCHES = 20
 # A script that fails in several places by one rule can be proved only once all are patched.
@@ -39,11 +40,12 @@ class _Version:
     run: Run
     files: Files
     survey: Survey | None = None
+    # The user's files that the survey's run imported.
+    sources: list[Source] = field(default_factory=list)
 
     @cached_property
     def original(self) -> Original:
-        assert self.survey is not None
-        return Original(texts_of(self.patched), Coverage(self.survey.sources))
+        return Original(texts_of(self.patched), Coverage(self.sources))
 
 
 # Patches that are judged as one, each with the version that it changes.
@@ -113,7 +115,7 @@ class Fixer:
                 if attempt.outcome != "unsafe" or not series[-1][1].has_narrower:
                     break
         except NoPatch as refusal:
-            failures.append(dataclasses.replace(blank, reason=str(refusal)))
+            failures.append(dataclasses.replace(blank, reason=str(refusal), harmful=isinstance(refusal, HarmfulFix)))
         except DpdoctorError:
             raise
         except Exception as error:
@@ -130,10 +132,6 @@ class Fixer:
         return failures[0], None
 
     def _candidates(self, version: _Version, finding: Finding, failures: int) -> Iterator[tuple[_Series, _Version]]:
-        if not ran(version.run) and finding.rule != "loss-is-a-vector":
-            raise NoPatch("The script fails for another reason, so no patch can be proved. Mend that first.")
-        if ran(version.run) and not version.run.steps:
-            raise NoPatch("The script made no training step, so no patch can be proved.")
         tried = []
         for patch in find_rule(finding.rule).load_codemod()(self._case(version, finding)):
             if patch.changes in tried:
@@ -162,7 +160,7 @@ class Fixer:
         if verdict.outcome == "differs":
             hint = " The loss may compare samples across the batch." * patch.joins_chunks
             return dataclasses.replace(
-                blank, reason=f"A patch was tried, and computes something else.{hint}", proof=verdict.text
+                blank, reason=f"A patch was tried, and computes something else.{hint}", proof=verdict.text, harmful=True
             )
         attempt = dataclasses.replace(blank, summary=patch.summary, peak_after_bytes=better.run.highest_peak)
         attempt.patch = diff.unified_diff(old, better.patched)
@@ -175,22 +173,14 @@ class Fixer:
         return attempt
 
     def _case(self, version: _Version, finding: Finding) -> Case:
-        if finding.file is None or finding.line is None:
-            raise NoPatch("No line of the script is at fault.")
-        run, site = version.run, Site(finding.file, finding.line)
-        files = version.files
-        files.source(site.file)
+        run, files = version.run, version.files
+        site = site_to_patch(run, finding, files)
         if version.survey is None:
-            version.survey = self._survey(version)
-        diagnoses = find_rule(finding.rule).check(evidence_of(run))
-        usage = next((diagnosis.usage for diagnosis in diagnoses if diagnosis.site == site), None)
-        return Case(run, site, usage, files, version.survey.sources, version.survey)
-
-    def _survey(self, version: _Version) -> Survey:
-        survey = Survey(version.run, version.files)
-        experiment = Experiment(texts_of(version.patched), survey.texts)
-        job = self._bench.job(self._target, "discard", experiment=experiment, unlimited=self._unlimited)
-        surveyed, answers = self._bench.experiment(job)
-        unless_interrupted(surveyed)
-        survey.take(answers)
-        return survey
+            survey = Survey(run, files)
+            experiment = Experiment(texts_of(version.patched), survey.texts)
+            job = self._bench.job(self._target, "discard", experiment=experiment, unlimited=self._unlimited)
+            surveyed, answers = self._bench.experiment(job)
+            unless_interrupted(surveyed)
+            survey.take(answers)
+            version.survey, version.sources = survey, files.sources(imported_files(run, answers))
+        return Case(run, site, usage_of(run, finding), files, version.sources, version.survey)

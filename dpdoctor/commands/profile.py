@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,7 +17,7 @@ from dpdoctor.commands.assemble import assemble
 from dpdoctor.commands.plan import Options, Plan, check_platform, make_plan
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS
-from dpdoctor.launch import host_memory, runner
+from dpdoctor.launch import host_memory, process, runner
 from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.nvml import Nvml
 from dpdoctor.launch.sandbox import tiers
@@ -108,26 +109,24 @@ class Bench:
         return run, sorted(outcome.answers, key=lambda answers: answers.rank or 0)
 
     def diagnose(self, run: Run, job: runner.Job) -> Run:
+        self.diagnose_whole_step(run, job)
+        return run
+
+    def diagnose_whole_step(self, run: Run, job: runner.Job) -> Run | None:
+        """Fill in the run's findings. If they had to be judged on a second run with no memory limit, return that."""
         unlimited = None
         if job.settings.backend == "simulated" and job.settings.write_guard and _needs_a_second_run(run):
             self.progress("out of memory; running again with no limit, to see how much the step needs")
             unlimited = self._without_limits(run, job)
         _diagnose(run, unlimited)
-        return run
+        return unlimited
 
     def _without_limits(self, run: Run, job: runner.Job) -> Run | None:
         """Return the same run with no limit on the GPUs. If that goes wrong, `run` gets a note and stands as it is."""
         # Two steps past the failure are enough: the optimizer's state has been alive with the activations by then.
         steps = min(job.settings.steps or run.steps + 3, run.steps + 3)
-        job = dataclasses.replace(
-            job,
-            settings=dataclasses.replace(job.settings, unlimited=True, steps=steps),
-            output="discard",
-            timeout=job.timeout or _SECONDS_WITH_NO_LIMIT,
-            host_memory_cap=host_memory.available() // 2,
-        )
         try:
-            unlimited = self.observe(job)
+            unlimited = self.observe(_unlimited(job, steps))
         except Exception as error:
             reason = str(error) if isinstance(error, DpdoctorError) else f"dpdoctor itself failed: {error!r}."
         else:
@@ -143,6 +142,17 @@ class Bench:
         return None
 
 
+def _unlimited(job: runner.Job, steps: int) -> runner.Job:
+    """Return the job with no limit on the GPUs, its output hidden, and limits on its time and host memory."""
+    return dataclasses.replace(
+        job,
+        settings=dataclasses.replace(job.settings, unlimited=True, steps=steps),
+        output="discard",
+        timeout=job.timeout or _SECONDS_WITH_NO_LIMIT,
+        host_memory_cap=host_memory.available() // 2,
+    )
+
+
 def _needs_a_second_run(run: Run) -> bool:
     return run.ran_out_of_memory or (run.met_out_of_memory and ended_well(run))
 
@@ -151,6 +161,37 @@ def profile(target: Target, options: Options, progress: Progress, output: runner
     bench = Bench.prepare(target, options, progress)
     job = bench.job(target, output)
     return bench.diagnose(bench.observe(job), job)
+
+
+def profile_with_patches(
+    target: Target, options: Options, progress: Progress, output: runner.Output = "inherit"
+) -> Run:
+    """Profile the target, and give each finding whose rule has a codemod its diff, or the reason why it has none."""
+    bench = Bench.prepare(target, options, progress)
+    started, reads_a_pipe = time.time_ns(), process.is_fed_by_a_pipe(target.command)
+    job = bench.job(target, output)
+    run, answers = bench.experiment(job)
+    unlimited = bench.diagnose_whole_step(run, job)
+    from dpdoctor.rules.engine import find_rule
+
+    findings = [finding for finding in run.findings if find_rule(finding.rule).has_codemod]
+    if not findings or target.generated or run.script.ending not in ("finished", "stopped", "failed"):
+        return run
+    # Imported late, since LibCST is slow to load.
+    from dpdoctor.codemod.project import Project
+    from dpdoctor.commands.suggest import Suggester
+
+    single_run = None
+    if options.allow_writes:
+        single_run = "Writing one takes a second run, and with --allow-writes the script runs only once."
+    elif reads_a_pipe or (any(found.read_stdin for found in answers) and not process.has_repeatable_input()):
+        single_run = "Writing one takes a second run, and input from a pipe or a terminal cannot be given twice."
+    if unlimited is not None:
+        job = _unlimited(job, unlimited.steps)
+    suggester = Suggester(bench, job, unlimited or run, answers, Project(started), single_run)
+    for finding in findings:
+        suggester.add_to(finding)
+    return run
 
 
 def _load_rules() -> None:
@@ -186,11 +227,12 @@ def _diagnose(run: Run, unlimited: Run | None) -> None:
     for device, roomy in zip(run.devices, unlimited.devices, strict=True):
         device.needed_bytes = roomy.needed_bytes = roomy.peak_allocated_bytes
         roomy.limit_bytes = device.limit_bytes
-    unlimited.script, unlimited.setup = run.script, run.setup
     unlimited.phases = run.phases or unlimited.phases
+    script, unlimited.script, unlimited.setup = unlimited.script, run.script, run.setup
     for trace, roomy_trace in zip(run.processes, unlimited.processes, strict=False):
         roomy_trace.out_of_memory, roomy_trace.error = trace.out_of_memory, trace.error
     diagnose(unlimited)
+    unlimited.script = script
     run.findings, run.silenced, run.outlook = unlimited.findings, unlimited.silenced, unlimited.outlook
     run.excerpts += [excerpt for excerpt in unlimited.excerpts if excerpt not in run.excerpts]
     run.notes += [note for note in unlimited.notes if note not in run.notes]

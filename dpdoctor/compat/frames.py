@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -46,6 +47,13 @@ def user_file(filename: str) -> str | None:
     if path.startswith(tuple(_library_paths)) or not _INSTALLED.isdisjoint(path.split(os.sep)):
         return None
     return path
+
+
+def imported_user_files() -> list[str]:
+    """Return the source files of the user's modules that are loaded now."""
+    # Statically, or a lazy module would load.
+    paths = (inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values()))
+    return sorted({user_file(path) or "" for path in paths if isinstance(path, str) and path.endswith(".py")} - {""})
 
 
 def user_frame() -> FrameType | None:

@@ -44,6 +44,19 @@ def has_repeatable_input() -> bool:
     return os.path.isfile("/dev/stdin") and os.access("/dev/stdin", os.R_OK)
 
 
+def is_fed_by_a_pipe(command: list[str]) -> bool:
+    """Return whether an argument names a pipe, or data waits in one on standard input. Ask before the command runs."""
+    # Not on Windows, where this module is loaded too.
+    import fcntl
+    import termios
+
+    with contextlib.suppress(OSError):
+        if not has_repeatable_input() and not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
+            return True
+    paths = (word.rpartition("=")[2] for word in command)
+    return any(os.path.exists(path) and Path(path).is_fifo() for path in paths)
+
+
 def _repeatable_input() -> IO[bytes]:
     file = open("/dev/stdin" if has_repeatable_input() else os.devnull, "rb", buffering=0)  # noqa: SIM115
     file.seek(0)

@@ -1,4 +1,4 @@
-"""Describes what `fix` asks of the runs that it makes for itself, and what they answer. None of it is saved."""
+"""Describes what the codemods ask of a run, and what it answers. None of it is saved."""
 
 from __future__ import annotations
 
@@ -120,6 +120,7 @@ class Answers:
     sights: dict[int, Sight] = field(default_factory=dict)
     # Every file of the user's that was imported.
     files: list[str] = field(default_factory=list)
+    read_stdin: bool = False
     values: Values = field(default_factory=Values)
     # The marks that ran, by number. The first of a function has that function's callers.
     reached: dict[int, list[Caller]] = field(default_factory=dict)

@@ -87,6 +87,8 @@ class Attempt:
     # Why it is not simply proved.
     reason: str | None = None
     patch: str | None = None
+    # It was refused because the change breaks the script, so making it by hand would too.
+    harmful: bool = False
 
 
 @dataclass

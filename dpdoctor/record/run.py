@@ -133,6 +133,19 @@ class Phase:
 
 
 @dataclass
+class Suggestion:
+    """What a rule's codemod made of one finding, without the proof that `fix` gives."""
+
+    # "unsafe" is a diff that may go wrong later in the run. "skipped" says nothing about whether there is a patch.
+    status: Literal["unproved", "unsafe", "refused", "skipped"]
+    # A unified diff against the files on disk, and what it does.
+    diff: str | None = None
+    summary: str | None = None
+    # Why it is unsafe, or why there is no diff.
+    reason: str | None = None
+
+
+@dataclass
 class Finding:
     rule: str
     kind: Kind
@@ -146,6 +159,14 @@ class Finding:
     saves_seconds: float | None = None
     # The strategy that the fix ports the job to, such as "DDP".
     ports_to: str | None = None
+    # None where the rule has no codemod, or it was not asked.
+    patch: Suggestion | None = None
+
+    def refuse_patch(self, reason: str, fix_is_harmful: bool) -> None:
+        """Record why there is no patch. Drop the general fix if following it at this line would do harm."""
+        self.patch = Suggestion("refused", reason=reason)
+        if fix_is_harmful:
+            self.fix = ""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 
 from dpdoctor.analysis.problems import problem_of
@@ -23,6 +24,9 @@ from dpdoctor.reports.view import (
     paragraph,
     present,
 )
+
+_UNPROVED_PATCH = "Patch, not yet proved. `dpdoctor fix` proves it, and with --write applies it:"
+_UNSAFE_PATCH = "Patch, not proved and possibly unsafe. `dpdoctor fix` tests it:"
 
 
 def for_terminal(run: Run, with_traceback: bool = True) -> list[Part]:
@@ -81,7 +85,28 @@ def failure(run: Run, with_traceback: bool = True, label: str = "") -> Failure |
     return Failure(problem.headline, list(details), source, traceback.splitlines(), label)
 
 
-def entry(run: Run, finding: Finding, why_by_hand: str = "") -> Entry:
+def entry(run: Run, finding: Finding) -> Entry:
+    """Return a finding with its codemod's diff, or else with its rule's general fix."""
+    patch = finding.patch
+    if patch is None:
+        return entry_by_hand(run, finding, "")
+    if patch.status == "skipped":
+        return entry_by_hand(run, finding, f"No patch is shown. {patch.reason} `dpdoctor fix` can try one.")
+    if patch.diff is None:
+        return entry_by_hand(run, finding, f"No safe patch. {patch.reason}")
+    is_unsafe = patch.status == "unsafe"
+    doubt = f"The patch may be unsafe. {patch.reason}" if is_unsafe else patch.reason
+    return dataclasses.replace(
+        entry_by_hand(run, finding, ""),
+        sentences=[text for text in (finding.message, patch.summary, doubt) if text],
+        code_title=_UNSAFE_PATCH if is_unsafe else _UNPROVED_PATCH,
+        code=[line.rstrip() for line in patch.diff.removesuffix("\n").split("\n")],
+        language="diff",
+    )
+
+
+def entry_by_hand(run: Run, finding: Finding, why: str) -> Entry:
+    """Return a finding with its rule's general fix, and why there is no patch."""
     return Entry(
         label=finding.severity,
         style=finding.severity,
@@ -90,8 +115,8 @@ def entry(run: Run, finding: Finding, why_by_hand: str = "") -> Entry:
         gain=wording.gain(finding),
         basis=finding.basis,
         source=wording.numbered_source(run, finding.file, finding.line),
-        sentences=[finding.message, why_by_hand] if why_by_hand else [finding.message],
-        code_title="Fix by hand:" if why_by_hand else "Fix:",
+        sentences=[finding.message, why] if why else [finding.message],
+        code_title="Fix by hand:" if why else "Fix:",
         code=finding.fix.split("\n") if finding.fix else [],
     )
 

@@ -72,7 +72,7 @@ def _remaining(repair: Repair) -> Iterator[Part | None]:
             why = "" if repair.interrupted else "fix has no patch for this rule."
         elif attempt.outcome == "refused":
             why = " ".join(filter(None, ["No safe patch.", attempt.reason, attempt.proof]))
-        yield profile.entry(repair.after, finding, why)
+        yield profile.entry_by_hand(repair.after, finding, why)
 
 
 def conclusion(repair: Repair) -> list[str]:

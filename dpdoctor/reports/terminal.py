@@ -139,7 +139,7 @@ def _entry(entry: Entry, width: int) -> Iterator[RenderableType]:
     if entry.code:
         yield _indented(Text(entry.code_title, "bold"))
     if entry.language == "diff":
-        yield from (_code_line("    ", line, _DIFF_STYLES.get(line[:1], "")) for line in entry.code)
+        yield from (_code_line(f"    {line[:1]}", line[1:], _DIFF_STYLES.get(line[:1], "")) for line in entry.code)
     else:
         lines = (line for whole in entry.code for line in folded(whole, width - 4))
         yield from (_code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in lines)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from dpdoctor import rules
 from dpdoctor.analysis.timeline import Change, Timeline
-from dpdoctor.analysis.usage import usages
+from dpdoctor.analysis.usage import Usage, usages
 from dpdoctor.errors import BadInput
 from dpdoctor.record.run import Finding, Outlook, Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -38,6 +38,12 @@ def find_rule(name: str) -> Rule:
 
 def evidence_of(run: Run) -> Evidence:
     return Evidence(run, Timeline(run), list(usages(run)))
+
+
+def usage_of(run: Run, finding: Finding) -> Usage | None:
+    """Return the wrapper that a finding is about, where its rule names one."""
+    diagnoses = find_rule(finding.rule).check(evidence_of(run))
+    return next((found.usage for found in diagnoses if found.site == (finding.file, finding.line)), None)
 
 
 def diagnose(run: Run) -> None:

@@ -49,8 +49,8 @@ class Ending:
         self.gather: Callable[[bool], None] = lambda last: None
         # The first error that torch caught in another thread in order to raise a copy in the caller's.
         self.relayed: ScriptError | None = None
-        # Saved beside the trace, in the runs that `fix` makes for itself.
-        self.answers: Answers | None = None
+        # For the codemods. It is saved beside the last trace.
+        self.answers = Answers()
         self.launcher_pid: int | None = None
         self._exchange = exchange
         self._owner = os.getpid()
@@ -127,8 +127,8 @@ class Ending:
             trace.saved_at = time.time()
             with self._writing(last):
                 self._exchange.write_trace(trace)
-                if last and self.answers is not None:
-                    self.answers.rank = trace.rank
+                if last:
+                    self.answers.rank, self.answers.files = trace.rank, frames.imported_user_files()
                     self._exchange.write_answers(trace.pid, self.answers)
                 self._write_status()
 

@@ -25,7 +25,7 @@ def label(case: dict) -> str:
 def profile(case: dict, folder: Path, backend: str, link: str | None = None) -> dict:
     gpus = str(case["gpus"])
     command = shlex.split(os.environ.get("DPDOCTOR", "dpdoctor"))
-    command += ["profile", "--backend", backend, "--steps", "all", *(["--link", link] if link else [])]
+    command += ["profile", "--no-patches", "--backend", backend, "--steps", "all", *(["--link", link] if link else [])]
     if backend == "cuda":
         command = [str(SPLITGPU), gpus, *command]
     else:

@@ -33,7 +33,7 @@ def patched(tmp_path_factory):
     results = {name: fix(folder / "new", "--write", *words, f"{name}.py")[1] for name, words in LATE.items()}
     write_script(folder, BOTH_VERSIONS)
     words = ["--backend", "simulated", "--gpus", 4, "--values", "real", "--steps", "all", "train.py", *LATE]
-    done = dpdoctor("profile", *words, cwd=folder)
+    done = dpdoctor("profile", "--no-patches", *words, cwd=folder)
     assert done.returncode == 0, done.stderr
     printed = {}
     for _, *words in (line.split() for line in (done.stdout + done.stderr).splitlines() if line.startswith("result ")):
@@ -57,7 +57,8 @@ def test_the_code_of_a_refused_patch_is_not_offered_as_a_fix_by_hand(tmp_path):
     done, result = fix(tmp_path, "--steps", 2, "shared_line.py")
     assert [attempt["outcome"] for attempt in result["attempts"]] == ["refused"]
     assert "No safe patch." in done.stdout and "no_grad" not in done.stdout
-    assert [found["fix"] for found in result["after"]["findings"]] == [""]
+    (found,) = (found for found in result["after"]["findings"] if found["rule"] == "validation-with-gradients")
+    assert (found["fix"], found["patch"]["status"]) == ("", "refused")
 
 
 @pytest.mark.parametrize("last_line", ["pass", "raise ValueError('no data')"])

@@ -8,7 +8,6 @@ import functools
 import inspect
 import itertools
 import numbers
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
@@ -20,7 +19,7 @@ from torch import nn
 from dpdoctor.backends.tensors import gpu_of, shape_of, tensors_in
 from dpdoctor.codemod.experiment.reductions import reductions_of
 from dpdoctor.compat import frames
-from dpdoctor.record.proof import SURVEYOR, Answers, Sight
+from dpdoctor.record.proof import SURVEYOR, Sight
 
 _MOST_LOOKS = 200
 _MOST_TENSORS = 200
@@ -47,13 +46,6 @@ def install(sights: dict[int, Sight]) -> None:
         return value
 
     vars(builtins)[SURVEYOR] = saw
-
-
-def list_files(answers: Answers) -> None:
-    paths = (inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values()))
-    answers.files = sorted(
-        {frames.user_file(path) or "" for path in paths if isinstance(path, str) and path.endswith(".py")} - {""}
-    )
 
 
 def _name_of(value: Any) -> str:

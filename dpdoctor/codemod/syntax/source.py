@@ -21,6 +21,10 @@ class NoPatch(Exception):
     """Why there is no safe patch, in a sentence for the user."""
 
 
+class HarmfulFix(NoPatch):
+    """There is no patch, and the rule's general fix would break the script at this line too."""
+
+
 def walk(node: cst.CSTNode, kind: type[N]) -> Iterator[N]:
     """In the order of the text."""
     pending = [node]

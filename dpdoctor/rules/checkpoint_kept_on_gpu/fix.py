@@ -11,7 +11,7 @@ from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.doubts import Doubts
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit, with_keyword
-from dpdoctor.codemod.syntax.source import NoPatch, Source, key_of, keyword, last_name, walk
+from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch, Source, key_of, keyword, last_name, walk
 
 # Calls that work alike wherever the tensors are.
 _ANYWHERE = {
@@ -53,7 +53,7 @@ def _readers(case: Case, start: Source, load: cst.Call) -> list[flow.Place]:
 
     def stops(source: Source, node: cst.CSTNode) -> bool:
         if isinstance(node, cst.Call) and keyword(node, "assign", 2) and last_name(node) == "load_state_dict":
-            raise NoPatch(f"{source.where(node)} makes the checkpoint's own tensors the model's weights.")
+            raise HarmfulFix(f"{source.where(node)} makes the checkpoint's own tensors the model's weights.")
         if isinstance(node, cst.Call) and last_name(node) in _LEAVE_NO_TRACE:
             return True
         if isinstance(node, cst.Comparison) and all(isinstance(c.operator, _ASK_NO_VALUES) for c in node.comparisons):

@@ -11,7 +11,17 @@ from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.doubts import hooks_in
 from dpdoctor.codemod.moves import is_move, unmoved, without_device
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, key_of, keyword, last_name, root_of, walk
+from dpdoctor.codemod.syntax.source import (
+    HarmfulFix,
+    NoPatch,
+    Source,
+    expressions_in,
+    key_of,
+    keyword,
+    last_name,
+    root_of,
+    walk,
+)
 from dpdoctor.codemod.wrapping import is_always_wrapped
 
 # As good on the host: views and casts, and what tells of a tensor without saying where it is.
@@ -78,7 +88,7 @@ class Uploads:
         for source, end in ends:
             if not isinstance(end, cst.Call) or not self._calls_a_wrapper(source, end):
                 if self._case.site.line in self._source.lines(move) or whole:
-                    raise NoPatch(f"{source.where(end)} uses the batch on the GPU too.")
+                    raise HarmfulFix(f"{source.where(end)} uses the batch on the GPU too.")
                 return
             # One that an earlier patch builds for a single call needs no check.
             is_new = last_name(end.func).startswith("wrap_like")

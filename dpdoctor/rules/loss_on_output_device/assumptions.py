@@ -14,7 +14,7 @@ from dpdoctor.codemod.moves import unmoved
 from dpdoctor.codemod.syntax.editing import Edit
 from dpdoctor.codemod.syntax.flow import Place
 from dpdoctor.codemod.syntax.origins import origins
-from dpdoctor.codemod.syntax.source import NoPatch, Source, keyword, last_name, root_of, walk
+from dpdoctor.codemod.syntax.source import HarmfulFix, Source, keyword, last_name, root_of, walk
 from dpdoctor.codemod.wrapping import plainness
 from dpdoctor.record.proof import Sight
 from dpdoctor.rules.loss_on_output_device.carrying import Carrier
@@ -37,7 +37,7 @@ def checks(case: Case, edit: Edit, found: Slice, carrier: Carrier) -> list[str]:
     for call in _calls_inside(found, carrier):
         sight = case.seen(call.func)
         if sight is not None and sight.code_at is not None and sight.does_more:
-            raise NoPatch(f"The function called at {found.source.where(call)} keeps or reports something.")
+            raise HarmfulFix(f"The function called at {found.source.where(call)} keeps or reports something.")
     return list(
         dict.fromkeys([*_checks_of_values(case, edit, found, carrier), *_checks_of_devices(case, found, carrier)])
     )

@@ -8,7 +8,7 @@ import libcst as cst
 
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.source import MAY_NOT_RUN, NoPatch, Source, walk
+from dpdoctor.codemod.syntax.source import MAY_NOT_RUN, HarmfulFix, NoPatch, Source, walk
 
 
 @dataclass
@@ -42,7 +42,7 @@ def slice_loss(case: Case, source: Source, call: cst.Call) -> Slice:
     found.terms.sort(key=source.start)
     for term in found.terms:
         if any(source.holds(outer, term) for outer in (*found.moved, *found.terms) if outer is not term):
-            raise NoPatch(f"At {source.where(term)} the loss mixes each sample with a figure from the whole batch.")
+            raise HarmfulFix(f"At {source.where(term)} the loss mixes each sample with a figure from the whole batch.")
     if not found.terms:
         raise NoPatch(f"The outputs of {source.where(call)} reach their loss through other code.")
     return found

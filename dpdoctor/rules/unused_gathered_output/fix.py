@@ -11,7 +11,7 @@ from dpdoctor.codemod import outputs
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit
-from dpdoctor.codemod.syntax.source import NoPatch
+from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch
 from dpdoctor.codemod.wrapping import Helper, rewrapped
 from dpdoctor.record.trace import Call
 
@@ -55,7 +55,7 @@ def _by_place(edit: Edit, call: cst.Call, names: list[cst.Name], typical: Call) 
     large = names[min(int(key), len(names) - 1)] if key.isdigit() else names[-1]
     kept = [name for name in names if reads[name]]
     if reads[large] or not kept:
-        raise NoPatch(
+        raise HarmfulFix(
             f"`{large.value}` feeds other code, at {source.where(reads[large][0] if reads[large] else call)}."
         )
     if kept[-1] is names[-1] and isinstance(source.parent(names[-1]), cst.StarredElement):
@@ -78,7 +78,7 @@ def _by_key(case: Case, edit: Edit, call: cst.Call, typical: Call) -> list[str]:
     parts, sight = outputs.parts_read(source, call), case.seen(call)
     for part, key in parts.items():
         if str(key) == large:
-            raise NoPatch(f"`{source.code(part)}` feeds other code, at {source.where(part)}.")
+            raise HarmfulFix(f"`{source.code(part)}` feeds other code, at {source.where(part)}.")
     places = sorted({key for key in parts.values() if isinstance(key, int)})
     if places and all(isinstance(key, int) for key in parts.values()):
         # Hugging Face's model outputs are dicts that can be read by place.

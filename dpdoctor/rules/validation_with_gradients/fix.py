@@ -13,7 +13,7 @@ from dpdoctor.codemod import graphs
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit
-from dpdoctor.codemod.syntax.source import Loop, NoPatch, Source, expressions_in, root_of, walk
+from dpdoctor.codemod.syntax.source import HarmfulFix, Loop, NoPatch, Source, expressions_in, root_of, walk
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Call, DirectCall
 
@@ -50,16 +50,16 @@ def patches(case: Case) -> Iterator[Patch]:
 def _block_for(case: Case, call: Call | DirectCall, training_lines: set[Site], in_loops: bool) -> graphs.Block:
     site = next((site for site in call.stack if site not in training_lines), None)
     if site != call.stack[0] and call.training is not False:
-        raise NoPatch(f"Training runs {_named(call.stack[0])} too, and these passes are not in eval mode.")
+        raise HarmfulFix(f"Training runs {_named(call.stack[0])} too, and these passes are not in eval mode.")
     for shared in call.stack[: call.stack.index(site) if site else None]:
         if block := _as_backward_is(case, shared):
             return block
     if site is None:
-        raise NoPatch(f"Training runs {_named(call.stack[0])} too, and no condition beside it says when.")
+        raise HarmfulFix(f"Training runs {_named(call.stack[0])} too, and no condition beside it says when.")
     source = case.files.source(site.file)
     line = _statement_at(source, site)
     for other, use in graphs.backward_passes(case, source, line):
-        raise NoPatch(f"The result of {_named(site)} can reach the backward pass at {other.where(use)}.")
+        raise HarmfulFix(f"The result of {_named(site)} can reach the backward pass at {other.where(use)}.")
     return graphs.Block(source, _widened(case, source, line, training_lines) if in_loops else line, None)
 
 
