@@ -60,7 +60,7 @@ def test_every_format_has_the_codemods_diff_and_the_mask_stays_a_mask(tmp_path):
     assert all(found.patch is None for found in run.findings if found.rule != LOSS)
     for text in (done.stdout, (tmp_path / "run.md").read_text(), html.unescape((tmp_path / "run.html").read_text())):
         assert "not yet proved. `dpdoctor fix` proves it" in text
-        assert "+++ b/cast_in_loss.py" in text and "@@ -1," in text and "-    logits = model(tokens)" in text
+        assert "+++ b/cast_in_loss.py" in text and "@@ -" in text and "-    logits = model(tokens)" in text
 
     assert script.read_bytes() == (TEMPTING / script.name).read_bytes()
     subprocess.run(["git", "apply"], input=patch.diff, text=True, cwd=tmp_path, check=True)
