@@ -131,10 +131,10 @@ def _about_memory(run: Run, says_balanced: bool) -> str:
     whole = is_whole(run)
     if (run.imbalance or 0) >= BALANCED:
         peak += f", {run.imbalance:.1f}× the others."
+    elif run.imbalance and whole and says_balanced:
+        peak += f"; the GPUs {'in use ' * bool(idle)}are balanced."
     else:
-        peak += (
-            f"; the GPUs {'in use ' * bool(idle)}are balanced." if run.imbalance and whole and says_balanced else "."
-        )
+        peak += "."
     peak = peak if whole else f"In the part that ran, {peak}"
     if top.needed_bytes:
         peak = f"{gpu_label(run, top)} would peak at {format_size(top.needed_bytes)} with no limit."

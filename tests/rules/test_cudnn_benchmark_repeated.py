@@ -1,4 +1,6 @@
-from tests.rules.speed_support import run_well, write_and_run
+import pytest
+
+from tests.rules.speed_support import as_if_measured, change_times, rediagnosed, run_well, write_and_run
 from tests.support import finding, line_of
 
 RULE = "cudnn-benchmark-repeated"
@@ -27,6 +29,16 @@ def test_counts_shapes_not_layers_and_turning_it_off_cures_it(tmp_path):
     found = finding(run, RULE)
     assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))
     assert "tunes 2 shapes" in found.message
+
+    def on_one_shared_card(run):
+        as_if_measured(run)
+        run.devices[1].uuid = run.devices[0].uuid
+        change_times(run, "apply", lambda span: setattr(span, "seconds", 4.0))
+
+    # However long the tuning took, the rest of the step stays as it was.
+    measured = rediagnosed(run, on_one_shared_card)
+    left = measured.step_seconds - finding(measured, RULE).saves_seconds
+    assert left == pytest.approx(run.step_seconds - found.saves_seconds, rel=0.2)
 
     path.write_text(path.read_text().replace(SWITCH, found.fix))
     assert finding(run_well(path), RULE) is None

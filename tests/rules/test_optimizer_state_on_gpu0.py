@@ -27,7 +27,7 @@ for step in range(3):
 def test_the_port_to_a_sharded_optimizer_saves_what_it_says(tmp_path):
     before = run_source(tmp_path, SOURCE)
     found = finding(before, RULE)
-    assert memory_rules(before) == [RULE]
+    assert memory_rules(before) == [RULE] and found.ports_to == "DDP"
     assert "AdamW" in line_text(before, found)
     assert "in batches of 32 samples" in prose(found.fix)
 

@@ -17,7 +17,7 @@ from dpdoctor.reports.formats import text_of
 from dpdoctor.strategies.dp.speed.stages import step_of
 from dpdoctor.strategies.dp.speed.step import FAST_HOST, Conditions, Stage
 from dpdoctor.units import format_seconds
-from tests.rules.speed_support import rediagnosed, speed_rules
+from tests.rules.speed_support import change_times, rediagnosed, speed_rules
 from tests.support import DATA
 
 RECORDS = ["format1_cuda", "format1_cuda_with_observations", "format1_simulated_run"]
@@ -66,6 +66,16 @@ def test_a_phase_that_was_slower_on_real_gpus_is_what_one_gpu_saves():
     run.processes = [replace(trace, spans=[replace(x, seconds=1.0) if x.phase == "reduce" else x for x in trace.spans])]
     run.phases = [replace(x, seconds=1.0) if x.name == "reduce" else x for x in run.phases]
     assert step_in(run).on_one_gpu().seconds == pytest.approx(usual, rel=0.15)
+
+
+def test_a_host_that_measured_faster_than_the_model_does_not_shrink_the_copies():
+    def change(run):
+        for phase in ("apply", "backward"):
+            change_times(run, phase, lambda span: setattr(span, "seconds", span.seconds / 10))
+
+    run = rediagnosed(saved("format1_simulated_run"), change)
+    gather = next(phase.seconds for phase in run.phases if phase.name == "gather")
+    assert step_in(run).total("gather").link == pytest.approx(gather, rel=0.12)
 
 
 def test_heavy_work_gains_nearly_every_gpu_and_never_more():

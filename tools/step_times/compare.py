@@ -1,4 +1,4 @@
-"""Scores the simulator's clock and the rules' estimate against the recorded one-GPU steps. Needs no GPU."""
+"""Scores simulated steps and the one-GPU what-if against the recorded one-GPU steps. Needs no GPU."""
 
 import argparse
 import json
@@ -55,7 +55,7 @@ def main() -> None:
     pattern = parser.parse_args().match
     gpu_model, steps = recorded()
     clocks, estimates = [], []
-    print("| Job | Measured, ms | Clock, ms | Ratio | Estimate, ms | Ratio |\n|---|--:|--:|--:|--:|--:|")
+    print("| Job | Measured, ms | Simulated, ms | Ratio | What-if, ms | Ratio |\n|---|--:|--:|--:|--:|--:|")
     for job in filter(re.compile(pattern).search, steps):
         clock, estimate = clock_seconds(simulate(job, gpu_model, 1)), estimate_seconds(simulate(job, gpu_model, 2))
         clocks.append(clock / steps[job])
@@ -64,7 +64,7 @@ def main() -> None:
         figures = f"{steps[job] * 1e3:.1f} | {clock * 1e3:.1f} | {clocks[-1]:.2f} | {estimate * 1e3:.1f}"
         print(f"| `{label}` | {figures} | {estimates[-1]:.2f} |", flush=True)
     if clocks:
-        print(f"\n{_summary('Clock', clocks)}\n{_summary('Estimate', estimates)}")
+        print(f"\n{_summary('Simulated', clocks)}\n{_summary('What-if', estimates)}")
 
 
 if __name__ == "__main__":

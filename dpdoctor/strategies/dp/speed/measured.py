@@ -53,6 +53,10 @@ def measured_work(
             if span.phase == "apply" and span.call == call.id:
                 for device, work in _replicas(model, usage, call, backward=False):
                     works[device] += work + Work(host=costs.REPLICA_THREAD_SECONDS)
+                    if call.cudnn_benchmark and work.plans:
+                        # Tuning varies too much to be priced, and dwarfs the rest of the span.
+                        rest = max(len(call.devices) * works[device].host, works[device].gpu_seconds)
+                        works[device].planning = max(0.0, span.seconds - rest)
             elif span.phase == "backward" and is_trained(call) and backward_seconds:
                 # The record does not say which call a backward span serves.
                 for device, work in _replicas(model, usage, call, backward=True):

@@ -11,12 +11,13 @@ from dpdoctor.hardware import costs
 from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Span
-from dpdoctor.record.work import BATCH_TIMES, Work
+from dpdoctor.record.work import BATCH_TIMES, HOST_TIMES, Work
 from dpdoctor.strategies.dp.speed.measured import measured_work
-from dpdoctor.strategies.dp.speed.step import COPYING_PHASES, WEIGHT_PHASES, Stage, Step, replay
+from dpdoctor.strategies.dp.speed.step import COPYING_PHASES, WEIGHT_PHASES, Stage, Step
 
 # How often a phase reads or writes each weight, whatever the batch.
 _WEIGHT_PASSES = {"apply": 1, "backward": 3}
+_MAX_HOST_CORRECTIONS = 25
 
 
 def step_of(run: Run, usages: Sequence[Usage]) -> Step | None:
@@ -40,7 +41,7 @@ def step_of(run: Run, usages: Sequence[Usage]) -> Step | None:
     model = costs.CostModel(gpu, costs.LINKS.get(run.setup.link, costs.LINKS[gpu.link]))
     spans = [span for span in spans if span.phase != "data"]
     works, is_complete = [span.work or {} for span in spans], True
-    if any(span.work is None for span in spans):
+    if is_measured := any(span.work is None for span in spans):
         works, is_complete = measured_work(run, model, spans, calls)
     stages = [
         _stage(model, span, list(work.values()) or [Work()], calls) for span, work in zip(spans, works, strict=True)
@@ -53,7 +54,12 @@ def step_of(run: Run, usages: Sequence[Usage]) -> Step | None:
     busy = sum(reported.values()) - idle
     if busy <= 0:
         return None
-    return Step(stages, calls, model, idle, busy / replay(stages), is_complete)
+    step = Step(stages, calls, model, idle, 1.0, is_complete)
+    # A span's time does not show a host that is faster than the model's, since the host runs ahead. The step's does.
+    for _ in range(_MAX_HOST_CORRECTIONS if is_measured else 0):
+        if step.busy_seconds > 1.1 * busy:
+            step = step.changed(lambda _, work: work.scaled(0.9, *HOST_TIMES))
+    return replace(step, pace=busy / step.busy_seconds)
 
 
 def _stage(model: costs.CostModel, span: Span, works: list[Work], calls: Sequence[tuple[Usage, Call]]) -> Stage:

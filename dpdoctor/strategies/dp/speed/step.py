@@ -47,18 +47,6 @@ class Stage(NamedTuple):
     tunes: bool = False
 
 
-def replay(stages: Sequence[Stage]) -> float:
-    """Return how long the stages take in a loop. The GPU can neither begin one before the host nor end it before."""
-    host = gpu = start = 0.0
-    # The first turn builds up the host's lead.
-    for _ in range(2):
-        start = gpu
-        for work in (stage.work for stage in stages):
-            gpu = max(max(gpu, host) + work.gpu_seconds, host + work.host_seconds)
-            host = gpu if work.syncs else host + work.host_seconds
-    return gpu - start
-
-
 @dataclass(frozen=True)
 class Step:
     """A step of a DataParallel job. Unchanged, it takes exactly as long as the report's phases."""
@@ -79,7 +67,15 @@ class Step:
 
     @property
     def busy_seconds(self) -> float:
-        return self.pace * replay(self.stages)
+        """Replay the stages in a loop. The GPU can neither begin one before the host nor end it before."""
+        host = gpu = start = 0.0
+        # The first turn builds up the host's lead.
+        for _ in range(2):
+            start = gpu
+            for work in (stage.work for stage in self.stages):
+                gpu = max(max(gpu, host) + work.gpu_seconds, host + work.host_seconds)
+                host = gpu if work.syncs else host + work.host_seconds
+        return self.pace * (gpu - start)
 
     @property
     def lead(self) -> tuple[Usage, Call]:
@@ -120,8 +116,12 @@ class Step:
 
     def untuned(self) -> Step:
         """Return the step with `cudnn.benchmark` off."""
-        factor = costs.planning(1, tunes=False).planning / costs.planning(1, tunes=True).planning
-        step = self.changed(lambda stage, work: work.scaled(factor if stage.tunes else 1.0, "planning"))
+
+        def change(stage: Stage, work: Work) -> Work:
+            planning = min(work.planning, costs.planning(work.plans, tunes=False).planning)
+            return replace(work, planning=planning) if stage.tunes else work
+
+        step = self.changed(change)
         return replace(step, stages=[stage._replace(tunes=False) for stage in step.stages])
 
     def with_batch(self, factor: float) -> Step:
