@@ -12,7 +12,7 @@ from dpdoctor.compat.imports import on_failure, when_imported
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings, check_torch
 from dpdoctor.tracker import guard, seeding, stdin
-from dpdoctor.tracker.ending import Ending, new_trace
+from dpdoctor.tracker.exit_handler import ExitHandler, new_trace
 
 
 def start() -> None:
@@ -24,15 +24,15 @@ def start() -> None:
     settings = exchange.settings()
     frames.count_as_users(settings.user_paths)
     if settings.write_guard:
-        exempt = [exchange.probe_files, exchange.temp_folder(_rank()), *settings.compiler_caches.values()]
+        exempt = [exchange.tracker_files, exchange.temp_folder(_rank()), *settings.compiler_caches.values()]
         guard.install(settings.guard or "python", exchange.scratch(_rank()), exempt, exchange.read_only_file)
     trace = new_trace()
-    ending = Ending(exchange, trace)
-    ending.launcher_pid = settings.launcher_pid
-    ending.watch()
-    stdin.watch(ending.answers)
-    on_failure(lambda module, error: ending.give_up(_explain(module, error)))
-    when_imported("torch", lambda torch: _attach(torch, settings, ending, exchange))
+    exit_handler = ExitHandler(exchange, trace)
+    exit_handler.launcher_pid = settings.launcher_pid
+    exit_handler.watch()
+    stdin.watch(exit_handler.answers)
+    on_failure(lambda module, error: exit_handler.give_up(_explain(module, error)))
+    when_imported("torch", lambda torch: _attach(torch, settings, exit_handler, exchange))
     if settings.experiment is not None:
         from dpdoctor.codemod.experiment import sources
 
@@ -51,16 +51,16 @@ def _explain(module: str, error: Exception) -> str:
     return str(error) if isinstance(error, DpdoctorError) else f"dpdoctor cannot attach to {module}: {error!r}."
 
 
-def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exchange) -> None:
-    ending.trace.torch = str(torch.__version__)
-    check_torch(ending.trace.torch, settings.backend)
+def _attach(torch: ModuleType, settings: Settings, exit_handler: ExitHandler, exchange: Exchange) -> None:
+    exit_handler.trace.torch = str(torch.__version__)
+    check_torch(exit_handler.trace.torch, settings.backend)
     in_use = {
         "cuda": settings.backend == "cuda",
         "simulated": settings.backend == "simulated",
         "guard": settings.write_guard,
         "experiments": settings.conversion or settings.experiment,
     }
-    manifest.check(torch, ending.trace.notes, skip=[part for part, used in in_use.items() if not used])
+    manifest.check(torch, exit_handler.trace.notes, skip=[part for part, used in in_use.items() if not used])
     frames.count_as_library(torch.__path__[0])
     # The hooks that torch.compile warns of are ours.
     warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
@@ -68,11 +68,11 @@ def _attach(torch: ModuleType, settings: Settings, ending: Ending, exchange: Exc
     from dpdoctor.tracker import watchers
     from dpdoctor.tracker.session import Session
 
-    session = Session(settings, install_backend(settings), ending)
+    session = Session(settings, install_backend(settings), exit_handler)
     watchers.install(session)
     if settings.conversion is not None:
         settings.conversion.install(session, _rank(), exchange.rendezvous)
     if settings.experiment is not None:
         from dpdoctor.codemod.experiment.start import begin
 
-        begin(settings.experiment, ending.answers)
+        begin(settings.experiment, exit_handler.answers)

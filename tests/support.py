@@ -42,7 +42,7 @@ def profile_file(path, *args, **options):
     """Profiles from this process, which saves starting the command line. Simulated H200s unless told otherwise."""
     options = {"backend": "simulated", "gpu_model": "h200", "gpus": 4, "steps": "all", **options}
     run = profile(parse_target([str(path), *map(str, args)]), Options(**options), lambda text: None)
-    bugs = [note for note in run.notes if "bug in dpdoctor" in note or "probe failed" in note]
+    bugs = [note for note in run.notes if "bug in dpdoctor" in note or "tracker failed" in note]
     assert not bugs, bugs
     assert_one_step_time(run)
     return run

@@ -25,7 +25,7 @@ def watch() -> Iterator[Result]:
     check_platform()
     from dpdoctor.rules.engine import diagnose
     from dpdoctor.tracker import in_process
-    from dpdoctor.tracker.ending import new_trace
+    from dpdoctor.tracker.exit_handler import new_trace
 
     in_process.check_can_watch()
     nvml, result, target = Nvml(), Result(None), Target(["dpdoctor.watch()"], [""])
@@ -34,7 +34,7 @@ def watch() -> Iterator[Result]:
     trace = new_trace()
     sampler = Sampler(nvml, {os.getpid()})
     try:
-        with sampler, in_process.probing(plan.settings, trace):
+        with sampler, in_process.tracking(plan.settings, trace):
             yield result
     finally:
         for usage in sampler.usage.values():

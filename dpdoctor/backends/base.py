@@ -27,7 +27,7 @@ class Release(NamedTuple):
     address: int
 
 
-class Recognition(NamedTuple):
+class RoleTag(NamedTuple):
     """An event that gives a role, such as "parameter", to the block at an address."""
 
     moment: int
@@ -36,7 +36,7 @@ class Recognition(NamedTuple):
     role: str
 
 
-MemoryEvent = Allocation | Release | Recognition
+MemoryEvent = Allocation | Release | RoleTag
 
 
 class Stamp(NamedTuple):

@@ -84,12 +84,12 @@ class Status:
 class Exchange:
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.probe_files = os.path.join(folder, "probe")
-        self.rendezvous = os.path.join(self.probe_files, "rendezvous")
+        self.tracker_files = os.path.join(folder, "tracker")
+        self.rendezvous = os.path.join(self.tracker_files, "rendezvous")
         # Where the kernel enforces the write guard, no process of the run can write to this file.
         self.read_only_file = os.path.join(folder, "read-only")
-        self._settings = os.path.join(self.probe_files, "settings.pickle")
-        self._fault = os.path.join(self.probe_files, "fault")
+        self._settings = os.path.join(self.tracker_files, "settings.pickle")
+        self._fault = os.path.join(self.tracker_files, "fault")
 
     def scratch(self, rank: int = 0) -> str:
         """Return the folder for a rank's writes. Copies of a script do not know of each other, so each has its own."""
@@ -100,7 +100,7 @@ class Exchange:
         return os.path.join(self.folder, f"t{rank}")
 
     def create(self, settings: Settings) -> None:
-        os.mkdir(self.probe_files)
+        os.mkdir(self.tracker_files)
         for rank in range(settings.copies):
             os.mkdir(self.scratch(rank))
         # Pickled, so that the script's process needs no decoder. Its Python may be older than ours.
@@ -143,14 +143,14 @@ class Exchange:
     def read_all(self, kind: Literal["status", "trace", "answers"]) -> list[Any]:
         """Return the JSON value of each process's file of this kind, for the launcher to decode."""
         with self._still_there():
-            names = sorted(name for name in os.listdir(self.probe_files) if name.endswith(f".{kind}"))
+            names = sorted(name for name in os.listdir(self.tracker_files) if name.endswith(f".{kind}"))
             return [self._read(name) for name in names]
 
     def _write(self, name: str, record: object) -> None:
-        write_whole(os.path.join(self.probe_files, name), to_json(record))
+        write_whole(os.path.join(self.tracker_files, name), to_json(record))
 
     def _read(self, name: str) -> Any:
-        with open(os.path.join(self.probe_files, name), encoding="utf-8") as file:
+        with open(os.path.join(self.tracker_files, name), encoding="utf-8") as file:
             return json.load(file)
 
     @contextlib.contextmanager

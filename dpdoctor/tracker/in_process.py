@@ -18,7 +18,7 @@ from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.exchange import Settings, check_torch
 from dpdoctor.record.trace import Trace
 from dpdoctor.tracker import watchers
-from dpdoctor.tracker.ending import Ending
+from dpdoctor.tracker.exit_handler import ExitHandler
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.optimizers import watch_existing_classes
 
@@ -34,8 +34,8 @@ def check_can_watch() -> None:
 
 
 @contextlib.contextmanager
-def probing(settings: Settings, trace: Trace) -> Iterator[None]:
-    trace.torch, ending = str(torch.__version__), Ending(None, trace)
+def tracking(settings: Settings, trace: Trace) -> Iterator[None]:
+    trace.torch, exit_handler = str(torch.__version__), ExitHandler(None, trace)
     manifest.check(torch, trace.notes, skip=["simulated", "guard", "experiments"])
     frames.count_as_library(torch.__path__[0])
     existing = gc.get_objects()
@@ -45,7 +45,7 @@ def probing(settings: Settings, trace: Trace) -> Iterator[None]:
             torch.cuda.reset_peak_memory_stats(device)
         backend = CudaBackend(settings)
         backend.graphs_may_run = any(issubclass(type(found), torch.cuda.CUDAGraph) for found in existing)
-        session = Session(settings, backend, ending)
+        session = Session(settings, backend, exit_handler)
         watchers.install(session)
         watch_existing_classes(Optimizer)
         for kind, adopt in session.adopters.items():
@@ -57,10 +57,10 @@ def probing(settings: Settings, trace: Trace) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            ending.fail(error)
+            exit_handler.fail(error)
             raise
         finally:
-            ending.finish("finished")
+            exit_handler.finish("finished")
             session.active = False
             with contextlib.suppress(RuntimeError):
                 torch.cuda.memory._record_memory_history(None)

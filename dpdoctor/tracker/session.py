@@ -13,16 +13,16 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from dpdoctor.backends.base import Backend, Recognition, Stamp
+from dpdoctor.backends.base import Backend, RoleTag, Stamp
 from dpdoctor.backends.repeats import SkipsRepeats
 from dpdoctor.compat import frames
 from dpdoctor.record.basics import Site
 from dpdoctor.record.exchange import Settings
 from dpdoctor.record.trace import Call, Span
-from dpdoctor.tracker.ending import Ending
-from dpdoctor.tracker.ledger import Ledger
+from dpdoctor.tracker.allocations import AllocationTracker
+from dpdoctor.tracker.exit_handler import ExitHandler
+from dpdoctor.tracker.step_detector import OptimizerProgress, StepDetector, needs_another_step
 from dpdoctor.tracker.timing import time_spans
-from dpdoctor.tracker.turns import OptimizerProgress, Turns, worth_another_step
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,10 +43,10 @@ class Activity:
 
 
 class Session:
-    def __init__(self, settings: Settings, backend: Backend, ending: Ending) -> None:
-        self.settings, self.backend, self.ending = settings, backend, ending
-        self.trace = ending.trace
-        self.turns = Turns()
+    def __init__(self, settings: Settings, backend: Backend, exit_handler: ExitHandler) -> None:
+        self.settings, self.backend, self.exit_handler = settings, backend, exit_handler
+        self.trace = exit_handler.trace
+        self.step_detector = StepDetector()
         self.step = 0
         self.calls: list[Call] = []
         # False in a child forked from a process that has started CUDA, such as a loader's worker.
@@ -57,11 +57,11 @@ class Session:
         # And what to do with an object that was made before the tracker was attached.
         self.adopters: dict[type, Callable[[Any], object]] = {}
         self.optimizers: Callable[[], Iterable[OptimizerProgress]] = list
-        self._ledger = Ledger()
+        self._allocations = AllocationTracker()
         self._lock = threading.RLock()
         self._activities = [Activity("setup")]
         self._spans: list[tuple[Stamp, Span]] = []
-        self._recognitions: list[Recognition] = []
+        self._role_tags: list[RoleTag] = []
         self._skipper = backend if isinstance(backend, SkipsRepeats) else None
         self._previous_step: object = None
         self._next_save = 0.0
@@ -71,7 +71,7 @@ class Session:
         self._user_site = self.shielded(frames.user_site)
         self._open_span = self.shielded(self._start_span)
         self._open_span()
-        ending.gather = self.shielded(self._gather)
+        exit_handler.gather = self.shielded(self._gather)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
@@ -96,7 +96,7 @@ class Session:
             try:
                 return observe(*args, **kwargs)
             except Exception as error:
-                self.ending.note_failure(observe.__name__, error)
+                self.exit_handler.note_failure(observe.__name__, error)
                 return None
 
         return guarded
@@ -146,7 +146,7 @@ class Session:
 
     # Memory
 
-    def recognise(self, tensors: Iterable[torch.Tensor | None], role: str) -> None:
+    def tag(self, tensors: Iterable[torch.Tensor | None], role: str) -> None:
         """Record the role of these tensors' blocks. Only addresses are kept, never the tensors."""
         if not self.backend.started:
             return
@@ -155,29 +155,29 @@ class Session:
             if tensor is None or torch.nn.parameter.is_lazy(tensor):
                 continue
             if tensor.is_sparse:
-                self.recognise([tensor._values(), tensor._indices()], role)
+                self.tag([tensor._values(), tensor._indices()], role)
             elif tensor.is_cuda:
                 try:
                     address = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
                 except RuntimeError:
                     # Some layouts and subclasses have no address.
                     continue
-                self._recognitions.append(Recognition(moment, tensor.get_device(), int(address), role))
+                self._role_tags.append(RoleTag(moment, tensor.get_device(), int(address), role))
 
     # Steps
 
-    def reach_point(self, looped_loader: object = None) -> None:
+    def check_step_boundary(self, looped_loader: object = None) -> None:
         """Note that the script is about to do something that a training step may begin with."""
         if len(self._activities) > 1:
             return
-        if self.turns.begins_anew(frames.stack_signature(), looped_loader):
+        if self.step_detector.starts_new_step(frames.stack_signature(), looped_loader):
             self.trace.steps += 1
             if self._seen_enough():
-                self.ending.stop(flush_files=not self.settings.write_guard)
+                self.exit_handler.stop(flush_files=not self.settings.write_guard)
             self._begin_step()
         elif self.step == 0:
             self._begin_step()
-        elif len(self._spans) > _MOST_SPANS_IN_A_WINDOW or len(self._recognitions) > 500_000:
+        elif len(self._spans) > _MOST_SPANS_IN_A_WINDOW or len(self._role_tags) > 500_000:
             self._drain(last=False)
             self._resume()
             self._previous_step = None
@@ -186,7 +186,7 @@ class Session:
         steps, wanted = self.trace.steps, self.settings.steps
         if wanted is None or steps < wanted:
             return False
-        return not (self.settings.wait_for_optimizers and worth_another_step(steps, self.optimizers()))
+        return not (self.settings.wait_for_optimizers and needs_another_step(steps, self.optimizers()))
 
     def _begin_step(self) -> None:
         self._activities[0] = Activity("other")
@@ -197,7 +197,7 @@ class Session:
         started, repeats = time.monotonic(), self._repeats_the_previous_step()
         if self.step <= TIMED_STEPS[-1] or started >= self._next_save:
             # In case the process dies without warning.
-            self.ending.save()
+            self.exit_handler.save()
             self._next_save = started + max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - started))
         else:
             if repeats:
@@ -205,7 +205,7 @@ class Session:
             else:
                 self._drain(last=False)
             if started >= self._next_announcement:
-                self.ending.announce()
+                self.exit_handler.announce()
                 self._next_announcement = started + _SECONDS_BETWEEN_ANNOUNCEMENTS
         self.step += 1
         self._resume()
@@ -216,17 +216,17 @@ class Session:
             return False
         step = [(span.phase, span.site) for _, span in self._spans], self._skipper.usage_since_resuming()
         previous, self._previous_step = self._previous_step, step
-        return step == previous and self._ledger.has_its_first_steps
+        return step == previous and self._allocations.has_first_steps
 
     def _skip(self) -> None:
         assert self._skipper is not None
         with self._lock:
-            self.calls, self._recognitions = [], []
+            self.calls, self._role_tags = [], []
             self._skipper.skip()
 
     def save_now(self) -> None:
         """Save the trace of a process that is about to wait on others, and may be ended while it does."""
-        self.ending.save()
+        self.exit_handler.save()
         self._resume()
 
     def _resume(self) -> None:
@@ -239,21 +239,21 @@ class Session:
             end = self.backend.stamp()
             for prepare in self.before_drain:
                 prepare()
-            spans, calls, recognitions = self._spans, self.calls, self._recognitions
-            self._spans, self.calls, self._recognitions = [], [], []
+            spans, calls, role_tags = self._spans, self.calls, self._role_tags
+            self._spans, self.calls, self._role_tags = [], [], []
             self._open_span()
             time_spans([span for _, span in spans], self.backend.read([*(stamp for stamp, _ in spans), end]))
-            events = [*self.backend.drain(last), *recognitions]
+            events = [*self.backend.drain(last), *role_tags]
             if self._skipper is not None:
-                self._ledger.readdress(self._skipper.readdressing())
-            self._ledger.book([(stamp.moment, span) for stamp, span in spans], calls, events)
+                self._allocations.readdress(self._skipper.readdressing())
+            self._allocations.record([(stamp.moment, span) for stamp, span in spans], calls, events)
 
     def _gather(self, last: bool) -> None:
-        if last and self.turns.trained and self._broken_step != self.step:
+        if last and self.step_detector.trained and self._broken_step != self.step:
             self.trace.steps += 1
         self._drain(last)
         self.backend.describe(self.trace)
-        self._ledger.describe(self.trace)
+        self._allocations.describe(self.trace)
         self.active = not last
 
     def _after_fork(self) -> None:
@@ -263,4 +263,4 @@ class Session:
         else:
             self.driver_thread = threading.get_ident()
             self._activities = [Activity("setup")]
-            self.ending.adopt_after_fork()
+            self.exit_handler.adopt_after_fork()

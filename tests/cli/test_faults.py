@@ -310,7 +310,7 @@ def test_the_scripts_own_mistakes_and_exit_pass_through_the_guard_and_a_broken_p
             except (TypeError, ValueError, KeyError):
                 continue
             print("no error")
-        sys.modules["dpdoctor.tracker.ending"].describe_error = None
+        sys.modules["dpdoctor.tracker.exit_handler"].describe_error = None
         try:
             1 / 0
         except ZeroDivisionError:

@@ -100,7 +100,7 @@ def test_watch_measures_a_cells_steps_on_real_gpus(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and "MEASURED" in done.stdout and "probe failed" not in done.stdout, done.stderr
+    assert done.returncode == 0 and "MEASURED" in done.stdout and "tracker failed" not in done.stdout, done.stderr
 
 
 def test_times_from_one_shared_card_do_not_pass_for_those_of_several():

@@ -1,4 +1,4 @@
-"""A bug in the probe never surfaces as the script's error."""
+"""A bug in the tracker never surfaces as the script's error."""
 
 import json
 from unittest import mock
@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from dpdoctor.compat.frames import without_our_frames
-from dpdoctor.tracker.ending import Ending, new_trace
+from dpdoctor.tracker.exit_handler import ExitHandler, new_trace
 from dpdoctor.tracker.session import Session
 from tests.support import ROOT, dpdoctor
 
@@ -32,18 +32,18 @@ def test_the_faults_reach_every_kind_of_hook(sabotaged):
     owners = {name.partition(".")[0] for name in sabotaged[1]["failed"]}
     assert owners >= {
         "Attributes", "Calls", "DirectCalls", "DroppedMoves", "Inspector", "Loaders", "Modules", "ModuleUse",
-        "ReplicaState", "Turns", "Validation", "Wrappers", "_LossPasses", "_Optimizers", "describe_results",
+        "ReplicaState", "StepDetector", "Validation", "Wrappers", "_LossPasses", "_Optimizers", "describe_results",
     }  # fmt: skip
 
 
-def test_the_report_says_that_the_probe_failed(sabotaged):
-    assert "dpdoctor's probe failed in" in " ".join(sabotaged[0].stdout.split())
+def test_the_report_says_that_the_tracker_failed(sabotaged):
+    assert "dpdoctor's tracker failed in" in " ".join(sabotaged[0].stdout.split())
 
 
 @pytest.mark.parametrize("debug", ["", "1"])
 def test_a_hooks_traceback_is_shown_once_and_only_when_debugging(debug, monkeypatch, capfd):
     monkeypatch.setenv("DPDOCTOR_DEBUG", debug)
-    session = Session(mock.Mock(), mock.Mock(), Ending(None, new_trace()))
+    session = Session(mock.Mock(), mock.Mock(), ExitHandler(None, new_trace()))
     hook = session.shielded(lambda: 1 / 0)
     assert [hook(), hook()] == [None, None] and len(session.trace.notes) == 1
     assert capfd.readouterr().err.count("lambda: 1 / 0") == int(debug or 0)
@@ -53,5 +53,5 @@ def test_a_hooks_traceback_is_shown_once_and_only_when_debugging(debug, monkeypa
 def test_the_scripts_traceback_keeps_dpdoctors_frames_only_when_debugging(debug, monkeypatch):
     monkeypatch.setenv("DPDOCTOR_DEBUG", debug)
     with pytest.raises(AttributeError) as raised:
-        Ending(None, None).finish("finished")
+        ExitHandler(None, None).finish("finished")
     assert (without_our_frames(raised.tb).tb_next is not None) == bool(debug)

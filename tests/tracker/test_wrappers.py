@@ -39,7 +39,7 @@ SCRIPT = """
         sum(output.sum() for output in outputs).backward()
         alive = [weakref.ref(tensor) for tensor in (x, *outputs)]
         del x, outputs
-        assert not any(reference() is not None for reference in alive), "the probe keeps a tensor alive"
+        assert not any(reference() is not None for reference in alive), "the tracker keeps a tensor alive"
     assert attributes() == before and not plain._forward_hooks and not plain.module._forward_pre_hooks
     assert b"dpdoctor" not in pickle.dumps(plain)
     copy.deepcopy(plain)(torch.randn(8, 4))

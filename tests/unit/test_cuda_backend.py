@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dpdoctor.backends.base import Allocation, Recognition, Release
+from dpdoctor.backends.base import Allocation, Release, RoleTag
 from dpdoctor.backends.cuda.backend import CudaBackend
 from dpdoctor.backends.cuda.history import History
 from dpdoctor.record.exchange import Settings
@@ -35,7 +35,7 @@ def test_events_and_peaks_come_through_a_reset(cuda):
     assert [gpu.peak_allocated_bytes for gpu in trace.gpus] == [*expected, 0]
     assert trace.gpus[0].uuid == "GPU-abc"
     assert {event.device for event in events if isinstance(event, Allocation)} == {0, 1}
-    assert [(event.address, event.role) for event in events if isinstance(event, Recognition)] == [(7, "workspace")]
+    assert [(event.address, event.role) for event in events if isinstance(event, RoleTag)] == [(7, "workspace")]
 
 
 def test_timed_steps_take_no_stacks_never_wait_and_spare_unused_gpus(cuda):

@@ -30,7 +30,7 @@ from dpdoctor.compat.patch import wrap
 def install(watchers):
     @wrap(torch, "tile")
     def unshard(original, *args):
-        watchers.session.reach_point()
+        watchers.session.check_step_boundary()
         watchers.session.trace.observations.unshards += 1
         with watchers.session.phase("unshard"):
             return original(*args)

@@ -14,8 +14,8 @@ from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Finding, RunOptions
 from dpdoctor.record.trace import Guess, ScriptError
 from dpdoctor.reports import formats
-from dpdoctor.tracker.ending import describe_error
 from dpdoctor.tracker.error_origin import own_fault
+from dpdoctor.tracker.exit_handler import describe_error
 from tests.reports import saved_runs
 from tests.support import dpdoctor, line_of, write_script
 from tests.verdicts.outputs import NO_UPDATE, one_line, outputs

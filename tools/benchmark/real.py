@@ -16,7 +16,7 @@ SCRIPT = SCRIPTS / "timed_steps.py"
 PROFILE = [*DPDOCTOR, "profile", "--backend", "cuda"]
 MODELS = {"resnet": "ResNet-50", "transformer": "a transformer", "tiny": "a tiny model"}
 STEPS = 40
-# By their places. The probe times steps from the third, books the next few in full, and then skips repeats.
+# By their places. The tracker times steps from the third, books the next few in full, and then skips repeats.
 TIMED, BOOKED, REPEATED = slice(3, 16), slice(17, 22), slice(26, STEPS)
 
 Steps = list[dict[str, float]]

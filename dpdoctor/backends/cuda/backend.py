@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.allocator_settings import caching_is_off
-from dpdoctor.backends.base import MemoryEvent, Reading, Recognition, Stamp
+from dpdoctor.backends.base import MemoryEvent, Reading, RoleTag, Stamp
 from dpdoctor.backends.cuda.clocks import Clocks
 from dpdoctor.backends.cuda.history import History, settings_in
 from dpdoctor.backends.cuda.uuids import device_uuid
@@ -171,13 +171,13 @@ class CudaBackend:
         taken, self._readdressing = self._readdressing, {}
         return taken
 
-    def _find_cublas_workspaces(self) -> list[Recognition]:
+    def _find_cublas_workspaces(self) -> list[RoleTag]:
         """Find cuBLAS's workspaces, which the history does not mark, by clearing them and seeing what is freed."""
         if self._broken or self.graphs_may_run:
             return []
         torch._C._cuda_clearCublasWorkspaces()
         return [
-            Recognition(self.moment(), device, entry["addr"], "workspace")
+            RoleTag(self.moment(), device, entry["addr"], "workspace")
             for device, entries in enumerate(_snapshot()["device_traces"])
             for entry in entries
             if entry["action"] == "free_requested"

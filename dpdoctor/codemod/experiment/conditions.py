@@ -18,7 +18,7 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
 def impose(conditions: Conditions, values: Values) -> None:
-    # The probe's own seed reaches only the host's generator.
+    # The tracker's own seed reaches only the host's generator.
     torch.cuda.manual_seed_all(0)
     # TF32 rounds too coarsely for two versions to be compared.
     replace(torch.backends.cudnn, "allow_tf32", False)

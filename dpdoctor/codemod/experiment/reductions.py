@@ -8,7 +8,7 @@ import torch
 
 from dpdoctor.record.proof import Reduction
 from dpdoctor.tracker.watchers.loss_graph import (
-    Term,
+    GraphTerm,
     constant_of,
     ignored_target_of,
     is_gathered,
@@ -36,7 +36,7 @@ def reductions_of(node: Any) -> list[Reduction]:
         return [Reduction("other")]
 
 
-def _reduction(term: Term, is_alone: bool) -> Reduction:
+def _reduction(term: GraphTerm, is_alone: bool) -> Reduction:
     node, reduction = term.node, reduction_of(term.node)
     # A factor on a GPU may have come from the data.
     if reduction is None or any(factor is not None and factor.is_cuda for factor in map(constant_of, term.scalings)):

@@ -5,7 +5,7 @@ import os
 import sys
 
 
-def _start_probe(here: str) -> None:
+def _start_tracker(here: str) -> None:
     # By path, since the script may run under an interpreter that has no dpdoctor installed.
     package = os.path.dirname(os.path.dirname(here))
     spec = importlib.util.spec_from_file_location("dpdoctor", os.path.join(package, "__init__.py"))
@@ -32,7 +32,7 @@ def _boot() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     if "DPDOCTOR_RUN" in os.environ:
         try:
-            _start_probe(here)
+            _start_tracker(here)
         except KeyboardInterrupt:
             # Python would call this a fatal error, and print our frames.
             os._exit(130)

@@ -92,7 +92,7 @@ def confined(commands: Sequence[list[str]], settings: Settings, exchange: Exchan
 def _confinement(
     tier: GuardTier, caches: dict[str, str], exchange: Exchange, rank: int, shared_memory: str
 ) -> Confinement:
-    writable = [exchange.probe_files, exchange.scratch(rank), *caches.values()]
+    writable = [exchange.tracker_files, exchange.scratch(rank), *caches.values()]
     if tier == "overlay":
         return Confinement(tier, exchange.scratch(rank), writable, shared_memory, {})
     # Native code needs a temp folder that it may write to, and the script expects the files of the real one there.

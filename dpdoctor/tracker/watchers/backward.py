@@ -29,16 +29,19 @@ def watch(session: Session, listeners: BackwardListeners, modules: Modules, vali
         for listen in listeners.after:
             listen()
         session.afterwards("other")
-        modules.recognise_gradients()
+        modules.tag_gradients()
 
-    reach_point, note_training = session.shielded(session.reach_point), session.shielded(session.turns.note_training)
+    check_step_boundary, note_training = (
+        session.shielded(session.check_step_boundary),
+        session.shielded(session.step_detector.note_training),
+    )
 
     def run(original: Any, roots: Any, args: Any, kwargs: Any, trains: bool) -> Any:
         # Checkpointing and gradient penalties start passes of their own, inside other phases.
         if not session.active or session.within("backward", "forward", *MODEL_PHASES):
             return original(roots, *args, **kwargs)
         if trains:
-            reach_point()
+            check_step_boundary()
             note_training()
         with session.phase("backward"):
             for listen in listeners.before if trains else ():

@@ -22,7 +22,7 @@ class Watcher:
                 setattr(self, name, session.shielded(getattr(self, name)))
 
 
-def then_tell(observe: Callable[[Any], object]) -> Callable[..., None]:
+def after_init(observe: Callable[[Any], object]) -> Callable[..., None]:
     """Return a wrapper for a constructor, which passes each new object to a shielded `observe`."""
 
     def build(original: Any, built: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from torch._utils import ExceptionWrapper
 
 from dpdoctor.backends.tensors import shape_of, tensors_in
 from dpdoctor.compat.patch import wrap
-from dpdoctor.tracker.ending import describe_error, hide_our_frames
+from dpdoctor.tracker.exit_handler import describe_error, hide_our_frames
 from dpdoctor.tracker.session import Session
 
 # Called in the thread that raised an error, with the error and torch's name for that place.
@@ -41,7 +41,7 @@ def watch(
     @session.shielded
     def note_thread(failure: Any) -> None:
         if threading.get_ident() == session.driver_thread and failure.exc_type is not SystemExit:
-            session.ending.fail(failure.exc_value)
+            session.exit_handler.fail(failure.exc_value)
             session.trace.error_in_thread = True
 
     # A script may train in a thread, whose error leaves the exit status at 0.
@@ -91,5 +91,5 @@ def _watch_relayed(session: Session, listeners: Sequence[ErrorListener]) -> None
     # The copy that is raised here has lost the line of the first.
     @wrap(ExceptionWrapper, "reraise")
     def raise_again(original: Any, wrapper: Any) -> None:
-        session.ending.relayed = origins.get(wrapper.where)
+        session.exit_handler.relayed = origins.get(wrapper.where)
         original(wrapper)

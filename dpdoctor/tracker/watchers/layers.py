@@ -51,7 +51,7 @@ def list_layers(root: nn.Module, modules: Modules) -> list[Layer]:
     return layers
 
 
-class Census:
+class FlopCounter:
     """Adds up each layer's FLOPs and tensor sizes over all the replicas of one forward pass."""
 
     def __init__(self, layers: list[Layer], replicas: list[nn.Module]) -> None:

@@ -17,7 +17,7 @@ from dpdoctor.compat.patch import wrap
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Loader
 from dpdoctor.tracker.session import Session
-from dpdoctor.tracker.watchers.base import Watcher, then_tell
+from dpdoctor.tracker.watchers.base import Watcher, after_init
 from dpdoctor.tracker.watchers.bytecode import current_instruction
 from dpdoctor.tracker.watchers.short_epochs import CutShort
 
@@ -65,7 +65,7 @@ class Loaders(Watcher):
     def fetching(self, iterator: Any) -> None:
         frame = frames.user_frame()
         is_a_for_loop = frame is not None and current_instruction(frame) == "FOR_ITER"
-        self._session.reach_point(iterator if is_a_for_loop else None)
+        self._session.check_step_boundary(iterator if is_a_for_loop else None)
 
     def waited(self, seconds: float) -> None:
         self._session.backend.waited(seconds)
@@ -83,7 +83,7 @@ class Loaders(Watcher):
             listen(epoch, batch)
 
     def ran_out(self, iterator: Any, end: StopIteration) -> None:
-        self._session.turns.loader_ran_out(iterator)
+        self._session.step_detector.loader_ran_out(iterator)
         if isinstance(end, CutShort):
             return
         epoch, finished = self._epochs.get(iterator), self._session.trace.observations.finished_loaders
@@ -100,7 +100,7 @@ class Loaders(Watcher):
 def watch(session: Session) -> Loaders:
     loaders = Loaders(session)
     # For the line that a change to the loader's options belongs on.
-    wrap(DataLoader, "__init__")(then_tell(loaders.built))
+    wrap(DataLoader, "__init__")(after_init(loaders.built))
 
     # Not the iterator's constructor: persistent workers keep one iterator for every epoch.
     @wrap(DataLoader, "__iter__")

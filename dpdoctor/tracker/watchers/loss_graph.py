@@ -19,7 +19,7 @@ _LINEAR = {"Unsqueeze", "Squeeze", "View", "UnsafeView", "ReshapeAlias", "Clone"
 _MEAN, _SUM = 1, 2
 
 
-class Term(NamedTuple):
+class GraphTerm(NamedTuple):
     node: Any
     # The nodes that multiply or divide it by a constant, from the outermost in.
     scalings: tuple[Any, ...] = ()
@@ -74,18 +74,18 @@ class LossGraph:
         return found[1:]
 
 
-def terms_of(loss: Any) -> Iterator[Term]:
+def terms_of(loss: Any) -> Iterator[GraphTerm]:
     """Yield the terms that the node `loss` is the sum of. For a gathered value, only the first replica is followed."""
-    pending, visits = [Term(loss)], 0
+    pending, visits = [GraphTerm(loss)], 0
     while pending:
         node, scalings = term = pending.pop()
         op, sources, visits = op_of(node), sources_of(node), visits + 1
         if visits > _MOST_NODES:
             yield term
         elif op in _LINEAR or is_gathered(node):
-            pending += [Term(source, scalings) for source in reversed(sources if op in _LINEAR else sources[:1])]
+            pending += [GraphTerm(source, scalings) for source in reversed(sources if op in _LINEAR else sources[:1])]
         elif len(sources) == 1 and (op == "Mul" or (op == "Div" and node.next_functions[0][0] is not None)):
-            pending.append(Term(sources[0], (*scalings, node)))
+            pending.append(GraphTerm(sources[0], (*scalings, node)))
         else:
             yield term
 

@@ -38,32 +38,32 @@ class Modules(Watcher):
         # Told of each call that ends outside the replicas. They are shielded.
         self.listeners: list[Observer] = []
         module_hooks.register_module_parameter_registration_hook(self.parameter_made)
-        session.before_drain.append(self.recognise_state)
-        self.look_outside()
+        session.before_drain.append(self.tag_state)
+        self.hook_script_calls()
 
     def site_of(self, module: nn.Module) -> Site | None:
         return self._sites.get(id(module)) if id(module) in self._known else None
 
-    def meet(self, root: nn.Module) -> None:
+    def register(self, root: nn.Module) -> None:
         """Register the modules that were not seen being built, such as copied and unpickled ones."""
         for module in root.modules():
             if id(module) not in self._known:
                 self._known[id(module)] = module
                 self._sites[id(module)] = None
 
-    def recognise_state(self) -> None:
+    def tag_state(self) -> None:
         known = list(self._known.values())
         self._sites = {id(module): self._sites.get(id(module)) for module in known}
-        self._session.recognise((b for module in known for b in module._buffers.values()), "buffer")
-        self._session.recognise(self._parameters(), "parameter")
-        self.recognise_gradients()
+        self._session.tag((b for module in known for b in module._buffers.values()), "buffer")
+        self._session.tag(self._parameters(), "parameter")
+        self.tag_gradients()
         parameters = {id(p): p for p in self._parameters() if not nn.parameter.is_lazy(p)}.values()
         trace = self._session.trace
         trace.parameter_bytes = sum(map(size_of, parameters))
         trace.trainable_bytes = sum(size_of(parameter) for parameter in parameters if parameter.requires_grad)
 
-    def recognise_gradients(self) -> None:
-        self._session.recognise((p.grad for p in self._parameters() if p.is_leaf), "gradient")
+    def tag_gradients(self) -> None:
+        self._session.tag((p.grad for p in self._parameters() if p.is_leaf), "gradient")
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         for module in list(self._known.values()):
@@ -74,13 +74,13 @@ class Modules(Watcher):
         training, self._wrapper_is_training = self._wrapper_is_training, None
         return training
 
-    def look_inside(self, observer: Observer | None) -> None:
+    def hook_replicas(self, observer: Observer | None) -> None:
         """Install the hook for running replicas. With no observer there is none, so they take torch's fast path."""
         self._remove_hooks()
         if observer is not None:
             self._hooks = [module_hooks.register_module_forward_hook(observer)]
 
-    def look_outside(self) -> None:
+    def hook_script_calls(self) -> None:
         def before_call(module: nn.Module, args: Any) -> None:
             if not torch.compiler.is_compiling() and self._open_call is None:
                 self.begin_call(module, args)
@@ -129,9 +129,9 @@ class Modules(Watcher):
             return
         if session.current.phase == "loss" and not has_layers(module):
             return
-        session.reach_point()
+        session.check_step_boundary()
         if not session.timed and id(module) not in self._roots_called:
             self._roots_called[id(module)] = module
-            self.meet(module)
+            self.register(module)
         self._wrapper_call_before = session.calls[-1].id if session.calls else None
         self._open_call = id(module), session.enter("forward", call=self.direct_calls.began(module, args))

@@ -17,8 +17,8 @@ from dpdoctor.compat import frames
 from dpdoctor.compat.patch import replace, wrap
 from dpdoctor.record import trace
 from dpdoctor.tracker.session import Session
-from dpdoctor.tracker.turns import OptimizerProgress
-from dpdoctor.tracker.watchers.base import Watcher, then_tell
+from dpdoctor.tracker.step_detector import OptimizerProgress
+from dpdoctor.tracker.watchers.base import Watcher, after_init
 
 _MOST_RECORDS = 100
 
@@ -61,12 +61,12 @@ class _Optimizers(Watcher):
                 in_use = record.steps > 0 or any(parameter.grad is not None for parameter in parameters)
                 yield OptimizerProgress(record.steps, in_use)
 
-    def recognise_state(self) -> None:
+    def tag_state(self) -> None:
         for optimizer, record in list(self._records.items()):
             parameters = [p for p in _parameters(optimizer) if not torch.nn.parameter.is_lazy(p)]
             state = [t for entry in getattr(optimizer, "state", {}).values() for _, t in tensors_in(entry)]
-            self._session.recognise(state, "optimizer-state")
-            self._session.recognise(parameters, "parameter")
+            self._session.tag(state, "optimizer-state")
+            self._session.tag(parameters, "parameter")
             record.parameter_sizes = [size_of(parameter) for parameter in parameters if parameter.requires_grad]
             record.state_bytes = sum(size_of(tensor) for tensor in state if tensor.is_cuda)
 
@@ -90,15 +90,18 @@ def watch(session: Session) -> None:
     optimizers = _Optimizers(session)
     session.optimizers = optimizers.progress
     session.adopters[Optimizer] = optimizers.built
-    session.before_drain.append(optimizers.recognise_state)
-    reach_point, note_training = session.shielded(session.reach_point), session.shielded(session.turns.note_training)
+    session.before_drain.append(optimizers.tag_state)
+    check_step_boundary, note_training = (
+        session.shielded(session.check_step_boundary),
+        session.shielded(session.step_detector.note_training),
+    )
     # A run goes on until each optimizer has stepped, so it must be known before its first step.
-    wrap(Optimizer, "__init__")(then_tell(optimizers.built))
+    wrap(Optimizer, "__init__")(after_init(optimizers.built))
 
     # Many loops begin their step with this.
     @wrap(Optimizer, "zero_grad")
     def zero_grad(original: Any, /, *args: Any, **kwargs: Any) -> None:
-        reach_point()
+        check_step_boundary()
         original(*args, **kwargs)
 
     # Torch passes every optimizer class's `step` through this. Its step hooks miss a step that raises.
@@ -110,7 +113,7 @@ def watch(session: Session) -> None:
         def take_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             if not session.active or torch.compiler.is_compiling():
                 return hooked(optimizer, *args, **kwargs)
-            reach_point()
+            check_step_boundary()
             note_training()
             with session.phase("optimizer"):
                 result = hooked(optimizer, *args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 from dpdoctor.backends.tensors import wrap_tensor_method
 from dpdoctor.compat.patch import wrap
 from dpdoctor.strategies.registry import MODEL_PHASES
-from dpdoctor.tracker.ledger import UPLOADED
+from dpdoctor.tracker.allocations import UPLOADED
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.dropped_moves import DroppedMoves
 
@@ -18,9 +18,9 @@ def watch(session: Session, dropped: DroppedMoves) -> None:
     @session.shielded
     def copied(tensor: torch.Tensor, moved: torch.Tensor) -> None:
         if _left_the_host(tensor, moved):
-            session.recognise([moved], UPLOADED)
+            session.tag([moved], UPLOADED)
         elif session.trace.rank is not None and _changed_gpu(tensor, moved):
-            session.recognise([moved], "peer-copy")
+            session.tag([moved], "peer-copy")
         if not session.timed:
             dropped.moved(tensor, moved)
 

@@ -21,24 +21,24 @@ class Wrappers(Watcher):
         super().__init__(session)
         self._modules = modules
         self._by_module: dict[int, tuple[weakref.ref[nn.Module], Wrapper]] = {}
-        self._by_making: dict[object, tuple[weakref.ref[Any], Wrapper]] = {}
+        self._by_origin: dict[object, tuple[weakref.ref[Any], Wrapper]] = {}
         # Told of each module that is wrapped, with the number of its replicas.
         self.listeners: list[Callable[[nn.Module, Wrapper, int], None]] = []
 
     def add(self, module: nn.Module, kind: str, devices: Sequence[int], replicas: int) -> Wrapper:
         """Record that a module has been wrapped. `devices` are this process's, and `replicas` counts all ranks'."""
-        self._modules.meet(module)
+        self._modules.register(module)
         site, module_type = frames.user_site(), type(module).__name__
         # A script that wraps the same weights anew in every step, even in a new module, still has one wrapper.
         weights = next(module.parameters(), module)
-        making = site, module_type, tuple(devices), id(weights)
-        reference, record = self._by_making.get(making, (None, None))
+        origin = site, module_type, tuple(devices), id(weights)
+        reference, record = self._by_origin.get(origin, (None, None))
         if record is None or reference is None or reference() is not weights:
             records, layers = self._session.trace.wrappers, list_layers(module, self._modules)
             children = [name for name, _ in module.named_children()]
             record = Wrapper(len(records), kind, site, module_type, list(devices), children=children, layers=layers)
             records.append(record)
-            self._by_making[making] = weakref.ref(weights), record
+            self._by_origin[origin] = weakref.ref(weights), record
         elif self.find(module) is record:
             return record
         self._by_module = {key: entry for key, entry in self._by_module.items() if entry[0]() is not None}

@@ -1,4 +1,4 @@
-"""Makes the functions of the probe that is running in this process raise."""
+"""Makes the functions of the tracker that is running in this process raise."""
 
 import inspect
 import os
@@ -7,13 +7,13 @@ import sys
 import dpdoctor
 
 _PACKAGE = os.path.dirname(dpdoctor.__file__)
-_PROBE = os.path.join(_PACKAGE, "tracker")
-_CALLERS = (_PROBE, os.path.join(_PACKAGE, "strategies"))
+_TRACKER = os.path.join(_PACKAGE, "tracker")
+_CALLERS = (_TRACKER, os.path.join(_PACKAGE, "strategies"))
 _MODULES = (
     "dpdoctor.tracker.watchers.",
     "dpdoctor.strategies.dp.hooks.",
     "dpdoctor.strategies.ddp.hooks.",
-    "dpdoctor.tracker.turns",
+    "dpdoctor.tracker.step_detector",
     "dpdoctor.compat.frames",
     "dpdoctor.backends.tensors",
 )
@@ -39,8 +39,8 @@ def _break(function):
             raise ZeroDivisionError("sabotage")
         return real(*args, **kwargs)
 
-    # The code is swapped, since the probe holds many of its functions by now. Its frames must not pass for a script's.
-    call.__code__ = call.__code__.replace(co_filename=os.path.join(_PROBE, "sabotage.py"))
+    # The code is swapped, since the tracker already holds many functions. Its frames must not pass for a script's.
+    call.__code__ = call.__code__.replace(co_filename=os.path.join(_TRACKER, "sabotage.py"))
     function.__code__ = _stand_in.__code__.replace(co_filename=call.__code__.co_filename)
     function.__kwdefaults__ = {"_call": call}
 

@@ -1,4 +1,4 @@
-"""Does the same job again and again: with a sound probe, with one that fails here and there, and with a dead one."""
+"""Does the same job again and again: with a sound tracker, with one that fails here and there, and with a dead one."""
 
 import io
 import json

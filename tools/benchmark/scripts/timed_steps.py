@@ -26,16 +26,16 @@ model = nn.DataParallel(net).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 inputs, labels = inputs.pin_memory(), torch.randint(classes, (len(inputs),)).cuda()
 
-# The probe times two steps, which is too few for a median.
-if "--timed-until" in sys.argv and (probe := sys.modules.get("dpdoctor.tracker.session")):
-    probe.TIMED_STEPS = range(probe.TIMED_STEPS[0], int(sys.argv[sys.argv.index("--timed-until") + 1]) + 1)
+# The tracker times two steps, which is too few for a median.
+if "--timed-until" in sys.argv and (tracker := sys.modules.get("dpdoctor.tracker.session")):
+    tracker.TIMED_STEPS = range(tracker.TIMED_STEPS[0], int(sys.argv[sys.argv.index("--timed-until") + 1]) + 1)
 if "--torch-profiler" in sys.argv:
     profiler = torch.profiler.profile(profile_memory=True, with_stack=True)
     profiler.start()
 
 for _ in range(steps):
     before = time.perf_counter()
-    # The probe does its bookkeeping here, as a step begins.
+    # The tracker does its bookkeeping here, as a step begins.
     optimizer.zero_grad()
     started = time.perf_counter()
     loss = nn.functional.cross_entropy(model(inputs), labels)

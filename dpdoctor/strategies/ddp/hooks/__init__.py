@@ -9,13 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dpdoctor.backends.tensors import gpu_of
 from dpdoctor.compat.patch import wrap
-from dpdoctor.strategies.ddp.hooks.feeds import Feeds
+from dpdoctor.strategies.ddp.hooks.rank_batches import RankBatchTracker
 from dpdoctor.tracker.watchers import Watchers
 
 
 def install(watchers: Watchers) -> None:
     session = watchers.session
-    feeds, save_now = Feeds(session, watchers.loaders), session.shielded(session.save_now)
+    batches, save_now = RankBatchTracker(session, watchers.loaders), session.shielded(session.save_now)
     watchers.attributes.watch(DistributedDataParallel)
 
     @session.shielded
@@ -28,7 +28,7 @@ def install(watchers: Watchers) -> None:
     def called(wrapper: DistributedDataParallel, arguments: Any) -> None:
         watchers.module_use.wrapper_called(wrapper.module)
         if wrapper.training and torch.is_grad_enabled():
-            feeds.training(arguments)
+            batches.training(arguments)
 
     # What is allocated in here is the gradients' buckets.
     @wrap(DistributedDataParallel, "__init__")

@@ -13,7 +13,7 @@ from dpdoctor.strategies.dp.hooks import loss_backward, parallel
 from dpdoctor.strategies.dp.hooks.calls import Calls
 from dpdoctor.strategies.dp.hooks.inspection import Inspector
 from dpdoctor.tracker.watchers import Watchers
-from dpdoctor.tracker.watchers.base import then_tell
+from dpdoctor.tracker.watchers.base import after_init
 
 
 def install(watchers: Watchers) -> None:
@@ -35,7 +35,7 @@ def install(watchers: Watchers) -> None:
 
     session.adopters[nn.DataParallel] = built
     # The line that wraps a module is known only now, and a wrapper may never be called.
-    wrap(nn.DataParallel, "__init__")(then_tell(built))
+    wrap(nn.DataParallel, "__init__")(after_init(built))
 
     def get_attribute(wrapper: nn.Module, name: str) -> Any:
         value = super(nn.DataParallel, wrapper).__getattr__(name)  # type: ignore[misc]

@@ -18,7 +18,7 @@ from dpdoctor.strategies.dp.hooks.arguments import Arguments
 from dpdoctor.strategies.dp.hooks.inspection import Inspector
 from dpdoctor.tracker.session import Activity, Session
 from dpdoctor.tracker.watchers.base import Watcher
-from dpdoctor.tracker.watchers.layers import Census, list_layers
+from dpdoctor.tracker.watchers.layers import FlopCounter, list_layers
 from dpdoctor.tracker.watchers.module_use import ModuleUse
 from dpdoctor.tracker.watchers.modules import Modules
 from dpdoctor.tracker.watchers.wrappers import Wrappers
@@ -68,7 +68,7 @@ class Calls(Watcher):
         # Subclasses scatter several times, or replicate first. So a new call starts only after an apply.
         if name != "gather" and ("apply" in self._done or not self._is_current(name)):
             self._session.driver_thread = threading.get_ident()
-            self._session.reach_point()
+            self._session.check_step_boundary()
             stack = frames.user_stack()
             site = stack[0] if stack else None
             self._call = Call(self._call.id + 1, self._session.step, site, torch.is_grad_enabled(), stack=stack)
@@ -96,7 +96,7 @@ class Calls(Watcher):
     ) -> None:  # fmt: skip
         self._count_moved(chunks, gpu_of(tensor))
         if self._session.current.phase == "scatter":
-            self._session.recognise([tensor], "input")
+            self._session.tag([tensor], "input")
             self._call.devices = self._call.devices or [chunk.get_device() for chunk in chunks]
             if len(self._call.inputs) < _MAX_TRANSFERS_PER_CALL:
                 self._call.inputs.append(_transfer(self._paths.get(id(tensor), ""), tensor, dim, chunks))
@@ -121,7 +121,7 @@ class Calls(Watcher):
         """Start watching the replicas. Return the inputs and keywords to use in place of these, if any."""
         self._call.training = self._modules.take_wrappers_mode()
         counter = self._flop_counter(replicas)
-        self._modules.look_inside(self._session.shielded(counter.count) if counter else None)
+        self._modules.hook_replicas(self._session.shielded(counter.count) if counter else None)
         return self._inspector.applying(replicas, inputs, keywords)
 
     def apply_failed(self, inputs: Any, keywords: Any) -> None:
@@ -129,19 +129,19 @@ class Calls(Watcher):
 
     def applied(self) -> None:
         self._inspector.applied()
-        self._modules.look_outside()
+        self._modules.hook_script_calls()
 
     def _needs_layer_count(self) -> bool:
         """Return whether this is the wrapper's first training pass, by which lazy and frozen layers are final."""
         return self._call.wrapper not in self._counted and self._call.with_gradients and not self._session.timed
 
-    def _flop_counter(self, replicas: Sequence[Any]) -> Census | None:
+    def _flop_counter(self, replicas: Sequence[Any]) -> FlopCounter | None:
         wrapper = self._call.wrapper
         if wrapper is None or not self._needs_layer_count():
             return None
         self._counted.add(wrapper)
         modules = [replica for replica in replicas if isinstance(replica, nn.Module)]
-        return Census(self._session.trace.wrappers[wrapper].layers, modules)
+        return FlopCounter(self._session.trace.wrappers[wrapper].layers, modules)
 
     def broadcast(self, copies: Sequence[Any], /, tensors: Sequence[torch.Tensor], *_: Any, **__: Any) -> None:
         size = sum(map(size_of, tensors))
@@ -171,10 +171,10 @@ class Calls(Watcher):
 
     def reduced(self, gradients: Sequence[Sequence[torch.Tensor]], sums: Sequence[torch.Tensor]) -> None:
         for replica in gradients:
-            self._session.recognise(replica, "replica-gradient")
+            self._session.tag(replica, "replica-gradient")
             if replica and sums and gpu_of(replica[0]) != gpu_of(sums[0]):
                 self._session.moved(replica[0].get_device(), sum(map(size_of, replica)))
-        self._session.recognise(sums, "gradient")
+        self._session.tag(sums, "gradient")
 
     def _count_moved(self, chunks: Sequence[torch.Tensor], source_device: int | None) -> None:
         for chunk in chunks:

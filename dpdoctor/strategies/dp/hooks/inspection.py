@@ -30,7 +30,7 @@ from dpdoctor.strategies.dp.hooks.replica_layers import ReplicaLayers
 from dpdoctor.strategies.dp.hooks.replica_state import ReplicaState
 from dpdoctor.strategies.dp.hooks.results import describe_results
 from dpdoctor.strategies.dp.record import ForwardPass, PassFailure, ReplicaObservations, SplitTensor
-from dpdoctor.tracker.ending import describe_error
+from dpdoctor.tracker.exit_handler import describe_error
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.loaders import Loaders

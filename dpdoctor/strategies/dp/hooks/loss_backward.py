@@ -9,7 +9,7 @@ from torch.nn.parallel._functions import Gather
 from dpdoctor.backends.tensors import tensors_in
 from dpdoctor.compat.patch import wrap
 from dpdoctor.strategies.dp.hooks.calls import Gathered
-from dpdoctor.tracker.ledger import SAVED_BY_LOSS
+from dpdoctor.tracker.allocations import SAVED_BY_LOSS
 from dpdoctor.tracker.session import Activity, Session
 from dpdoctor.tracker.watchers import Watchers
 from dpdoctor.tracker.watchers.base import Watcher
@@ -31,7 +31,7 @@ class _LossPasses(Watcher):
             graph.describe(node, self._gathered[node][1])
         reached = [self._gathered[node] for node in graph.outputs]
         if reached and not any(output.feeds_parameters for _, output in reached):
-            self._session.recognise(graph.saved_tensors(), SAVED_BY_LOSS)
+            self._session.tag(graph.saved_tensors(), SAVED_BY_LOSS)
             self._outputs_to_reach = len(reached)
             self._loss = self._session.enter("loss-backward", call=max(call.id for call, _ in reached))
 

@@ -12,7 +12,7 @@ import torch
 from dpdoctor.backends.tensors import shape_of
 from dpdoctor.strategies.dp.record import ReplicaOutput
 from dpdoctor.tracker.watchers.loss_graph import (
-    Term,
+    GraphTerm,
     constant_of,
     ignored_target_of,
     op_of,
@@ -76,7 +76,7 @@ def _means(node: Any, may_read_values: bool) -> list[_Mean]:
     return [mean for term in terms if (mean := _as_mean(term, may_read_values)) is not None]
 
 
-def _as_mean(term: Term, may_read_values: bool) -> _Mean | None:
+def _as_mean(term: GraphTerm, may_read_values: bool) -> _Mean | None:
     node, scalings = term
     if op_of(node) == "Sum" and scalings and op_of(scalings[-1]) == "Div":
         count, factor = _number(scalings[-1], may_read_values), _factor(scalings[:-1])

@@ -9,11 +9,11 @@ from typing import NamedTuple
 # An inner loop on one batch is part of its step, up to this limit: it may be the only loop.
 _MOST_REPEATS_ON_ONE_BATCH = 32
 # How long to wait for an optimizer that has gradients to use, and for one that has none yet.
-_LONGEST_ACCUMULATION = 1024
-_LONGEST_IDLENESS = 25
+_MAX_ACCUMULATION_STEPS = 1024
+_MAX_IDLE_STEPS = 25
 
 
-class Turns:
+class StepDetector:
     """Ends a step when the program comes back to a point that it has passed, having trained in between.
 
     Points are loader fetches, forward passes and optimizer calls, each known by its whole call stack.
@@ -31,7 +31,7 @@ class Turns:
         self.trained = True
         self._passed_before_training |= self._passed
 
-    def begins_anew(self, point: int, looped_loader: object = None) -> bool:
+    def starts_new_step(self, point: int, looped_loader: object = None) -> bool:
         """Return whether a step starts at `point`. `looped_loader` is the iterator, if a `for` is fetching there."""
         again = point in self._passed_before_training
         if looped_loader is not None and self.trained and self._loop_over_loader() is None:
@@ -59,9 +59,9 @@ class OptimizerProgress(NamedTuple):
     has_gradients: bool
 
 
-def worth_another_step(steps: int, optimizers: Iterable[OptimizerProgress]) -> bool:
+def needs_another_step(steps: int, optimizers: Iterable[OptimizerProgress]) -> bool:
     """Return whether an optimizer has yet to step twice. Only then is its state alive with the activations."""
     return any(
-        optimizer.steps < 2 and steps < (_LONGEST_ACCUMULATION if optimizer.has_gradients else _LONGEST_IDLENESS)
+        optimizer.steps < 2 and steps < (_MAX_ACCUMULATION_STEPS if optimizer.has_gradients else _MAX_IDLE_STEPS)
         for optimizer in optimizers
     )

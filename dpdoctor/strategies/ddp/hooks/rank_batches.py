@@ -18,7 +18,7 @@ _VALUES_SAMPLED = 1021
 _MOST_TENSORS = 8
 
 
-class Feeds(Watcher):
+class RankBatchTracker(Watcher):
     def __init__(self, session: Session, loaders: Loaders) -> None:
         super().__init__(session)
         loaders.listeners.append(self.fetched)

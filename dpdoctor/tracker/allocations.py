@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from dpdoctor.backends.base import Allocation, MemoryEvent, Recognition, Release
+from dpdoctor.backends.base import Allocation, MemoryEvent, Release, RoleTag
 from dpdoctor.backends.repeats import Readdressing
 from dpdoctor.record.basics import Site
 from dpdoctor.record.trace import Block, Call, Span, Trace
@@ -20,7 +20,7 @@ _FIRST_TRAINING_WINDOWS = 7
 _FIRST_OTHER_WINDOWS = 3
 _MAKE_OUTPUTS = ("forward", *phases_of("outputs"))
 
-_Likeness = tuple[int, str, int]
+_Signature = tuple[int, str, int]
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class _Window:
     released: list[Block] = field(default_factory=list)
 
 
-class Ledger:
+class AllocationTracker:
     def __init__(self) -> None:
         self._tick = 0
         self._alive: dict[tuple[int, int], Block] = {}
@@ -42,9 +42,9 @@ class Ledger:
         self._held: Counter[int] = Counter()
         self._peak: Counter[int] = Counter()
         self._peak_place: dict[int, tuple[int, _Window]] = {}
-        self._sites: dict[_Likeness, list[Site | None]] = {}
+        self._sites: dict[_Signature, list[Site | None]] = {}
 
-    def book(
+    def record(
         self,
         spans: Sequence[tuple[int, Span]],
         calls: list[Call],
@@ -72,20 +72,20 @@ class Ledger:
                     last_at[place] = self._release(place, window)
             elif block := self._alive.get(place) or last_at.get(place):
                 # A real allocator's clock and ours may differ by microseconds, hence `last_at`.
-                _recognise(block, event)
+                _apply_tag(block, event)
         while upcoming:
             span = self._begin(upcoming.pop()[1], span)
         span.end = self._next_tick()
 
-        self._give_sites(born, window)
-        self._forget_dull_windows()
+        self._assign_sites(born, window)
+        self._drop_routine_windows()
 
     def readdress(self, moves: Readdressing) -> None:
         if moves:
             self._alive = {(place[0], moves.get(place, place[1])): block for place, block in self._alive.items()}
 
     @property
-    def has_its_first_steps(self) -> bool:
+    def has_first_steps(self) -> bool:
         return self._windows_seen[True] > _FIRST_TRAINING_WINDOWS
 
     def describe(self, trace: Trace) -> None:
@@ -127,24 +127,24 @@ class Ledger:
         window.released.append(block)
         return block
 
-    def _give_sites(self, born: list[Block], window: _Window) -> None:
+    def _assign_sites(self, born: list[Block], window: _Window) -> None:
         """Give each block its line. Timed steps take no stacks, so theirs come from like blocks a step earlier."""
         spans = iter(window.spans)
         span = next(spans)
-        sites: dict[_Likeness, list[Site | None]] = defaultdict(list)
-        met: Counter[tuple[int, _Likeness]] = Counter()
+        sites: dict[_Signature, list[Site | None]] = defaultdict(list)
+        met: Counter[tuple[int, _Signature]] = Counter()
         for block in born:
             while block.born > span.end:
                 span = next(spans)
-            likeness = block.device, block.phase, block.requested
-            if block.site is None and (twins := self._sites.get(likeness)) and span.timed:
-                block.site = twins[met[block.step, likeness] % len(twins)]
-                met[block.step, likeness] += 1
+            signature = block.device, block.phase, block.requested
+            if block.site is None and (earlier_sites := self._sites.get(signature)) and span.timed:
+                block.site = earlier_sites[met[block.step, signature] % len(earlier_sites)]
+                met[block.step, signature] += 1
             block.site = block.site or span.site
-            sites[likeness].append(block.site)
+            sites[signature].append(block.site)
         self._sites = sites
 
-    def _forget_dull_windows(self) -> None:
+    def _drop_routine_windows(self) -> None:
         peaks = [window for _, window in self._peak_place.values()]
         kept: list[_Window] = []
         for window in self._windows:
@@ -157,7 +157,7 @@ class Ledger:
         self._windows = kept
 
 
-def _recognise(block: Block, event: Recognition) -> None:
+def _apply_tag(block: Block, event: RoleTag) -> None:
     if event.role == UPLOADED:
         block.uploaded = True
     elif event.role == SAVED_BY_LOSS:

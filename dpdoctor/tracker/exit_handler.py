@@ -29,7 +29,7 @@ from dpdoctor.record.trace import ScriptError, Suspect, Trace
 from dpdoctor.tracker.error_origin import add_condition, add_condition_in, own_fault
 from dpdoctor.units import MIB, format_size
 
-_LONGEST_MESSAGE = 20_000
+_MAX_MESSAGE_LENGTH = 20_000
 _MAX_NOTES = 20
 _NO_SPACE = re.compile("No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing file")
 _SHARED_MEMORY = re.compile("shared memory|/dev/shm|</torch_")
@@ -40,7 +40,7 @@ def new_trace() -> Trace:
     return Trace(socket.gethostname(), os.getpid(), sys.version.split()[0])
 
 
-class Ending:
+class ExitHandler:
     """Saves the trace during the run and at its end. With no exchange, the trace stays in this process."""
 
     def __init__(self, exchange: Exchange | None, trace: Trace) -> None:
@@ -67,7 +67,7 @@ class Ending:
 
         # The traceback is to be the one that `python` would print.
         @wrap(sys, "excepthook")
-        def print_the_scripts_own(original: Any, kind: type, error: BaseException, tb: TracebackType | None) -> None:
+        def print_script_traceback(original: Any, kind: type, error: BaseException, tb: TracebackType | None) -> None:
             with self._shield():
                 hide_our_frames(error)
                 tb = frames.without_our_frames(tb)
@@ -101,7 +101,7 @@ class Ending:
 
     def note_failure(self, where: str, error: Exception) -> None:
         """Note in the report that a hook failed. The same failure is noted once."""
-        text = f"dpdoctor's probe failed in {where} ({error!r}); details may be missing."
+        text = f"dpdoctor's tracker failed in {where} ({error!r}); details may be missing."
         if text not in self.trace.notes and len(self.trace.notes) < _MAX_NOTES:
             self.trace.notes.append(text)
             print_if_debugging(error)
@@ -166,7 +166,7 @@ class Ending:
 
     def finish(self, ending: Literal["finished", "stopped"]) -> None:
         if self.trace.ending == "running" and os.getpid() == self._owner:
-            with _deaf_to_ctrl_c() if self._exchange else contextlib.nullcontext():
+            with _ignoring_sigint() if self._exchange else contextlib.nullcontext():
                 self.trace.ending = ending
                 self.save(last=True)
 
@@ -225,7 +225,7 @@ class Ending:
                     "dpdoctor, unless the script also fails here without it."
                 )
                 self.trace.obstacle = ScriptError("OwnFault", message, described.file, described.line)
-            elif self._exchange and _is_for_want_of_space(error) and self._exchange.settings().write_guard:
+            elif self._exchange and _is_disk_full(error) and self._exchange.settings().write_guard:
                 folder = os.path.dirname(self._exchange.folder)
                 free = shutil.disk_usage(self._exchange.folder).free
                 advice = (
@@ -237,7 +237,7 @@ class Ending:
         described = describe_error(error)
         with contextlib.suppress(Exception):
             hide_our_frames(error)
-            described.traceback = "".join(traceback.format_exception(error))[-_LONGEST_MESSAGE:]
+            described.traceback = "".join(traceback.format_exception(error))[-_MAX_MESSAGE_LENGTH:]
         origin = self.relayed
         if origin and origin.file and origin.type == described.type and _RELAYED.search(described.message):
             return dataclasses.replace(origin, message=described.message, traceback=described.traceback)
@@ -250,7 +250,7 @@ def describe_error(error: BaseException) -> ScriptError:
         lines.append((error.filename, error.lineno))
     file, line = frames.first_user_site(reversed(lines)) or (None, None)
     try:
-        message = str(error)[-_LONGEST_MESSAGE:]
+        message = str(error)[-_MAX_MESSAGE_LENGTH:]
     except Exception:
         message = ""
     described = ScriptError(type(error).__name__, message, file, line, own_fault=own_fault(error))
@@ -264,7 +264,7 @@ def hide_our_frames(error: BaseException) -> None:
         link.__traceback__ = frames.without_our_frames(link.__traceback__)
 
 
-def _is_for_want_of_space(error: BaseException) -> bool:
+def _is_disk_full(error: BaseException) -> bool:
     """Return whether a disk other than /dev/shm is full. It reads the text, since native writers give no errno."""
     texts = " ".join(str(link) for link in _chain(error))
     return _NO_SPACE.search(texts) is not None and _SHARED_MEMORY.search(texts) is None
@@ -282,7 +282,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 @contextlib.contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
+def _ignoring_sigint() -> Iterator[None]:
     """Ignore SIGINT, since a launcher such as torchrun forwards one that its ranks have had already."""
     if threading.current_thread() is not threading.main_thread():
         yield
