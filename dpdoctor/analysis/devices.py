@@ -21,10 +21,10 @@ def merge_devices(traces: Sequence[Trace]) -> list[Device]:
         twins: Counter[str | None] = Counter()
         shifted = [gpu for index in trace.shifted_gpus for gpu in trace.gpus if gpu.index == index] or trace.gpus
         used_as = {gpu.index: shifted[(place - trace.gpu_shift) % len(shifted)] for place, gpu in enumerate(shifted)}
-        for card in trace.gpus:
-            gpu = used_as.get(card.index, card)
-            views[trace.host, card.uuid or "", twins[card.uuid]].append((process, gpu))
-            twins[card.uuid] += 1
+        for physical in trace.gpus:
+            gpu = used_as.get(physical.index, physical)
+            views[trace.host, physical.uuid or "", twins[physical.uuid]].append((process, gpu))
+            twins[physical.uuid] += 1
     devices = []
     for host in dict.fromkeys(host for host, _, _ in views):
         on_host = [seen for identity, seen in views.items() if identity[0] == host]

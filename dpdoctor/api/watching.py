@@ -13,7 +13,7 @@ from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.runner import Outcome
 from dpdoctor.launch.sandbox.changes import Writes
 from dpdoctor.launch.target import Target
-from dpdoctor.launch.visibility import visible_cards
+from dpdoctor.launch.visibility import visible_physical_gpus
 
 
 @contextlib.contextmanager
@@ -29,8 +29,8 @@ def watch() -> Iterator[Result]:
 
     in_process.check_can_watch()
     nvml, result, target = Nvml(), Result(None), Target(["dpdoctor.watch()"], [""])
-    cards = visible_cards(nvml.cards(), in_process.device_uuids)
-    plan = make_plan(Options("cuda", steps="all", allow_writes=True), target, cards, None)
+    physical_gpus = visible_physical_gpus(nvml.physical_gpus(), in_process.device_uuids)
+    plan = make_plan(Options("cuda", steps="all", allow_writes=True), target, physical_gpus, None)
     trace = new_trace()
     sampler = Sampler(nvml, {os.getpid()})
     try:

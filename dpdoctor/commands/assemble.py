@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import dpdoctor
-from dpdoctor.analysis.card_usage import add_card_usage
 from dpdoctor.analysis.devices import imbalance, merge_devices
+from dpdoctor.analysis.nvml_usage import add_nvml_usage
 from dpdoctor.analysis.phases import summarise_phases
 from dpdoctor.commands.plan import Plan
 from dpdoctor.commands.secrets import mask_secrets
@@ -46,7 +46,7 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
     run.imbalance = imbalance([d.peak_allocated_bytes for d in run.devices], [d.in_job for d in run.devices])
     run.phases = summarise_phases(run)
     if run.backend == "cuda":
-        add_card_usage(run, outcome.usage)
+        add_nvml_usage(run, outcome.usage)
     else:
         for device in run.devices:
             users = sum(run.processes[p].gpus[index].peak_reserved_bytes > 0 for p, index in device.seen_as.items())
@@ -80,7 +80,7 @@ def _script(target: Target, outcome: Outcome, traces: list[Trace]) -> Script:
     # The first to fail: the others then fail in their collectives.
     in_order = sorted(traces, key=lambda trace: trace.saved_at)
     ranks = next((trace.error for trace in in_order if trace.error and trace.error.file and trace.torch), None)
-    error = dataclasses.replace(own or ranks or _from_status(outcome.exit_status, outcome.last_words))
+    error = dataclasses.replace(own or ranks or _from_status(outcome.exit_status, outcome.stderr_tail))
     if error.type == "KeyboardInterrupt":
         return Script(target.argv, None, "interrupted")
     if ranks is not None and own is not ranks and not any(t.gpus and t.error is own and t.steps for t in traces):
@@ -97,9 +97,9 @@ def _failed_unnoticed(trace: Trace, outcome: Outcome) -> bool:
     return trace.error_in_thread or (trace.pid != outcome.root_pid and used_a_gpu and trace.error.file is not None)
 
 
-def _from_status(status: int, last_words: str) -> ScriptError:
+def _from_status(status: int, stderr_tail: str) -> ScriptError:
     if status > 0:
-        return ScriptError("SystemExit", f"exit status {status}" + (f": {last_words}" if last_words else ""))
+        return ScriptError("SystemExit", f"exit status {status}" + (f": {stderr_tail}" if stderr_tail else ""))
     name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
     return ScriptError(name, f"the process was killed: {signal.strsignal(-status)}")
 

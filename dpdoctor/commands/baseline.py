@@ -28,7 +28,7 @@ def settings_of(baseline: Run) -> dict[str, Any]:
         settings["gpu_model"] = setup.gpu_model
         # A script that names its GPUs can take fewer than it is offered, and in a simulation also more.
         settings["gpus"] = max(len(baseline.devices), options.gpus if options else 1)
-    elif not baseline.shares_one_card:
+    elif not baseline.shares_one_gpu:
         settings["gpus"] = options.gpus if options and options.gpus_given else len(baseline.devices) or None
     if options is not None:
         settings["gpu_memory"] = tuple(options.gpu_memory)
@@ -49,7 +49,7 @@ def refuse_unlike(baseline: Run, bench: Bench, target: Target) -> None:
     unlike = unlike_baseline(Run(FORMAT, bench.plan.settings.backend, Script(target.argv), setup), baseline)
     options = baseline.setup.options
     alike = {len(baseline.devices), options.gpus if options else len(baseline.devices)}
-    is_known = baseline.devices and not baseline.shares_one_card and not _names_its_gpus(target)
+    is_known = baseline.devices and not baseline.shares_one_gpu and not _names_its_gpus(target)
     if is_known and bench.plan.gpus not in alike:
         unlike.append(f"GPUs {len(baseline.devices)} then, {bench.plan.gpus} now")
     if unlike:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def interruptible(command: Callable[[], int]) -> int:
     """Run the process's one command and return its exit code. Raise KeyboardInterrupt if a signal came."""
-    interrupts.catch_for_good()
+    interrupts.catch_from_now_on()
     try:
         code = command()
     except Exception:
@@ -22,7 +22,7 @@ def interruptible(command: Callable[[], int]) -> int:
         if not was_interrupted():
             raise
     finally:
-        interrupts.ignore_for_good()
+        interrupts.ignore_from_now_on()
     if was_interrupted():
         raise KeyboardInterrupt
     return code

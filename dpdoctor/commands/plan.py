@@ -13,9 +13,9 @@ from dpdoctor.hardware.costs import find_link
 from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS, GpuModel, covers, find_model, match_model, nearest_model
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild
-from dpdoctor.record.cards import Card
 from dpdoctor.record.exchange import Settings, check_torch
 from dpdoctor.record.limits import MOST_GPUS
+from dpdoctor.record.physical_gpus import PhysicalGpu
 from dpdoctor.record.run import Backend
 from dpdoctor.units import MIB, counted, format_size
 
@@ -55,7 +55,9 @@ def check_platform() -> None:
         )
 
 
-def make_plan(options: Options, target: Target, cards: list[Card] | None, build: TorchBuild | None) -> Plan:
+def make_plan(
+    options: Options, target: Target, physical_gpus: list[PhysicalGpu] | None, build: TorchBuild | None
+) -> Plan:
     """Return the plan for a run. `physical_gpus` are those that CUDA shows, in its order, or None without NVML.
 
     `build` is None if the script's torch cannot be known beforehand.
@@ -63,7 +65,7 @@ def make_plan(options: Options, target: Target, cards: list[Card] | None, build:
     gpus = _gpus_asked_for(options)
     asked_model = find_model(options.gpu_model) if options.gpu_model else None
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = cards or []
+    visible = physical_gpus or []
     real_model = match_model(visible[0].name) if visible else None
 
     reason = None
@@ -90,10 +92,10 @@ def make_plan(options: Options, target: Target, cards: list[Card] | None, build:
     if build is not None:
         check_torch(build.version, settings.backend)
     if settings.backend == "cuda":
-        _check_measurable(options, gpus, cards, build, asked_model, real_model)
+        _check_measurable(options, gpus, physical_gpus, build, asked_model, real_model)
         return Plan(
             settings,
-            _show_only(gpus, variable, None if cards is None else len(visible)),
+            _show_only(gpus, variable, None if physical_gpus is None else len(visible)),
             gpus=gpus or len(visible) or 1,
         )
 
@@ -126,22 +128,22 @@ def _steps(options: Options) -> int | None:
     return max(DEFAULT_STEPS, (options.shorten or 0) + 1)
 
 
-def _link_between(cards: list[Card], model: GpuModel) -> str:
+def _link_between(physical_gpus: list[PhysicalGpu], model: GpuModel) -> str:
     """Return the slowest link between any two, since a step waits for it. The model's stands in for an unknown one."""
-    found = {first.nvlinks.get(second.uuid) for first, second in itertools.combinations(cards, 2)}
+    found = {first.nvlinks.get(second.uuid) for first, second in itertools.combinations(physical_gpus, 2)}
     if False in found:
         return model.pcie
     return "nvlink" if found == {True} else model.link
 
 
-def _shown(cards: list[Card]) -> str:
-    return counted(len(cards), "MIG instance" if cards[0].is_mig else "GPU")
+def _shown(physical_gpus: list[PhysicalGpu]) -> str:
+    return counted(len(physical_gpus), "MIG instance" if physical_gpus[0].is_mig else "GPU")
 
 
 def _why_not_measure(
     options: Options,
     gpus: int | None,
-    visible: list[Card],
+    visible: list[PhysicalGpu],
     build: TorchBuild | None,
     asked: GpuModel | None,
     real: GpuModel | None,
@@ -156,16 +158,16 @@ def _why_not_measure(
         return f"this machine's GPUs are {visible[0].name}, not {asked.key}"
     if options.real_values:
         return "--values real asks for a simulation"
-    for index, card in enumerate(visible[:gpus]):
-        if card.is_busy:
-            return f"another job holds {format_size(card.used_bytes or 0)} of GPU {index}"
+    for index, gpu in enumerate(visible[:gpus]):
+        if gpu.is_busy:
+            return f"another job holds {format_size(gpu.used_bytes or 0)} of GPU {index}"
     return None
 
 
 def _check_measurable(
     options: Options,
     gpus: int | None,
-    visible: list[Card] | None,
+    visible: list[PhysicalGpu] | None,
     build: TorchBuild | None,
     asked: GpuModel | None,
     real: GpuModel | None,
@@ -190,8 +192,8 @@ def _show_only(gpus: int | None, variable: str | None, count: int | None) -> dic
     return {"CUDA_VISIBLE_DEVICES": ",".join(entries)}
 
 
-def _room_on(cards: list[Card], gpus: int, model: GpuModel) -> list[int]:
+def _room_on(physical_gpus: list[PhysicalGpu], gpus: int, model: GpuModel) -> list[int]:
     """Return each real GPU's free bytes. Any further simulated ones are like the first when it is idle."""
-    spare = cards[0].total_bytes or model.memory_bytes
-    free = [spare if card.free_bytes is None else card.free_bytes for card in cards] + [spare] * gpus
+    spare = physical_gpus[0].total_bytes or model.memory_bytes
+    free = [spare if gpu.free_bytes is None else gpu.free_bytes for gpu in physical_gpus] + [spare] * gpus
     return [max(size - model.context_bytes, 2 * MIB) for size in free[:gpus]]

@@ -23,7 +23,7 @@ from dpdoctor.launch.nvml import Nvml
 from dpdoctor.launch.sandbox import tiers
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import installed_torch
-from dpdoctor.launch.visibility import visible_cards
+from dpdoctor.launch.visibility import visible_physical_gpus
 from dpdoctor.record.proof import Answers
 from dpdoctor.record.run import Run, RunOptions
 from dpdoctor.rules.silencing import ignored_in
@@ -54,7 +54,7 @@ class Bench:
             )
         _check_ignored_rules(target, options)
         nvml = Nvml()
-        plan = make_plan(options, target, None if nvml.problem else visible_cards(nvml.cards()), build)
+        plan = make_plan(options, target, None if nvml.problem else visible_physical_gpus(nvml.physical_gpus()), build)
         progress(_announcement(plan))
         if plan.settings.write_guard:
             tiers.set_up(plan.settings)

@@ -16,7 +16,7 @@ from dpdoctor.record.limits import LARGEST_SOURCE_FILE
 from dpdoctor.record.run import Excerpt
 
 _MOST_LINES = 15
-_LONGEST_LINE = 400
+_MAX_LINE_LENGTH = 400
 
 
 def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excerpt]:
@@ -31,7 +31,7 @@ def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excer
         for line in sorted(wanted):
             if 1 <= line <= len(lines) and text:
                 first, last = statements.get(line, (line, line))
-                statement = "\n".join(part[:_LONGEST_LINE] for part in lines[first - 1 : last])
+                statement = "\n".join(part[:_MAX_LINE_LENGTH] for part in lines[first - 1 : last])
                 excerpts.append(Excerpt(file, line, first, textwrap.dedent(statement)))
     return excerpts
 

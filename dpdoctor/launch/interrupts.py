@@ -14,7 +14,7 @@ from dpdoctor.launch import terminal
 # timeout(1) signals its child and then its group, and some wrappers pass on a Ctrl-C that we get anyway.
 _ECHO_SECONDS = 0.25
 # After this long dpdoctor exits without a report: nobody may be reading the pipe that it goes to.
-_PATIENCE_SECONDS = 30
+_REPORT_TIMEOUT_SECONDS = 30
 
 
 class Interrupts:
@@ -31,13 +31,13 @@ class Interrupts:
         self._last = -math.inf
         self._is_catching = self._is_held = self._has_results = self._owns_the_process = False
 
-    def catch_for_good(self) -> None:
+    def catch_from_now_on(self) -> None:
         """Catch the signals from now on. This is for the command line, where the process is dpdoctor's."""
         self._is_catching = self._owns_the_process = True
         for number in _signals():
             signal.signal(number, self._note)
 
-    def ignore_for_good(self) -> None:
+    def ignore_from_now_on(self) -> None:
         for number in _signals():
             signal.signal(number, signal.SIG_IGN)
 
@@ -74,7 +74,7 @@ class Interrupts:
         self.from_terminal = number == signal.SIGINT and terminal.is_ours()
         if self.count == 1 and self._owns_the_process and self._has_results:
             signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.alarm(_PATIENCE_SECONDS)
+            signal.alarm(_REPORT_TIMEOUT_SECONDS)
         if not self._is_held and (self.count > 1 or not self._has_results):
             raise KeyboardInterrupt
 

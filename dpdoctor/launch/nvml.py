@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
-from dpdoctor.record.cards import Card, CardSample, CardUsage
+from dpdoctor.record.physical_gpus import NvmlSample, NvmlUsage, PhysicalGpu
 
 T = TypeVar("T")
 
@@ -51,14 +51,14 @@ class Nvml:
             for handle in _mig_instances(gpu) or [gpu]:
                 self._devices.append(_Device(_text(_ask(pynvml.nvmlDeviceGetUUID, handle)), handle, gpu))
 
-    def cards(self) -> list[Card]:
+    def physical_gpus(self) -> list[PhysicalGpu]:
         """Return the GPUs in NVML's order, which need not be CUDA's. A GPU's MIG instances take its place."""
-        return [self._card(device) for device in self._devices]
+        return [self._describe(device) for device in self._devices]
 
-    def _card(self, device: _Device) -> Card:
+    def _describe(self, device: _Device) -> PhysicalGpu:
         memory = _memory(device.handle)
         links = {other.uuid: _has_nvlink(device, other) for other in self._devices if other.uuid != device.uuid}
-        return Card(
+        return PhysicalGpu(
             uuid=device.uuid,
             name=_text(_ask(pynvml.nvmlDeviceGetName, device.handle)),
             capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, device.gpu),
@@ -69,11 +69,11 @@ class Nvml:
             nvlinks={uuid: is_linked for uuid, is_linked in links.items() if is_linked is not None},
         )
 
-    def sample(self, our_pids: Collection[int]) -> dict[str, CardSample]:
+    def sample(self, our_pids: Collection[int]) -> dict[str, NvmlSample]:
         samples = {}
         for uuid, handle, _ in self._devices:
             if uuid not in samples and (memory := _memory(handle)) is not None:
-                samples[uuid] = CardSample(time.time(), memory.used, _used_by_others(handle, our_pids))
+                samples[uuid] = NvmlSample(time.time(), memory.used, _used_by_others(handle, our_pids))
         return samples
 
 
@@ -110,11 +110,11 @@ class Sampler:
 
     nvml: Nvml
     our_pids: set[int] = field(default_factory=set)
-    usage: dict[str, CardUsage] = field(default_factory=dict)
+    usage: dict[str, NvmlUsage] = field(default_factory=dict)
 
     def __enter__(self) -> Sampler:
         for uuid, sample in self.nvml.sample(()).items():
-            self.usage[uuid] = CardUsage(sample.used_bytes, sample, deque([sample], _MOST_SAMPLES))
+            self.usage[uuid] = NvmlUsage(sample.used_bytes, sample, deque([sample], _MOST_SAMPLES))
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()

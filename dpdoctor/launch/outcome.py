@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from dpdoctor.errors import ExitCode
+from dpdoctor.launch.monitor import EndReason
 from dpdoctor.launch.sandbox.changes import Writes
-from dpdoctor.launch.watch import Ending
-from dpdoctor.record.cards import CardUsage
+from dpdoctor.record.physical_gpus import NvmlUsage
 from dpdoctor.record.proof import Answers
 from dpdoctor.record.trace import ScriptError, Suspect, Trace
 
@@ -15,31 +15,31 @@ _NO_INPUT = (
     "This command runs the script several times, so its standard input is empty. If it needs some, redirect a file "
     "to dpdoctor, as in `< answers.txt`."
 )
-_VANISHED = "the process died without an error: a signal, a crash in native code, or lack of host memory"
+_DIED_SILENTLY = "the process died without an error: a signal, a crash in native code, or lack of host memory"
 
 
 @dataclass
 class Outcome:
-    ending: Ending
+    ending: EndReason
     root_pid: int
     exit_status: int
     traces: list[Trace]
     writes: Writes
-    usage: dict[str, CardUsage]
+    usage: dict[str, NvmlUsage]
     # Where a generated script was, now that it is gone.
     generated_path: str | None
     # The last line of the script's standard error, if that was hidden.
-    last_words: str = ""
+    stderr_tail: str = ""
     answers: list[Answers] = field(default_factory=list)
 
-    def blame_the_probe(self, fault: str) -> None:
+    def mark_tracker_fault(self, fault: str) -> None:
         """Mark the run as not measured. However the script ended after the tracker failed, it is not at fault."""
         self.ending, self.exit_status = "exited", ExitCode.NOT_MEASURED
         self.traces = self.traces or [Trace("", self.root_pid, "")]
         for trace in self.traces:
             trace.obstacle = ScriptError("CannotRecord", fault)
 
-    def blame_the_vanished_rank(self, pid: int) -> None:
+    def mark_dead_rank(self, pid: int) -> None:
         """Report the dead rank as the run's error. The others failed only because it missed their next collective."""
         others = [trace for trace in self.traces if trace.rank is not None and trace.pid != pid]
         if self.exit_status == 0 and not any(trace.error for trace in others):
@@ -48,10 +48,12 @@ class Outcome:
         for trace in others:
             trace.error = None
         # The only line that can be named is the one that started the ranks.
-        news = next((trace.error for trace in self.traces if trace.pid == self.root_pid), None)
+        parent = next((trace.error for trace in self.traces if trace.pid == self.root_pid), None)
         for trace in self.traces:
             if trace.pid == pid:
-                trace.error = ScriptError("Killed", _VANISHED, *((news.file, news.line) if news else (None, None)))
+                trace.error = ScriptError(
+                    "Killed", _DIED_SILENTLY, *((parent.file, parent.line) if parent else (None, None))
+                )
 
     def explain_empty_input(self) -> None:
         for trace in self.traces:

@@ -33,7 +33,7 @@ def start(command: list[str], variables: Mapping[str, str], output: Output) -> s
                 stdin=stdin,
                 stdout={"inherit": None, "stderr": 2, "discard": subprocess.DEVNULL}[output],
                 stderr=subprocess.PIPE if hidden else None,
-                preexec_fn=_die_with_us(),
+                preexec_fn=_kill_with_parent(),
             )
     except OSError as error:
         raise BadInput(f"Cannot start {command[0]}: {error.strerror}.") from None
@@ -63,7 +63,7 @@ def _repeatable_input() -> IO[bytes]:
     return file
 
 
-def _die_with_us() -> Callable[[], None] | None:
+def _kill_with_parent() -> Callable[[], None] | None:
     """Return a `preexec_fn` that kills the script if dpdoctor is killed, so that it does not train on unwatched."""
     if sys.platform != "linux":
         return None
@@ -71,7 +71,7 @@ def _die_with_us() -> Callable[[], None] | None:
     return lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
-class LastWords:
+class StderrTail:
     """Drains a hidden standard error and keeps only its end, so that heavy output fills neither disk nor memory."""
 
     def __init__(self, pipe: IO[bytes] | None) -> None:

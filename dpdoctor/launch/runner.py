@@ -12,16 +12,16 @@ from pathlib import Path
 
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.launch import process, scratch, terminal
-from dpdoctor.launch.family import Family
 from dpdoctor.launch.interrupts import interrupts
+from dpdoctor.launch.monitor import Monitor
 from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.outcome import Outcome as Outcome
 from dpdoctor.launch.process import Output as Output
+from dpdoctor.launch.process_tree import ProcessTree
 from dpdoctor.launch.sandbox import changes, tiers
 from dpdoctor.launch.sandbox.enter import CANNOT_START
 from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
-from dpdoctor.launch.watch import Watch
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.exchange import FOLDER_VARIABLE, RANK_VARIABLE, Exchange, Settings
 from dpdoctor.record.proof import Answers
@@ -51,13 +51,13 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcom
             Sampler(nvml) if nvml else contextlib.nullcontext() as sampler,
         ):
             root = process.start(_as_one(commands), _variables(job, exchange), job.output)
-            family = Family(root.pid, exchange.folder)
+            tree = ProcessTree(root.pid, exchange.folder)
             try:
-                last_words = process.LastWords(root.stderr)
-                watch = Watch(root, family, exchange, sampler, on_step)
-                ending = watch.until_over(job.timeout, job.host_memory_cap)
+                stderr_tail = process.StderrTail(root.stderr)
+                monitor = Monitor(root, tree, exchange, sampler, on_step)
+                ending = monitor.wait(job.timeout, job.host_memory_cap)
             finally:
-                family.end()
+                tree.end()
         outcome = Outcome(
             ending=ending,
             root_pid=root.pid,
@@ -66,15 +66,15 @@ def run(job: Job, nvml: Nvml | None, on_step: Callable[[int], object]) -> Outcom
             writes=changes.collect(job.settings.guard, [*map(exchange.scratch, range(job.settings.copies))]),
             usage=sampler.usage if sampler else {},
             generated_path=generated_path,
-            last_words=last_words.line(),
+            stderr_tail=stderr_tail.line(),
             answers=decode(list[Answers], exchange.read_all("answers")),
         )
         if (fault := exchange.fault()) and ending != "interrupted":
             if fault.startswith(CANNOT_START):
                 raise BadInput(fault)
-            outcome.blame_the_probe(fault)
-        elif watch.vanished_rank is not None and ending == "exited":
-            outcome.blame_the_vanished_rank(watch.vanished_rank)
+            outcome.mark_tracker_fault(fault)
+        elif monitor.dead_rank is not None and ending == "exited":
+            outcome.mark_dead_rank(monitor.dead_rank)
     if job.output == "discard" and not process.has_repeatable_input():
         outcome.explain_empty_input()
     return outcome

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 
 from dpdoctor.launch.torch_build import installed_torch
-from dpdoctor.record.cards import Card, bare_uuid
+from dpdoctor.record.physical_gpus import PhysicalGpu, bare_uuid
 
 _SECONDS_TO_ASK_CUDA = 120
 
@@ -29,33 +29,33 @@ def _ask_cuda() -> list[str]:
         return []
 
 
-def visible_cards(cards: list[Card], ask_cuda: Callable[[], list[str]] = _ask_cuda) -> list[Card]:
+def visible_physical_gpus(gpus: list[PhysicalGpu], ask_cuda: Callable[[], list[str]] = _ask_cuda) -> list[PhysicalGpu]:
     """Return the GPUs that CUDA shows, in its order, which is the fastest first. NVML's is by bus.
 
     Only CUDA knows its order, and asking takes seconds. So it is asked only where the order makes a difference.
     """
-    differ = len({card.name for card in cards}) > 1 or any(card.is_busy or card.is_mig for card in cards)
-    by_uuid = {bare_uuid(card.uuid): card for card in cards}
+    differ = len({gpu.name for gpu in gpus}) > 1 or any(gpu.is_busy or gpu.is_mig for gpu in gpus)
+    by_uuid = {bare_uuid(gpu.uuid): gpu for gpu in gpus}
     shown = [by_uuid.get(bare_uuid(uuid)) for uuid in ask_cuda()] if differ and len(by_uuid) > 1 else []
     if shown and all(shown):
         return list(filter(None, shown))
-    return _named_cards(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return _named_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def _named_cards(cards: list[Card], variable: str | None) -> list[Card]:
+def _named_gpus(gpus: list[PhysicalGpu], variable: str | None) -> list[PhysicalGpu]:
     """Return the GPUs that a value of CUDA_VISIBLE_DEVICES names, taking its numbers in NVML's order."""
-    visible: list[Card] = []
-    for entry in map(str, range(len(cards))) if variable is None else map(str.strip, variable.split(",")):
+    visible: list[PhysicalGpu] = []
+    for entry in map(str, range(len(gpus))) if variable is None else map(str.strip, variable.split(",")):
         if entry.isascii() and entry.isdigit():
-            matches = cards[int(entry) : int(entry) + 1]
+            matches = gpus[int(entry) : int(entry) + 1]
         else:
-            matches = [card for card in cards if entry.startswith(("GPU-", "MIG-")) and card.uuid.startswith(entry)]
-        if not matches and cards and entry.startswith("MIG-"):
+            matches = [gpu for gpu in gpus if entry.startswith(("GPU-", "MIG-")) and gpu.uuid.startswith(entry)]
+        if not matches and gpus and entry.startswith("MIG-"):
             # NVML may not list the instance, or not by this name.
-            name = cards[0].name.partition(" MIG")[0]
-            matches = [Card(entry, f"{name} MIG", cards[0].capability, None, None, None, 0)]
+            name = gpus[0].name.partition(" MIG")[0]
+            matches = [PhysicalGpu(entry, f"{name} MIG", gpus[0].capability, None, None, None, 0)]
         if not matches:
             break
         visible.append(matches[0])
     # A process gets only one MIG instance.
-    return [card for card in visible if card.is_mig][:1] or visible
+    return [gpu for gpu in visible if gpu.is_mig][:1] or visible

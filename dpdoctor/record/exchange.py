@@ -25,7 +25,7 @@ FOLDER_VARIABLE = "DPDOCTOR_RUN"
 RANK_VARIABLE = "DPDOCTOR_RANK"
 
 MAKE_ROOM = "Set TMPDIR to a folder with free space."
-_LONGEST_FAULT = 1000
+_MAX_FAULT_BYTES = 1000
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Exchange:
             pickle.dump(settings, file, protocol=5)
         write_whole(self.read_only_file, "")
         # Its space is taken now, so that it can report a full disk.
-        write_whole(self._fault, " " * _LONGEST_FAULT)
+        write_whole(self._fault, " " * _MAX_FAULT_BYTES)
 
     def settings(self) -> Settings:
         with self._still_there(), open(self._settings, "rb") as file:
@@ -132,7 +132,7 @@ class Exchange:
         descriptor = posix.open(self._fault, os.O_RDWR)
         try:
             if os.pread(descriptor, 1, 0) == b" ":
-                os.pwrite(descriptor, text.encode(errors="replace")[:_LONGEST_FAULT], 0)
+                os.pwrite(descriptor, text.encode(errors="replace")[:_MAX_FAULT_BYTES], 0)
         finally:
             os.close(descriptor)
 

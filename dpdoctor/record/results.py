@@ -38,7 +38,7 @@ class Comparison:
 
     @property
     def speed_is_measured(self) -> bool:
-        return all(run.backend == "cuda" and not run.shares_one_card for run in self.runs.values())
+        return all(run.backend == "cuda" and not run.shares_one_gpu for run in self.runs.values())
 
 
 @dataclass

@@ -221,10 +221,10 @@ class Run:
         return "measured" if self.backend == "cuda" else "predicted"
 
     @property
-    def shares_one_card(self) -> bool:
+    def shares_one_gpu(self) -> bool:
         """Return whether several devices are one physical GPU. Their times then say nothing about several GPUs."""
-        cards = [(device.host, device.uuid) for device in self.devices if device.uuid]
-        return len(set(cards)) < len(cards)
+        gpus = [(device.host, device.uuid) for device in self.devices if device.uuid]
+        return len(set(gpus)) < len(gpus)
 
     @property
     def step_seconds(self) -> float:

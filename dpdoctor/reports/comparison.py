@@ -118,7 +118,7 @@ def _time(comparison: Comparison, lead: Run) -> Table | None:
     if lead.backend == "cuda":
         columns.add("spread", lambda _, arm: " to ".join(map(format_seconds, arm.step_spread)))
     columns.add("samples a step", lambda _, arm: arm.samples_per_step)
-    if not lead.shares_one_card:
+    if not lead.shares_one_gpu:
         columns.add(
             "samples a second", lambda _, a: a.step_seconds and f"{(a.samples_per_step or 0) / a.step_seconds:,.0f}"
         )

@@ -69,7 +69,7 @@ def has_figures(run: Run) -> bool:
 def heading(run: Run) -> list[str]:
     cards = Counter(device.name.removeprefix("NVIDIA ") for device in run.devices)
     hardware = " + ".join(f"{count} × {name}" for name, count in cards.items())
-    if run.shares_one_card:
+    if run.shares_one_gpu:
         hardware = f"one {next(iter(cards))} shown as {len(run.devices)}"
     basis = "MEASURED on" if run.backend == "cuda" else "PREDICTED for"
     parts = [f"{basis} {hardware}", shlex.join(run.script.argv), counted(run.steps, "step")]
@@ -81,14 +81,14 @@ def heading(run: Run) -> list[str]:
 def time_basis(run: Run) -> str:
     if run.backend == "simulated":
         return f"ESTIMATED, over {run.setup.link}"
-    return "measured on one shared card: not multi-GPU times" if run.shares_one_card else "measured"
+    return "measured on one shared card: not multi-GPU times" if run.shares_one_gpu else "measured"
 
 
 def time_basis_key(run: Run) -> str:
     """Return `time_basis` as one word for programs."""
     if run.backend == "simulated":
         return "estimated"
-    return "shared-card" if run.shares_one_card else "measured"
+    return "shared-card" if run.shares_one_gpu else "measured"
 
 
 def main_chunks(run: Run) -> list[int]:

@@ -105,7 +105,7 @@ def check_comments(file: str, source: str) -> None:
 
 def _finding(rule: Rule, diagnosis: Diagnosis, evidence: Evidence) -> Finding:
     file, line = diagnosis.site or (None, None)
-    is_shared = evidence.run.shares_one_card and diagnosis.saves_seconds is not None
+    is_shared = evidence.run.shares_one_gpu and diagnosis.saves_seconds is not None
     return Finding(
         rule.name,
         rule.kind,

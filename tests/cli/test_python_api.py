@@ -105,5 +105,5 @@ def test_watch_measures_a_cells_steps_on_real_gpus(tmp_path):
 
 def test_times_from_one_shared_card_do_not_pass_for_those_of_several():
     run = saved_runs.measured()
-    assert run.shares_one_card
+    assert run.shares_one_gpu
     assert set(dpdoctor.Result(run).phases["basis"]) == {"shared-card"}

@@ -6,8 +6,8 @@ import types
 import pynvml
 import pytest
 
-from dpdoctor.analysis.card_usage import add_card_usage
 from dpdoctor.analysis.devices import merge_devices
+from dpdoctor.analysis.nvml_usage import add_nvml_usage
 from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.record.run import Run, Script, Setup
 from dpdoctor.record.trace import Gpu, Trace
@@ -55,7 +55,7 @@ def run_on(uuids, reserved_mib, usage):
     ]
     trace = Trace("host", OURS, "3", saved_at=time.time(), gpus=gpus)
     run = Run(1, "cuda", Script([]), Setup("0", "t4", "pcie3"), processes=[trace], devices=merge_devices([trace]))
-    add_card_usage(run, usage)
+    add_nvml_usage(run, usage)
     return run
 
 
@@ -86,7 +86,7 @@ def test_devices_that_share_a_uuid_get_no_figure(cards):
 
 
 def test_a_query_that_fails_is_unknown_and_not_zero(cards):
-    assert [(card.capability, card.jobs) for card in Nvml().cards()] == [(None, 0), (None, 1), (None, 0)]
+    assert [(card.capability, card.jobs) for card in Nvml().physical_gpus()] == [(None, 0), (None, 1), (None, 0)]
 
 
 def test_without_the_library_there_is_a_reason_and_no_cards(monkeypatch):
@@ -96,4 +96,4 @@ def test_without_the_library_there_is_a_reason_and_no_cards(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", missing)
     nvml = Nvml()
     assert "Not Found" in nvml.problem
-    assert (nvml.cards(), nvml.sample(())) == ([], {})
+    assert (nvml.physical_gpus(), nvml.sample(())) == ([], {})

@@ -7,7 +7,7 @@ from dpdoctor.hardware.gpus import MODELS, find_model, nearest_model
 from dpdoctor.launch import visibility
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild
-from dpdoctor.record.cards import Card
+from dpdoctor.record.physical_gpus import PhysicalGpu
 from dpdoctor.record.run import Run, Script, Setup
 from dpdoctor.reports.caveats import caveats
 from dpdoctor.units import GIB, MIB
@@ -17,7 +17,7 @@ CUDA, CPU = TorchBuild("2.11.0+cu130", True), TorchBuild("2.13.0+cpu", False)
 
 
 def card(number, used_mib=0, jobs=0):
-    return Card(f"GPU-{number}", "Tesla T4", (7, 5), 15 * GIB, 15 * GIB - used_mib * MIB, used_mib * MIB, jobs)
+    return PhysicalGpu(f"GPU-{number}", "Tesla T4", (7, 5), 15 * GIB, 15 * GIB - used_mib * MIB, used_mib * MIB, jobs)
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def no_visible_devices(monkeypatch):
 
 
 def plan(cards, build=CUDA, **options):
-    visible = cards and visibility.visible_cards(cards, ask_cuda=list)
+    visible = cards and visibility.visible_physical_gpus(cards, ask_cuda=list)
     return make_plan(Options(**options), Target([], ["python"]), visible, build)
 
 
@@ -103,7 +103,7 @@ def test_an_unlisted_real_card_takes_the_nearest_model():
 
 
 def named(name, capability, count=2):
-    return [Card(f"GPU-{number}", name, capability, 90 * GIB, 90 * GIB, 0, 0) for number in range(count)]
+    return [PhysicalGpu(f"GPU-{number}", name, capability, 90 * GIB, 90 * GIB, 0, 0) for number in range(count)]
 
 
 @pytest.mark.parametrize("backend", ["cuda", "simulated"])
@@ -153,10 +153,10 @@ def test_cuda_is_asked_for_its_order_only_where_that_matters():
     def never():
         raise AssertionError("asking takes seconds")
 
-    idle, busy = named("NVIDIA A10", (8, 6))[0], Card("GPU-1", "NVIDIA A10", (8, 6), GIB, 0, GIB, jobs=1)
+    idle, busy = named("NVIDIA A10", (8, 6))[0], PhysicalGpu("GPU-1", "NVIDIA A10", (8, 6), GIB, 0, GIB, jobs=1)
     for cards in ([busy], named("NVIDIA A10", (8, 6))):
-        assert visibility.visible_cards(cards, never) == cards
-    assert visibility.visible_cards([idle, busy], lambda: ["GPU-1", "GPU-0"]) == [busy, idle]
+        assert visibility.visible_physical_gpus(cards, never) == cards
+    assert visibility.visible_physical_gpus([idle, busy], lambda: ["GPU-1", "GPU-0"]) == [busy, idle]
 
 
 def test_a_mig_instance_that_nvml_does_not_list_is_still_a_gpu(monkeypatch):

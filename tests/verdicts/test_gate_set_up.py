@@ -90,7 +90,7 @@ def test_a_released_file_is_still_a_baseline(name, backend):
     run = load_run(DATA / "runs" / f"format1_{name}.json.gz")
     assert settings_of(run)["backend"] == backend and unlike_baseline(run, run) == []
     # The measured one is of one card shown as four, which --gpus 4 would not find.
-    assert settings_of(run).get("gpus") == (None if run.shares_one_card else len(run.devices))
+    assert settings_of(run).get("gpus") == (None if run.shares_one_gpu else len(run.devices))
 
 
 def test_a_measured_baseline_is_known_by_its_gpu_and_not_by_the_model_that_stood_in():

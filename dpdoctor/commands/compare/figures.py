@@ -39,7 +39,7 @@ def add_figures(comparison: Comparison, dp: Run, strategies: Mapping[str, Strate
                 arm.speed_up = [alone / arm.step_seconds] * 2 if arm.step_seconds else []
     elif is_whole(dp):
         # Steps that were measured on one physical GPU say nothing about each other.
-        alone = arms["single"].step_seconds if "single" in arms and not dp.shares_one_card else None
+        alone = arms["single"].step_seconds if "single" in arms and not dp.shares_one_gpu else None
         for name, arm in arms.items():
             centre = alone / arm.step_seconds if alone and arm.step_seconds else None
             arm.speed_up = strategies[name].estimated_speed_up(centre)

@@ -15,7 +15,7 @@ def _start_tracker(here: str) -> None:
     importlib.import_module("dpdoctor.startup").start()
 
 
-def _complain(problem: str) -> None:
+def _report_fault(problem: str) -> None:
     try:
         # Telling the launcher ends the run. An old Python may be some tool's, and the script may survive its failure.
         if sys.version_info >= (3, 10):  # noqa: UP036
@@ -38,7 +38,7 @@ def _boot() -> None:
             os._exit(130)
         except Exception as error:
             try:
-                _complain(f"dpdoctor cannot start inside {sys.executable}: {error!r}.")
+                _report_fault(f"dpdoctor cannot start inside {sys.executable}: {error!r}.")
                 importlib.import_module("dpdoctor.errors").print_if_debugging(error)
             finally:
                 # Python would carry on, and the script would run with no write guard.

@@ -26,7 +26,7 @@ class Arm(StrategyArm):
         original = self.original
         wrappers = ((wrapper.devices, len(trace.gpus)) for trace in original.processes for wrapper in trace.wrappers)
         devices, visible_gpus = max(wrappers, key=lambda found: len(found[0]))
-        are_distinct = original.backend == "cuda" and not original.shares_one_card
+        are_distinct = original.backend == "cuda" and not original.shares_one_gpu
         conversion = AsRanks(tuple(devices), visible_gpus, not self.takes_batch, are_distinct)
         run = self.run_converted(conversion, self.takes_batch)
         if run.script.error and _NEEDS_TOLERANCE.search(run.script.error.message):

@@ -66,7 +66,7 @@ def measured_work(
         if span.phase in COPYING_PHASES:
             works[home] += _copies(model, span, calls, pinned)
         # On one shared card, only what a single GPU does alone takes as long as it would on several.
-        if span.phase in _ONE_GPU_PHASES if run.shares_one_card else span.phase != "other":
+        if span.phase in _ONE_GPU_PHASES if run.shares_one_gpu else span.phase != "other":
             unexplained += _fit(works, span)
         result.append(works)
     # Nearly every loop reads its loss.

@@ -13,7 +13,7 @@ _BUSY_BYTES = 3 * GIB // 2
 
 
 @dataclass(frozen=True)
-class Card:
+class PhysicalGpu:
     """A GPU, or a MIG instance of one."""
 
     uuid: str
@@ -42,29 +42,29 @@ def bare_uuid(uuid: str) -> str:
     return uuid.removeprefix("GPU-").removeprefix("MIG-")
 
 
-class CardSample(NamedTuple):
+class NvmlSample(NamedTuple):
     time: float
     used_bytes: int
     other_programs_bytes: int | None
 
 
 @dataclass
-class CardUsage:
+class NvmlUsage:
     used_before_bytes: int
-    peak: CardSample
+    peak: NvmlSample
     # Only the samples that differ from the one before.
-    changes: deque[CardSample]
+    changes: deque[NvmlSample]
 
-    def add(self, sample: CardSample) -> None:
+    def add(self, sample: NvmlSample) -> None:
         if sample[1:] != self.changes[-1][1:]:
             self.changes.append(sample)
         if sample.used_bytes > self.peak.used_bytes:
             self.peak = sample
 
-    def at(self, time: float) -> CardSample:
+    def at(self, time: float) -> NvmlSample:
         return next((sample for sample in reversed(self.changes) if sample.time <= time), self.changes[0])
 
-    def others_in(self, sample: CardSample) -> int:
+    def others_in(self, sample: NvmlSample) -> int:
         """Return other programs' bytes. Where NVML cannot tell processes apart, that is the use before the run."""
         known = sample.other_programs_bytes
         return min(self.used_before_bytes, sample.used_bytes) if known is None else known

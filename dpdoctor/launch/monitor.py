@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dpdoctor.launch import host_memory
-from dpdoctor.launch.family import Family
 from dpdoctor.launch.interrupts import interrupts
 from dpdoctor.launch.nvml import Sampler
+from dpdoctor.launch.process_tree import ProcessTree
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.exchange import Exchange, Status
 from dpdoctor.units import format_size
 
-Ending = Literal["exited", "stopped", "interrupted", "timed-out"]
+EndReason = Literal["exited", "stopped", "interrupted", "timed-out"]
 
 _POLL_SECONDS = 0.03
 # Finding the descendants reads all of /proc.
-_POLLS_BETWEEN_CENSUSES = 16
+_POLLS_BETWEEN_SCANS = 16
 # For the other ranks to reach the step at which one has stopped, and for an interrupted script to unwind.
 _STRAGGLER_SECONDS = 20.0
 _UNWINDING_SECONDS = 5.0
@@ -32,18 +32,18 @@ _NOTICE_SECONDS = 10.0
 
 
 @dataclass
-class Watch:
+class Monitor:
     process: subprocess.Popen[bytes]
-    family: Family
+    tree: ProcessTree
     exchange: Exchange
     sampler: Sampler | None
     on_step: Callable[[int], object]
     # The rank that died without an error while all the others were running.
-    vanished_rank: int | None = None
+    dead_rank: int | None = None
     _first_stop: float | None = None
     _first_loss: float | None = None
 
-    def until_over(self, timeout: float | None, host_memory_cap: int | None = None) -> Ending:
+    def wait(self, timeout: float | None, host_memory_cap: int | None = None) -> EndReason:
         if host_memory_cap is not None:
             host_memory.prefer_to_kill(self.process.pid)
         deadline, steps = time.monotonic() + (timeout or math.inf), 0
@@ -54,14 +54,14 @@ class Watch:
                 return "interrupted"
             statuses = self._statuses()
             has_lost_a_rank = self._has_lost_a_rank(statuses)
-            if has_exited or self.exchange.fault() or (has_lost_a_rank and self._waits_in_vain(statuses)):
+            if has_exited or self.exchange.fault() or (has_lost_a_rank and self._is_hung(statuses)):
                 return "exited"
-            if not has_lost_a_rank and self._has_been_seen_enough(statuses):
+            if not has_lost_a_rank and self._has_reached_step_limit(statuses):
                 return "stopped"
             if time.monotonic() > deadline:
                 break
-            if poll % _POLLS_BETWEEN_CENSUSES == 0:
-                pids = self.family.update()
+            if poll % _POLLS_BETWEEN_SCANS == 0:
+                pids = self.tree.update()
                 if self.sampler:
                     self.sampler.our_pids = pids
             if host_memory_cap is not None and host_memory.hold_more_than(pids, host_memory_cap):
@@ -72,7 +72,7 @@ class Watch:
         self._interrupt()
         return "timed-out"
 
-    def _has_been_seen_enough(self, statuses: list[Status]) -> bool:
+    def _has_reached_step_limit(self, statuses: list[Status]) -> bool:
         if not any(status.state == "stopped" for status in statuses):
             return False
         self._first_stop = self._first_stop or time.monotonic()
@@ -80,7 +80,7 @@ class Watch:
 
     def _has_lost_a_rank(self, statuses: list[Status]) -> bool:
         ranks = [status for status in statuses if status.is_rank]
-        gone = {rank.pid for rank in ranks if rank.state == "running" and not self.family.is_alive(rank.pid)}
+        gone = {rank.pid for rank in ranks if rank.state == "running" and not self.tree.is_alive(rank.pid)}
         if gone:
             # Read again: it may have saved its last status, and exited, since.
             ranks = [status for status in self._statuses() if status.is_rank]
@@ -88,10 +88,10 @@ class Watch:
         if lost and self._first_loss is None:
             self._first_loss = time.monotonic()
             if len(lost) == 1 < len(ranks) and not lost[0].has_failed:
-                self.vanished_rank = lost[0].pid
+                self.dead_rank = lost[0].pid
         return bool(lost)
 
-    def _waits_in_vain(self, statuses: list[Status]) -> bool:
+    def _is_hung(self, statuses: list[Status]) -> bool:
         is_late = self._first_loss is not None and time.monotonic() - self._first_loss > _NOTICE_SECONDS
         return is_late and any(status.state == "stopped" or self._is_training(status) for status in statuses)
 
@@ -99,7 +99,7 @@ class Watch:
         return decode(list[Status], self.exchange.read_all("status"))
 
     def _is_running(self, status: Status) -> bool:
-        return status.state == "running" and self.family.is_alive(status.pid)
+        return status.state == "running" and self.tree.is_alive(status.pid)
 
     def _is_training(self, status: Status) -> bool:
         return (status.steps > 0 or status.is_rank) and self._is_running(status)
@@ -111,7 +111,7 @@ class Watch:
         if not interrupts.from_terminal:
             # A signal to our process group may have reached it too.
             self._exits_within(0.3)
-            self.family.interrupt(status.pid for status in self._statuses() if self._is_running(status))
+            self.tree.interrupt(status.pid for status in self._statuses() if self._is_running(status))
         deadline = time.monotonic() + _UNWINDING_SECONDS
         while time.monotonic() < deadline and interrupts.count == seen and not self._has_unwound():
             time.sleep(_POLL_SECONDS)

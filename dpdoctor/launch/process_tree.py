@@ -15,7 +15,7 @@ from dpdoctor.record.exchange import FOLDER_VARIABLE
 _GRACE_SECONDS = 2.0
 
 
-class Family:
+class ProcessTree:
     """Finds a run's processes one by one. The script stays in our process group so that it can read the terminal."""
 
     def __init__(self, root: int, folder: str) -> None:
@@ -39,7 +39,7 @@ class Family:
     def interrupt(self, also: Iterable[int]) -> None:
         """Send SIGINT to the processes that Ctrl-C at a terminal would reach, and to those in `also`."""
         named = set(also)
-        for process in self._everyone():
+        for process in self._all_processes():
             with contextlib.suppress(psutil.Error, OSError):
                 if process.pid in named or process == self._root or os.getpgid(process.pid) == os.getpgrp():
                     process.send_signal(signal.SIGINT)
@@ -48,7 +48,7 @@ class Family:
         """Kill every process. All are suspended first, so that none reports another's death or starts a new one."""
         frozen: set[psutil.Process] = set()
         trackers: set[psutil.Process] = set()
-        while found := self._everyone() - frozen - trackers:
+        while found := self._all_processes() - frozen - trackers:
             for process in sorted(found, key=lambda process: process.pid):
                 with contextlib.suppress(psutil.Error):
                     if "multiprocessing.resource_tracker" in " ".join(process.cmdline()):
@@ -62,7 +62,7 @@ class Family:
         self._wait_for(trackers)
         _kill(trackers)
 
-    def _everyone(self) -> set[psutil.Process]:
+    def _all_processes(self) -> set[psutil.Process]:
         self.update()
         found = {member for member in self._members.values() if member.is_running()}
         # An orphan has left the tree, but still carries the variable.
