@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["DpdoctorError", "Result", "load", "profile", "watch"]
 
-_HOMES = {
+_MODULES = {
     "DpdoctorError": "errors",
     "Result": "api.result",
     "load": "api.functions",
@@ -25,6 +25,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'dpdoctor' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"dpdoctor.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"dpdoctor.{_MODULES[name]}"), name)

@@ -17,7 +17,7 @@ class ExitCode(IntEnum):
     INTERRUPTED = 130
 
 
-_GRAVEST_FIRST = (
+_BY_SEVERITY = (
     ExitCode.INTERRUPTED,
     ExitCode.BAD_INPUT,
     ExitCode.SCRIPT_FAILED,
@@ -27,8 +27,8 @@ _GRAVEST_FIRST = (
 )
 
 
-def gravest(codes: Iterable[ExitCode]) -> ExitCode:
-    return min(codes, key=_GRAVEST_FIRST.index, default=ExitCode.DONE)
+def most_severe(codes: Iterable[ExitCode]) -> ExitCode:
+    return min(codes, key=_BY_SEVERITY.index, default=ExitCode.DONE)
 
 
 class DpdoctorError(Exception):

@@ -12,7 +12,7 @@ from dpdoctor.analysis.imbalance import excesses
 from dpdoctor.analysis.problems import problem_of
 from dpdoctor.errors import ExitCode
 from dpdoctor.hardware.gpus import match_model
-from dpdoctor.record.results import Breach, Judgement
+from dpdoctor.record.results import CheckResult, Violation
 from dpdoctor.record.run import Device, Run
 from dpdoctor.strategies.registry import phases_of
 from dpdoctor.units import MIB, format_size
@@ -35,16 +35,16 @@ class Limits:
     allow_guesses: bool = False
 
 
-def judge(run: Run, limits: Limits, baseline: Run | None) -> Judgement:
-    breaches = []
+def judge(run: Run, limits: Limits, baseline: Run | None) -> CheckResult:
+    violations = []
     if baseline and (unlike := unlike_baseline(run, baseline)):
         message = f"The baseline is from another set-up: {'; '.join(unlike)}."
-        breaches.append(Breach("baseline", ExitCode.BAD_INPUT, message, SAVE_A_BASELINE))
-    breaches += _no_verdict_possible(run, limits)
-    if breaches:
-        return Judgement(run, breaches, {})
+        violations.append(Violation("baseline", ExitCode.BAD_INPUT, message, SAVE_A_BASELINE))
+    violations += _no_verdict_possible(run, limits)
+    if violations:
+        return CheckResult(run, violations, {})
     top = highest(run)
-    breaches = [*_imbalance(run, top, limits), *_findings(run, limits)]
+    violations = [*_imbalance(run, top, limits), *_findings(run, limits)]
     balance = "one GPU" if run.imbalance is None else f"{run.imbalance:.2f}, limit {limits.max_imbalance:g}"
     if (run.imbalance or 0) > limits.max_imbalance:
         balance += f", but the gap is under {format_size(_GAP_THAT_NEVER_FAILS)}"
@@ -53,12 +53,12 @@ def judge(run: Run, limits: Limits, baseline: Run | None) -> Judgement:
         held["max-peak"] = f"{format_size(top.peak_allocated_bytes)}, limit {format_size(limits.max_peak)}"
         if top.peak_allocated_bytes > limits.max_peak:
             message = f"GPU {top.index} peaks at {held['max-peak']}."
-            breaches.append(Breach("max-peak", _FAILS, message, *_cause(run, top, [])))
+            violations.append(Violation("max-peak", _FAILS, message, *_cause(run, top, [])))
     if baseline is not None:
         held["max-growth"] = f"no GPU grew by more than {limits.max_growth:.1%}"
-        breaches += _growth(run, baseline, limits)
-    failed = {breach.limit for breach in breaches}
-    return Judgement(run, breaches, {limit: text for limit, text in held.items() if limit not in failed})
+        violations += _growth(run, baseline, limits)
+    failed = {violation.limit for violation in violations}
+    return CheckResult(run, violations, {limit: text for limit, text in held.items() if limit not in failed})
 
 
 def unlike_baseline(run: Run, baseline: Run) -> list[str]:
@@ -95,19 +95,19 @@ def _set_up(run: Run) -> dict[str, object]:
     return known
 
 
-def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Breach]:
+def _no_verdict_possible(run: Run, limits: Limits) -> Iterator[Violation]:
     if problem := problem_of(run):
         found = [f"{f.rule}: {f.message}" for f in run.findings if f.severity == "error" and run.script.error]
         cause = " ".join([*found[:1], *problem.details])
         code = exit_code(run) or (_FAILS if problem.cause == "out-of-memory-caught" else ExitCode.NOT_MEASURED)
-        yield Breach("script", code, problem.headline, cause, problem.file, problem.line)
+        yield Violation("script", code, problem.headline, cause, problem.file, problem.line)
     elif limits.fail_on != "never" and (bug := next((note for note in run.notes if "bug in dpdoctor" in note), None)):
-        yield Breach("fail-on", ExitCode.NOT_MEASURED, "Findings may be missing.", bug)
+        yield Violation("fail-on", ExitCode.NOT_MEASURED, "Findings may be missing.", bug)
     elif not limits.allow_guesses:
         yield from _guessed(run)
 
 
-def _guessed(run: Run) -> Iterator[Breach]:
+def _guessed(run: Run) -> Iterator[Violation]:
     """Yield a violation if too much of a peak is in blocks with a length that made-up values decided."""
     for device in run.devices:
         size, sites = 0, []
@@ -123,11 +123,11 @@ def _guessed(run: Run) -> Iterator[Breach]:
             share = size / device.peak_allocated_bytes
             message = f"Shapes that made-up values decided hold {share:.0%} of GPU {device.index}'s peak."
             cause = "Accept that with --allow-guesses, or compute them with --values real."
-            yield Breach("guesses", ExitCode.NOT_MEASURED, message, cause, *(sites[0] if sites else (None, None)))
+            yield Violation("guesses", ExitCode.NOT_MEASURED, message, cause, *(sites[0] if sites else (None, None)))
             return
 
 
-def _imbalance(run: Run, top: Device, limits: Limits) -> Iterator[Breach]:
+def _imbalance(run: Run, top: Device, limits: Limits) -> Iterator[Violation]:
     others = [device for device in run.devices if device is not top and device.in_job]
     # With no others in the job, the GPUs that the script was shown are the idle ones.
     idle = [device for device in others or run.devices if device is not top and not device.peak_allocated_bytes]
@@ -140,7 +140,7 @@ def _imbalance(run: Run, top: Device, limits: Limits) -> Iterator[Breach]:
             if found
             else ("For one GPU, give --gpus 1.", None, None)
         )
-        yield Breach("max-imbalance", _FAILS, message, *cause)
+        yield Violation("max-imbalance", _FAILS, message, *cause)
     elif others:
         mean = sum(device.peak_allocated_bytes for device in others) / len(others)
         ratio = top.peak_allocated_bytes / mean
@@ -149,19 +149,19 @@ def _imbalance(run: Run, top: Device, limits: Limits) -> Iterator[Breach]:
                 f"The imbalance is {ratio:.2f}, limit {limits.max_imbalance:g}: GPU {top.index} peaks at "
                 f"{format_size(top.peak_allocated_bytes)} and the others at {format_size(mean)}."
             )
-            yield Breach("max-imbalance", _FAILS, message, *_cause(run, top, others))
+            yield Violation("max-imbalance", _FAILS, message, *_cause(run, top, others))
 
 
-def _findings(run: Run, limits: Limits) -> Iterator[Breach]:
+def _findings(run: Run, limits: Limits) -> Iterator[Violation]:
     levels = {"never": (), "error": ("error",), "warning": ("error", "warning")}[limits.fail_on]
     for finding in run.findings:
         rests_on_estimate = finding.basis == "estimated" or (finding.kind == "speed" and finding.basis != "measured")
         if finding.severity in levels and not rests_on_estimate:
             message = f"{finding.severity}[{finding.rule}]"
-            yield Breach("fail-on", _FAILS, message, finding.message, finding.file, finding.line)
+            yield Violation("fail-on", _FAILS, message, finding.message, finding.file, finding.line)
 
 
-def _growth(run: Run, baseline: Run, limits: Limits) -> Iterator[Breach]:
+def _growth(run: Run, baseline: Run, limits: Limits) -> Iterator[Violation]:
     pairs = zip(run.devices, baseline.devices, strict=True)
     grown = [
         (now, then)
@@ -174,7 +174,7 @@ def _growth(run: Run, baseline: Run, limits: Limits) -> Iterator[Breach]:
             f"GPU {now.index} grew from {format_size(then.peak_allocated_bytes)} to "
             f"{format_size(now.peak_allocated_bytes)}, limit {limits.max_growth:.1%}."
         )
-        yield Breach("max-growth", _FAILS, message, *_excess(now, [then], "than in the baseline"))
+        yield Violation("max-growth", _FAILS, message, *_excess(now, [then], "than in the baseline"))
 
 
 def _cause(run: Run, top: Device, others: list[Device]) -> _Cause:

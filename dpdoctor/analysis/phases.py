@@ -45,7 +45,7 @@ def lead_process(run: Run) -> Trace:
     return max((trace for trace in run.processes if trace.gpus and trace.spans), key=lambda trace: trace.steps)
 
 
-def summarise_phases(run: Run) -> list[Phase]:
+def summarize_phases(run: Run) -> list[Phase]:
     """Return the lead process's phases. Each rank gives its own GPU's figures."""
     summaries = {process: _Summary(trace) for process, trace in enumerate(run.processes) if trace.gpus and trace.spans}
     if not summaries:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from dpdoctor.api.result import Result
+from dpdoctor.commands.config import read_settings
 from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile_with_patches
-from dpdoctor.commands.project import read_settings
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.files import load_run

@@ -11,10 +11,10 @@ import typer
 import dpdoctor
 from dpdoctor.cli import check, compare, fit, fix, profile, report, rules
 from dpdoctor.cli.invocation import with_run_options
-from dpdoctor.cli.output import complain, undelivered, write
+from dpdoctor.cli.output import print_error, undelivered, write
 from dpdoctor.cli.target import CommandGroup, TargetCommand
 from dpdoctor.commands.interruption import was_interrupted
-from dpdoctor.errors import BadInput, DpdoctorError, ExitCode, gravest, is_debugging
+from dpdoctor.errors import BadInput, DpdoctorError, ExitCode, is_debugging, most_severe
 
 app = typer.Typer(
     cls=CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -47,8 +47,8 @@ def run() -> ExitCode:
     code = _run_command()
     _flush()
     for error in undelivered:
-        complain(error.cause, error.way_out)
-    return gravest([code, *(error.exit_code for error in undelivered)])
+        print_error(error.cause, error.way_out)
+    return most_severe([code, *(error.exit_code for error in undelivered)])
 
 
 def _run_command() -> ExitCode:
@@ -59,14 +59,14 @@ def _run_command() -> ExitCode:
         # Typer exits with 1, which is the gate's, when its help meets a closed pipe.
         return ExitCode.DONE if isinstance(ended.__context__, BrokenPipeError) else ExitCode(int(ended.code or 0))
     except DpdoctorError as error:
-        complain(error.cause, error.way_out)
+        print_error(error.cause, error.way_out)
         return error.exit_code
     except Exception as error:
         if is_debugging() or was_interrupted():
             raise
         _flush()
         if not (isinstance(error, OSError) and undelivered):
-            complain(f"dpdoctor itself failed: {error!r}", "Set DPDOCTOR_DEBUG=1 for a traceback to report.")
+            print_error(f"dpdoctor itself failed: {error!r}", "Set DPDOCTOR_DEBUG=1 for a traceback to report.")
         return ExitCode.NOT_MEASURED
     return ExitCode.DONE
 

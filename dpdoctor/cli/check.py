@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from dpdoctor.cli.invocation import Invocation
-from dpdoctor.cli.output import Outputs, ProgressLines, complain, show_report, write
+from dpdoctor.cli.output import Outputs, ProgressLines, print_error, show_report, write
 from dpdoctor.commands.check import plan_checks
-from dpdoctor.commands.project import read_settings
+from dpdoctor.commands.config import read_settings
 from dpdoctor.commands.targets import refuse_bad_model
-from dpdoctor.errors import BadInput, ExitCode, gravest
-from dpdoctor.record.results import Judgement
+from dpdoctor.errors import BadInput, ExitCode, most_severe
+from dpdoctor.record.results import CheckResult
 from dpdoctor.reports import formats, gate
 
 
@@ -60,28 +60,26 @@ def command(
             f"--{next(iter(given.outputs.paths))} holds one run, and there are {len(checks)} targets.", "Name one."
         )
 
-    judgements: list[Judgement] = []
+    results: list[CheckResult] = []
     for check in checks:
-        judgements.append(check.judge())
-        refuse_bad_model(judgements[-1].run)
-        if judgements[-1].exit_code == ExitCode.INTERRUPTED:
+        results.append(check.judge())
+        refuse_bad_model(results[-1].run)
+        if results[-1].exit_code == ExitCode.INTERRUPTED:
             break
-    with outputs.saving(
-        lambda name: gate.junit(judgements) if name == "junit" else formats.text_of(judgements[0].run, name)
-    ):
-        for judgement in judgements:
-            show_report(gate.report(judgement), outputs.screen)
+    with outputs.saving(lambda name: gate.junit(results) if name == "junit" else formats.text_of(results[0].run, name)):
+        for result in results:
+            show_report(gate.report(result), outputs.screen)
             if os.environ.get("GITHUB_ACTIONS") == "true":
-                _tell_github(judgement, outputs)
-    raise typer.Exit(gravest(judgement.exit_code for judgement in judgements))
+                _tell_github(result, outputs)
+    raise typer.Exit(most_severe(result.exit_code for result in results))
 
 
-def _tell_github(judgement: Judgement, outputs: Outputs) -> None:
+def _tell_github(result: CheckResult, outputs: Outputs) -> None:
     inside = os.path.relpath(os.getcwd(), os.environ.get("GITHUB_WORKSPACE", "."))
-    write(outputs.screen, gate.github_annotations(judgement, "" if inside == "." else f"{inside}/"))
+    write(outputs.screen, gate.github_annotations(result, "" if inside == "." else f"{inside}/"))
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(path, "a", encoding="utf-8") as summary:
-                summary.write(gate.step_summary(judgement))
+                summary.write(gate.step_summary(result))
         except OSError as error:
-            complain(f"Cannot write the step summary: {error.strerror}.", "")
+            print_error(f"Cannot write the step summary: {error.strerror}.", "")

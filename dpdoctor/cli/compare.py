@@ -46,6 +46,6 @@ def command(
     chosen = {name for name, asked in {"dp": dp, "ddp": ddp or ddp_script, "single": single}.items() if asked}
     strategies = chosen if dp or ddp or single else None
     comparison = compare(request, given.options, Choices(strategies, batch, ddp_script), progress)
-    given.find_usage_slips(*comparison.runs.values())
+    given.check_usage(*comparison.runs.values())
     deliver(comparison, given.outputs)
     raise typer.Exit(exit_code(comparison))

@@ -16,6 +16,6 @@ def command(given: Invocation) -> None:
     from dpdoctor.commands.fit import exit_code_of, fit
 
     result = fit(given.request, given.options, ProgressLines())
-    given.find_usage_slips(result.run)
+    given.check_usage(result.run)
     deliver(result, given.outputs)
     raise typer.Exit(exit_code_of(result))

@@ -28,6 +28,6 @@ def command(
     except NotWritten as refusal:
         deliver(refusal.repair, given.outputs)
         raise refusal.error from None
-    given.find_usage_slips(repair.before)
+    given.check_usage(repair.before)
     deliver(repair, given.outputs)
     raise typer.Exit(ExitCode.INTERRUPTED if repair.interrupted else exit_code(repair.after))

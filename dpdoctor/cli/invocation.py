@@ -12,8 +12,8 @@ import typer
 from dpdoctor.cli import options as opt
 from dpdoctor.cli.output import Outputs, ProgressLines
 from dpdoctor.cli.target import OWN_OPTIONS, TARGET, TYPED_OPTIONS
+from dpdoctor.commands.config import read_settings
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.project import read_settings
 from dpdoctor.commands.targets import Request, hint_at_misplaced_options, refuse_bad_model
 from dpdoctor.record.run import Run
 
@@ -29,7 +29,7 @@ class Invocation:
     option_names: set[str]
     typed_options: set[str]
 
-    def find_usage_slips(self, *runs: Run) -> None:
+    def check_usage(self, *runs: Run) -> None:
         """Report the command-line mistakes that show only once the script has started."""
         for run in runs:
             refuse_bad_model(run)

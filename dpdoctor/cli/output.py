@@ -75,7 +75,7 @@ def _writing_to(stream: TextIO) -> Iterator[None]:
             undelivered.append(DpdoctorError(f"Cannot write to standard output: {error.strerror}."))
 
 
-def complain(cause: str, way_out: str) -> None:
+def print_error(cause: str, way_out: str) -> None:
     show(
         [Text("dpdoctor: ", "bold red") + plain_text(cause), *([plain_text(way_out)] if way_out else [])],
         sys.stderr,

@@ -24,6 +24,6 @@ def command(
     run = (profile if no_patches else profile_with_patches)(
         target, given.options, ProgressLines(), given.outputs.script_output
     )
-    given.find_usage_slips(run)
+    given.check_usage(run)
     deliver(run, given.outputs)
     raise typer.Exit(exit_code(run))

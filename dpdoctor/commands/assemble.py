@@ -13,12 +13,12 @@ from typing import Any
 import dpdoctor
 from dpdoctor.analysis.devices import imbalance, merge_devices
 from dpdoctor.analysis.nvml_usage import add_nvml_usage
-from dpdoctor.analysis.phases import summarise_phases
+from dpdoctor.analysis.phases import summarize_phases
 from dpdoctor.commands.plan import Plan
 from dpdoctor.commands.secrets import mask_secrets
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.launch.excerpts import read_excerpts
-from dpdoctor.launch.runner import Outcome
+from dpdoctor.launch.launcher import Outcome
 from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
 from dpdoctor.record.basics import Site
@@ -44,7 +44,7 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
     mask_secrets(run)
     run.devices = merge_devices(run.processes)
     run.imbalance = imbalance([d.peak_allocated_bytes for d in run.devices], [d.in_job for d in run.devices])
-    run.phases = summarise_phases(run)
+    run.phases = summarize_phases(run)
     if run.backend == "cuda":
         add_nvml_usage(run, outcome.usage)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 from dpdoctor.analysis.gate import SAVE_A_BASELINE, unlike_baseline
 from dpdoctor.commands.assemble import setup_of
 from dpdoctor.commands.plan import DEFAULT_STEPS
-from dpdoctor.commands.profile import Bench
+from dpdoctor.commands.profile import Runner
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.target import Target
@@ -42,16 +42,16 @@ def settings_of(baseline: Run) -> dict[str, Any]:
     return settings
 
 
-def refuse_unlike(baseline: Run, bench: Bench, target: Target) -> None:
+def refuse_unlike(baseline: Run, runner: Runner, target: Target) -> None:
     """Raise `BadInput` if the planned run could not be held to the baseline."""
-    setup = setup_of(bench.plan)
-    setup.options = bench.run_options()
-    unlike = unlike_baseline(Run(FORMAT, bench.plan.settings.backend, Script(target.argv), setup), baseline)
+    setup = setup_of(runner.plan)
+    setup.options = runner.run_options()
+    unlike = unlike_baseline(Run(FORMAT, runner.plan.settings.backend, Script(target.argv), setup), baseline)
     options = baseline.setup.options
     alike = {len(baseline.devices), options.gpus if options else len(baseline.devices)}
     is_known = baseline.devices and not baseline.shares_one_gpu and not _names_its_gpus(target)
-    if is_known and bench.plan.gpus not in alike:
-        unlike.append(f"GPUs {len(baseline.devices)} then, {bench.plan.gpus} now")
+    if is_known and runner.plan.gpus not in alike:
+        unlike.append(f"GPUs {len(baseline.devices)} then, {runner.plan.gpus} now")
     if unlike:
         raise BadInput(f"The baseline is from another set-up: {'; '.join(unlike)}.", SAVE_A_BASELINE)
 

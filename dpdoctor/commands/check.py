@@ -10,14 +10,14 @@ from typing import Any
 
 from dpdoctor.analysis.gate import Limits, judge
 from dpdoctor.commands.baseline import refuse_unlike, settings_of
+from dpdoctor.commands.config import find_config
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import Bench, Progress, check_rule_names
-from dpdoctor.commands.project import find_project
+from dpdoctor.commands.profile import Progress, Runner, check_rule_names
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput, DpdoctorError
-from dpdoctor.launch.runner import Output
+from dpdoctor.launch.launcher import Output
 from dpdoctor.record.files import is_run_file_name, load_run
-from dpdoctor.record.results import Judgement
+from dpdoctor.record.results import CheckResult
 from dpdoctor.record.run import Run
 
 
@@ -29,7 +29,7 @@ class Check:
     limits: Limits
     baseline: Run | None
 
-    def judge(self) -> Judgement:
+    def judge(self) -> CheckResult:
         return judge(self.get_run(), self.limits, self.baseline)
 
 
@@ -40,21 +40,21 @@ def plan_checks(
 
     The command line wins over a target's own settings, those over the project's, and all over the baseline's.
     """
-    project = find_project()
+    config = find_config()
     requests: list[tuple[Request, dict[str, Any]]] = [(request, {})]
     given = {**given, **({"baseline": os.path.abspath(given["baseline"])} if "baseline" in given else {})}
     if not request.words and request.model is None:
-        if not project.targets:
+        if not config.targets:
             raise BadInput(
                 "There is nothing to check.",
                 "Name a script or a run file, or list targets under [tool.dpdoctor] in pyproject.toml.",
             )
-        os.chdir(project.folder)
-        requests = [(Request.from_words(words), own) for words, own in project.targets]
+        os.chdir(config.folder)
+        requests = [(Request.from_words(words), own) for words, own in config.targets]
     asked = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
     checks = []
     for one, own in requests:
-        layers = [project.settings, own, asked, given]
+        layers = [config.settings, own, asked, given]
         settings = {name: value for layer in layers for name, value in layer.items()}
         settings["ignore"] = tuple(name for layer in layers for name in layer.get("ignore", ()))
         if "max_growth" in given and "baseline" not in settings:
@@ -85,13 +85,13 @@ def _source(
         return lambda: run
     target = request.target(options)
     try:
-        bench = Bench.prepare(target, options, progress)
+        runner = Runner.prepare(target, options, progress)
     except DpdoctorError as error:
         if baseline is None or baseline.backend != "cuda" or options.backend != "cuda":
             raise
         cause = f"The baseline was measured on real GPUs, and that cannot be repeated. {error.cause}"
         raise BadInput(cause, "Check it on such GPUs, or save a baseline with --backend simulated.") from None
     if baseline is not None:
-        refuse_unlike(baseline, bench, target)
-    job = bench.job(target, output)
-    return lambda: bench.diagnose(bench.observe(job), job)
+        refuse_unlike(baseline, runner, target)
+    job = runner.job(target, output)
+    return lambda: runner.diagnose(runner.observe(job), job)

@@ -8,7 +8,7 @@ from dpdoctor.analysis.batch_search import BatchSearch, Fullness
 from dpdoctor.analysis.endings import exit_code, idle_optimizer, obstacle_of, ran
 from dpdoctor.analysis.problems import exit_code_without_verdict
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import Bench, Progress
+from dpdoctor.commands.profile import Progress, Runner
 from dpdoctor.commands.targets import BATCH, Request
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.record.results import Fit, Trial
@@ -27,14 +27,14 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
         )
     if options.backend == "auto":
         options = dataclasses.replace(options, backend="simulated")
-    bench = Bench.prepare(request.target(options, 1), options, progress)
-    gpus, search = bench.plan.gpus, BatchSearch()
+    runner = Runner.prepare(request.target(options, 1), options, progress)
+    gpus, search = runner.plan.gpus, BatchSearch()
     runs: dict[int, Run] = {}
     trials: list[Trial] = []
     samples_a_unit = 0.0
     while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
-        job = bench.job(request.target(options, each * gpus), "discard", conversion=AsWritten())
-        run = runs[each] = bench.observe(job)
+        job = runner.job(request.target(options, each * gpus), "discard", conversion=AsWritten())
+        run = runs[each] = runner.observe(job)
         # A peak without the optimizer's state would approve a batch that does not fit.
         lacks_update = idle_optimizer(run) is not None
         fits = ran(run) and not (run.met_out_of_memory or obstacle_of(run) or (lacks_update and search.best is None))
@@ -44,7 +44,7 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
             run = runs[search.best]
             run.script.ending = "interrupted"
         if is_interrupted or not (fits or run.met_out_of_memory):
-            return Fit(FORMAT, None, bench.diagnose(run, job), trials)
+            return Fit(FORMAT, None, runner.diagnose(run, job), trials)
         # The first batch shows how many samples one unit of the script's argument stands for.
         taken = _largest_batch_taken(run) / (each * gpus)
         samples_a_unit = samples_a_unit or taken
@@ -64,7 +64,7 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
 
     best = search.best
     run = runs[best or 1]
-    bench.diagnose(run, bench.job(request.target(options, (best or 1) * gpus), "discard"))
+    runner.diagnose(run, runner.job(request.target(options, (best or 1) * gpus), "discard"))
     cured = _cured_batch(runs, search)
     return Fit(FORMAT, best and best * gpus, run, trials, cured and cured * gpus, search.unbounded)
 

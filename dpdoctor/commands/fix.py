@@ -11,7 +11,7 @@ from dpdoctor.codemod.project import Project
 from dpdoctor.commands.interruption import was_interrupted
 from dpdoctor.commands.patching import Fixer
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import Bench, Progress
+from dpdoctor.commands.profile import Progress, Runner
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.record.results import Attempt, Repair
@@ -26,13 +26,13 @@ def fix(request: Request, options: Options, progress: Progress, write: bool, uns
     if options.allow_writes:
         raise BadInput("fix runs the script many times, so the write guard stays on.", "Leave out --allow-writes.")
     project, target = Project(), request.target(options)
-    bench = Bench.prepare(target, options, progress)
-    job = bench.job(target, "discard")
-    before = bench.diagnose(bench.observe(job), job)
+    runner = Runner.prepare(target, options, progress)
+    job = runner.job(target, "discard")
+    before = runner.diagnose(runner.observe(job), job)
     repair = Repair(FORMAT, before, before, "", interrupted=before.script.ending == "interrupted")
     if before.script.ending not in ("finished", "stopped", "failed"):
         return repair
-    fixer = Fixer(bench, target, project, unsafe)
+    fixer = Fixer(runner, target, project, unsafe)
     try:
         fixer.work(repair)
         repair.interrupted = was_interrupted()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from dpdoctor.analysis.devices import imbalance
-from dpdoctor.analysis.phases import summarise_phases
+from dpdoctor.analysis.phases import summarize_phases
 from dpdoctor.errors import BadInput
 from dpdoctor.record.limits import MOST_GPUS_IN_A_RUN
 from dpdoctor.record.run import Run
@@ -44,7 +44,7 @@ def merge_nodes(runs: Sequence[Run]) -> Run:
     weakest = max((run.setup.guard for run in runs), key=[*get_args(GuardTier), None].index)
     merged.setup = dataclasses.replace(merged.setup, guard=weakest)
     merged.imbalance = imbalance([d.peak_allocated_bytes for d in merged.devices], [d.in_job for d in merged.devices])
-    merged.phases = summarise_phases(merged)
+    merged.phases = summarize_phases(merged)
     diagnose(merged)
     return merged
 

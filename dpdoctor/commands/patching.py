@@ -16,7 +16,7 @@ from dpdoctor.codemod.project import Files, Project, imported_files, texts_of
 from dpdoctor.codemod.survey import Survey
 from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch, Source
 from dpdoctor.commands.interruption import unless_interrupted
-from dpdoctor.commands.profile import Bench
+from dpdoctor.commands.profile import Runner
 from dpdoctor.commands.proof import Original, Prover, failure_of
 from dpdoctor.commands.suggest import site_to_patch
 from dpdoctor.errors import BadInput, DpdoctorError, is_debugging
@@ -53,16 +53,16 @@ _Series = list[tuple[_Version, Patch]]
 
 
 class Fixer:
-    def __init__(self, bench: Bench, target: Target, project: Project, unsafe: bool) -> None:
-        self._bench, self._target, self._project, self._unsafe = bench, target, project, unsafe
-        self._prover = Prover(bench, target)
+    def __init__(self, runner: Runner, target: Target, project: Project, unsafe: bool) -> None:
+        self._bench, self._target, self._project, self._unsafe = runner, target, project, unsafe
+        self._prover = Prover(runner, target)
         self._unlimited = False
         # Those that real values decided. The same code would only be judged the same again.
         self._settled: dict[object, Attempt] = {}
         self.patched: dict[str, bytes] = {}
 
     def work(self, repair: Repair) -> None:
-        version, bench = _Version({}, repair.before, Files(self._project, {})), self._bench
+        version, runner = _Version({}, repair.before, Files(self._project, {})), self._bench
         if repair.before.ran_out_of_memory:
             if repair.before.backend == "cuda":
                 raise BadInput(
@@ -85,8 +85,8 @@ class Fixer:
             else:
                 break
         if self._unlimited and applied:
-            job = bench.job(self._target, "discard", experiment=Experiment(texts_of(self.patched)))
-            repair.after = bench.diagnose(unless_interrupted(bench.observe(job)), job)
+            job = runner.job(self._target, "discard", experiment=Experiment(texts_of(self.patched)))
+            repair.after = runner.diagnose(unless_interrupted(runner.observe(job)), job)
 
     def _profile(self, patched: dict[str, bytes]) -> _Version:
         job = self._bench.job(

@@ -17,7 +17,7 @@ from dpdoctor.commands.assemble import assemble
 from dpdoctor.commands.plan import Options, Plan, check_platform, make_plan
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS
-from dpdoctor.launch import host_memory, process, runner
+from dpdoctor.launch import host_memory, launcher, process
 from dpdoctor.launch.excerpts import read_source
 from dpdoctor.launch.nvml import Nvml
 from dpdoctor.launch.sandbox import tiers
@@ -36,7 +36,7 @@ _SECONDS_WITH_NO_LIMIT = 600
 
 
 @dataclasses.dataclass(frozen=True)
-class Bench:
+class Runner:
     """Runs and diagnoses a command's jobs, under one plan that is made for this machine."""
 
     options: Options
@@ -45,7 +45,7 @@ class Bench:
     progress: Progress
 
     @classmethod
-    def prepare(cls, target: Target, options: Options, progress: Progress) -> Bench:
+    def prepare(cls, target: Target, options: Options, progress: Progress) -> Runner:
         check_platform()
         build = installed_torch() if target.uses_our_python else None
         if target.uses_our_python and build is None:
@@ -62,9 +62,9 @@ class Bench:
                 progress(tiers.announcement(plan.settings))
         return cls(options, plan, nvml, progress)
 
-    def job(self, target: Target, output: runner.Output, **settings: Any) -> runner.Job:
+    def job(self, target: Target, output: launcher.Output, **settings: Any) -> launcher.Job:
         changed = dataclasses.replace(self.plan.settings, user_paths=target.user_paths, **settings)
-        return runner.Job(target, changed, self.plan.environment, output, self.options.timeout)
+        return launcher.Job(target, changed, self.plan.environment, output, self.options.timeout)
 
     def run_options(self) -> RunOptions:
         options, settings = self.options, self.plan.settings
@@ -77,11 +77,11 @@ class Bench:
             copied_free_memory=bool(settings.limits) and not options.gpu_memory,
         )
 
-    def observe(self, job: runner.Job) -> Run:
+    def observe(self, job: launcher.Job) -> Run:
         """Run the job, and return its figures with no findings yet."""
         return self.experiment(job)[0]
 
-    def experiment(self, job: runner.Job) -> tuple[Run, list[Answers]]:
+    def experiment(self, job: launcher.Job) -> tuple[Run, list[Answers]]:
         run, answers = self._run(job)
         if job.settings.guard == "overlay" and is_refused(run) and not tiers.why_not("landlock", job.settings):
             for settings in (job.settings, self.plan.settings):
@@ -90,13 +90,13 @@ class Bench:
             return self._run(job)
         return run, answers
 
-    def _run(self, job: runner.Job) -> tuple[Run, list[Answers]]:
+    def _run(self, job: launcher.Job) -> tuple[Run, list[Answers]]:
         measures = job.settings.backend == "cuda"
         quiet = job.output == "discard"
         with ThreadPoolExecutor(1) as meanwhile:
             # Done long before the script has imported torch. Should it fail, it fails again where it is needed.
             meanwhile.submit(_load_rules)
-            outcome = runner.run(
+            outcome = launcher.run(
                 job, self.nvml if measures else None, lambda n: None if quiet else self.progress(f"step {n} done")
             )
         run = assemble(job.target, dataclasses.replace(self.plan, settings=job.settings), outcome)
@@ -108,11 +108,11 @@ class Bench:
             )
         return run, sorted(outcome.answers, key=lambda answers: answers.rank or 0)
 
-    def diagnose(self, run: Run, job: runner.Job) -> Run:
+    def diagnose(self, run: Run, job: launcher.Job) -> Run:
         self.diagnose_whole_step(run, job)
         return run
 
-    def diagnose_whole_step(self, run: Run, job: runner.Job) -> Run | None:
+    def diagnose_whole_step(self, run: Run, job: launcher.Job) -> Run | None:
         """Fill in the run's findings. If they had to be judged on a second run with no memory limit, return that."""
         unlimited = None
         if job.settings.backend == "simulated" and job.settings.write_guard and _needs_a_second_run(run):
@@ -121,7 +121,7 @@ class Bench:
         _diagnose(run, unlimited)
         return unlimited
 
-    def _without_limits(self, run: Run, job: runner.Job) -> Run | None:
+    def _without_limits(self, run: Run, job: launcher.Job) -> Run | None:
         """Return the same run with no limit on the GPUs. If that goes wrong, `run` gets a note and stands as it is."""
         # Two steps past the failure are enough: the optimizer's state has been alive with the activations by then.
         steps = min(job.settings.steps or run.steps + 3, run.steps + 3)
@@ -142,7 +142,7 @@ class Bench:
         return None
 
 
-def _unlimited(job: runner.Job, steps: int) -> runner.Job:
+def _unlimited(job: launcher.Job, steps: int) -> launcher.Job:
     """Return the job with no limit on the GPUs, its output hidden, and limits on its time and host memory."""
     return dataclasses.replace(
         job,
@@ -157,21 +157,21 @@ def _needs_a_second_run(run: Run) -> bool:
     return run.ran_out_of_memory or (run.met_out_of_memory and ended_well(run))
 
 
-def profile(target: Target, options: Options, progress: Progress, output: runner.Output = "inherit") -> Run:
-    bench = Bench.prepare(target, options, progress)
-    job = bench.job(target, output)
-    return bench.diagnose(bench.observe(job), job)
+def profile(target: Target, options: Options, progress: Progress, output: launcher.Output = "inherit") -> Run:
+    runner = Runner.prepare(target, options, progress)
+    job = runner.job(target, output)
+    return runner.diagnose(runner.observe(job), job)
 
 
 def profile_with_patches(
-    target: Target, options: Options, progress: Progress, output: runner.Output = "inherit"
+    target: Target, options: Options, progress: Progress, output: launcher.Output = "inherit"
 ) -> Run:
     """Profile the target, and give each finding whose rule has a codemod its diff, or the reason why it has none."""
-    bench = Bench.prepare(target, options, progress)
+    runner = Runner.prepare(target, options, progress)
     started, reads_a_pipe = time.time_ns(), process.is_fed_by_a_pipe(target.command)
-    job = bench.job(target, output)
-    run, answers = bench.experiment(job)
-    unlimited = bench.diagnose_whole_step(run, job)
+    job = runner.job(target, output)
+    run, answers = runner.experiment(job)
+    unlimited = runner.diagnose_whole_step(run, job)
     from dpdoctor.rules.engine import find_rule
 
     findings = [finding for finding in run.findings if find_rule(finding.rule).has_codemod]
@@ -188,7 +188,7 @@ def profile_with_patches(
         single_run = "Writing one takes a second run, and input from a pipe or a terminal cannot be given twice."
     if unlimited is not None:
         job = _unlimited(job, unlimited.steps)
-    suggester = Suggester(bench, job, unlimited or run, answers, Project(started), single_run)
+    suggester = Suggester(runner, job, unlimited or run, answers, Project(started), single_run)
     for finding in findings:
         suggester.add_to(finding)
     return run

@@ -14,9 +14,9 @@ from dpdoctor.codemod.base import Patch
 from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.project import texts_of
 from dpdoctor.commands.interruption import unless_interrupted
-from dpdoctor.commands.profile import Bench
+from dpdoctor.commands.profile import Runner
 from dpdoctor.launch.target import Target
-from dpdoctor.record.proof import Answers, Conditions, Experiment, Values
+from dpdoctor.record.proof import Answers, Experiment, ProofConditions, Values
 from dpdoctor.record.run import Run
 from dpdoctor.strategies.single.conversion import OnOneGpu
 from dpdoctor.units import counted, format_size
@@ -51,15 +51,15 @@ class Original:
 class _Trial:
     texts: dict[str, str]
     marked: dict[str, str]
-    conditions: Conditions
+    conditions: ProofConditions
     steps: int
     on_one_gpu: bool = False
 
 
 class Prover:
-    def __init__(self, bench: Bench, target: Target) -> None:
-        self._bench, self._target = bench, target
-        self._seconds = bench.options.timeout or _MOST_SECONDS
+    def __init__(self, runner: Runner, target: Target) -> None:
+        self._bench, self._target = runner, target
+        self._seconds = runner.options.timeout or _MOST_SECONDS
         self._done: list[tuple[_Trial, Run, list[Answers]]] = []
 
     def prove(self, old: Original, new: dict[str, str], patch: Patch, run: Run, against_one_gpu: bool) -> Verdict:
@@ -95,10 +95,10 @@ class Prover:
         affordable = int(_SECONDS_FOR_MORE_STEPS / max(self._seconds_a_step(run), 1e-3))
         steps = max(patch.step, min(affordable, _MOST_STEPS, self._bench.plan.settings.steps or _MOST_STEPS))
         marked = old.coverage.texts(patch.witnessed.before if patch.witnessed else {})
-        trial = _Trial(old.texts, marked, Conditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
+        trial = _Trial(old.texts, marked, ProofConditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
         if trial.conditions.uneven and self._run(trial)[0].script.ending == "failed":
             # The script itself counts on torch's way of splitting.
-            return dataclasses.replace(trial, conditions=Conditions(False, against_one_gpu))
+            return dataclasses.replace(trial, conditions=ProofConditions(False, against_one_gpu))
         return trial
 
     def _values(self, trial: _Trial, again: bool = False) -> tuple[Run, list[Values]]:

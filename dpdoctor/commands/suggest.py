@@ -19,7 +19,7 @@ from dpdoctor.codemod.survey import Survey
 from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch
 from dpdoctor.commands.interruption import was_interrupted
 from dpdoctor.errors import DpdoctorError, is_debugging
-from dpdoctor.launch.runner import Job
+from dpdoctor.launch.launcher import Job
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import Answers, Experiment, Sight
 from dpdoctor.record.run import Finding, Run, Suggestion
@@ -27,7 +27,7 @@ from dpdoctor.rules.engine import find_rule, usage_of
 from dpdoctor.units import MIB, counted, format_size
 
 if TYPE_CHECKING:
-    from dpdoctor.commands.profile import Bench
+    from dpdoctor.commands.profile import Runner
 
 # Unless --timeout says otherwise. The report is waiting.
 _MAX_SECONDS = 120.0
@@ -58,10 +58,10 @@ class Suggester:
     """
 
     def __init__(
-        self, bench: Bench, job: Job, run: Run, answers: Sequence[Answers], project: Project, single_run: str | None
+        self, runner: Runner, job: Job, run: Run, answers: Sequence[Answers], project: Project, single_run: str | None
     ) -> None:
         """`single_run` says why the script must not run again, if that is so."""
-        self._bench, self._job, self._run, self._project, self._no_run = bench, job, run, project, single_run
+        self._bench, self._job, self._run, self._project, self._no_run = runner, job, run, project, single_run
         self._files, self._names = Files(project, {}), imported_files(run, answers)
 
     def add_to(self, finding: Finding) -> None:

@@ -16,7 +16,7 @@ REACHED = "_dpdoctor_reached"
 
 
 @dataclass(frozen=True)
-class Conditions:
+class ProofConditions:
     """How both versions of a script are run, so that their values can be compared."""
 
     # Give the first GPU some of the last one's rows, which shows any wrong weighting of the chunks.
@@ -34,7 +34,7 @@ class Experiment:
     # The same, with expressions passed through one of the builtins above. It runs in the source's place.
     marked: dict[str, str] = field(default_factory=dict)
     # If given, the run's values are recorded.
-    conditions: Conditions | None = None
+    conditions: ProofConditions | None = None
 
 
 @dataclass

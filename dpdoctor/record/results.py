@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from dpdoctor.errors import ExitCode, gravest
+from dpdoctor.errors import ExitCode, most_severe
 from dpdoctor.record.constraints import within
 from dpdoctor.record.run import Run
 from dpdoctor.units import format_size
@@ -118,7 +118,7 @@ def runs_in(saved: Saved) -> dict[str, Run]:
 
 
 @dataclass(frozen=True)
-class Breach:
+class Violation:
     """One way in which a run failed the gate."""
 
     limit: str
@@ -131,12 +131,12 @@ class Breach:
 
 
 @dataclass
-class Judgement:
+class CheckResult:
     run: Run
-    breaches: list[Breach]
+    violations: list[Violation]
     # The limits that were held, in a few words each.
     passed: dict[str, str]
 
     @property
     def exit_code(self) -> ExitCode:
-        return gravest(breach.exit_code for breach in self.breaches)
+        return most_severe(violation.exit_code for violation in self.violations)

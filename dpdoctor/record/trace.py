@@ -39,7 +39,7 @@ class Block:
     saved_by_loss: bool = False
 
 
-class Blocks(list[Block], CustomEncoded):
+class BlockList(list[Block], CustomEncoded):
     """A process's blocks, which are stored by column."""
 
     @classmethod
@@ -47,7 +47,7 @@ class Blocks(list[Block], CustomEncoded):
         return columns_type(Block)
 
     @classmethod
-    def from_stored(cls, stored: Any) -> Blocks:
+    def from_stored(cls, stored: Any) -> BlockList:
         return cls(from_columns(Block, stored))
 
     def to_stored(self) -> Any:
@@ -331,7 +331,7 @@ class Trace:
     # A long run keeps its first steps, its last, and those in which a GPU peaked.
     calls: list[Call] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    blocks: Blocks = field(default_factory=Blocks)
+    blocks: BlockList = field(default_factory=BlockList)
 
     @property
     def all_calls(self) -> list[Call | DirectCall]:

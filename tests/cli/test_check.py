@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dpdoctor.analysis.gate import Limits, judge
-from dpdoctor.commands.project import find_project
+from dpdoctor.commands.config import find_config
 from dpdoctor.commands.secrets import secrets_in
 from dpdoctor.errors import BadInput
 from dpdoctor.record.decoding import decode
@@ -24,8 +24,8 @@ def run_with(*peaks_mib, in_job=True):
 
 
 def outcome(run, baseline=None, **limits):
-    judgement = judge(run, Limits(**limits), baseline)
-    return judgement.exit_code, [breach.limit for breach in judgement.breaches]
+    result = judge(run, Limits(**limits), baseline)
+    return result.exit_code, [violation.limit for violation in result.violations]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_bad_setting_names_its_cause(tmp_path, monkeypatch, line, said):
     (tmp_path / "pyproject.toml").write_text(f"[tool.dpdoctor]\n{line}\n")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(BadInput, match=said):
-        find_project()
+        find_config()
 
 
 def test_what_looks_like_a_secret():

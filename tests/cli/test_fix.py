@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import Bench
+from dpdoctor.commands.profile import Runner
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.proof import Experiment
 from tests.support import CASES, MIB, SPLITGPU, command_line, dpdoctor, write_script
@@ -213,8 +213,8 @@ def test_patched_text_sees_what_the_file_itself_would(tmp_path, monkeypatch, cap
         for path, source in on_disk.items():
             (tmp_path / path).write_text(source + "\n" * len(printed))
         target = parse_target(words)
-        bench = Bench.prepare(target, Options("simulated"), lambda text: None)
-        assert bench.observe(bench.job(target, "inherit", experiment=experiment)).script.ending == "finished"
+        runner = Runner.prepare(target, Options("simulated"), lambda text: None)
+        assert runner.observe(runner.job(target, "inherit", experiment=experiment)).script.ending == "finished"
         printed.append(capfd.readouterr().out)
     assert printed[0] == printed[1] and printed[0].endswith("2 new\n")
 

@@ -17,10 +17,10 @@ from dpdoctor.codemod.project import Files, Project, texts_of
 from dpdoctor.codemod.survey import Survey
 from dpdoctor.codemod.syntax.source import NoPatch
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import Bench
+from dpdoctor.commands.profile import Runner
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import Conditions, Experiment
+from dpdoctor.record.proof import Experiment, ProofConditions
 from dpdoctor.rules.engine import find_rule
 from tests.support import line_of, write_script
 
@@ -65,7 +65,7 @@ class Workshop:
         files = Files(Project(), {})
         run, _ = self._run({})
         coverage = Coverage(files.sources(self.paths.values()))
-        coverage.take(self._run({}, marked=coverage.texts({}), conditions=Conditions())[1])
+        coverage.take(self._run({}, marked=coverage.texts({}), conditions=ProofConditions())[1])
         survey = Survey(run, files)
         survey.take(self._run({}, marked=survey.texts)[1])
         self.patches, self.doubts, self.refusals = {}, {}, {}
@@ -89,9 +89,9 @@ class Workshop:
     def _run(self, changes, gpus=4, marked=None, conditions=None, steps=1):
         options = Options("simulated", gpus, steps="all", real_values=True, allow_writes=True)
         target = parse_target([str(self._driver), str(steps), str(self._folder), *self._names])
-        bench = Bench.prepare(target, options, lambda text: None)
+        runner = Runner.prepare(target, options, lambda text: None)
         experiment = Experiment(texts_of(changes), marked or {}, conditions)
-        run, answers = bench.experiment(bench.job(target, "discard", experiment=experiment))
+        run, answers = runner.experiment(runner.job(target, "discard", experiment=experiment))
         assert run.script.ending == "finished", run.script
         return run, answers
 

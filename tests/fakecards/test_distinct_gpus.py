@@ -11,9 +11,9 @@ PLAN = """
 import dataclasses, json, sys
 from dpdoctor.launch.target import Target
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import Bench
+from dpdoctor.commands.profile import Runner
 
-plan = Bench.prepare(Target([], [sys.executable]), Options(gpus=json.loads(sys.argv[1])), lambda text: None).plan
+plan = Runner.prepare(Target([], [sys.executable]), Options(gpus=json.loads(sys.argv[1])), lambda text: None).plan
 print(json.dumps({"reason": plan.reason, **dataclasses.asdict(plan.settings)}))
 """
 

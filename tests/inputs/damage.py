@@ -84,9 +84,9 @@ def use_in_every_way(path, sound):
     run = load_run(path)
     for one, other in (run, sound), (sound, run):
         show_report(changes.report("a", one, "b", other), screen)
-        judgement = judge(one, Limits(max_peak=1, fail_on="warning"), other)
-        show_report(gate.report(judgement), screen)
-        gate.junit([judgement]), gate.step_summary(judgement), gate.github_annotations(judgement, "")
+        result = judge(one, Limits(max_peak=1, fail_on="warning"), other)
+        show_report(gate.report(result), screen)
+        gate.junit([result]), gate.step_summary(result), gate.github_annotations(result, "")
 
 
 def merge_with_itself(path):

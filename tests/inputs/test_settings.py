@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dpdoctor.commands.config import find_config, read_settings
 from dpdoctor.commands.plan import Options, make_plan
-from dpdoctor.commands.project import find_project, read_settings
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.target import Target
@@ -102,7 +102,7 @@ def test_a_size_for_each_gpu_does_not_get_past_the_limit_on_gpus():
 def test_pyproject_as_people_save_it(pyproject, encoding, newline):
     pyproject.with_name("shared.toml").write_text(PROJECT, encoding, newline=newline)
     pyproject.symlink_to("shared.toml")
-    project = find_project()
+    project = find_config()
     assert project.settings == {"max_peak": 11000 * MIB, "gpu_memory": (11 * GIB, 12 * GIB)}
     assert project.targets == [(["mon modèle.py", "--batch", "8"], {})]
 
@@ -120,7 +120,7 @@ def test_pyproject_as_people_save_it(pyproject, encoding, newline):
 def test_a_pyproject_that_cannot_be_read_is_never_passed_over(pyproject, make, said):
     make(pyproject)
     with pytest.raises(BadInput, match=said):
-        find_project()
+        find_config()
 
 
 def test_a_pyproject_with_slips_is_read_or_refused(pyproject):
@@ -131,7 +131,7 @@ def test_a_pyproject_with_slips_is_read_or_refused(pyproject):
     def check(place, length, slip):
         pyproject.write_text(PROJECT[:place] + slip + PROJECT[place + length :], "utf-8")
         try:
-            for target, _ in find_project().targets:
+            for target, _ in find_config().targets:
                 Request.from_words(target)
         except BadInput as error:
             assert "pyproject.toml" in error.cause or "In the target" in error.cause

@@ -9,7 +9,7 @@ from dataclasses import replace
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.results import Arm, Comparison, Fit, Trial
 from dpdoctor.record.run import Excerpt, Run
-from dpdoctor.record.trace import Blocks, ScriptError
+from dpdoctor.record.trace import BlockList, ScriptError
 from tests.support import DATA
 
 HOSTILE = (
@@ -58,7 +58,7 @@ def without_steps_3_and_4():
     dropped = [span for span in trace.spans if span.step in (3, 4)]
     start, end = dropped[0].start, dropped[-1].end
     trace.spans = [span for span in trace.spans if span.step not in (3, 4)]
-    trace.blocks = Blocks(b for b in trace.blocks if not (start <= b.born and (b.died or end + 1) <= end))
+    trace.blocks = BlockList(b for b in trace.blocks if not (start <= b.born and (b.died or end + 1) <= end))
     return run
 
 

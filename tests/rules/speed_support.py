@@ -3,7 +3,7 @@
 import copy
 import textwrap
 
-from dpdoctor.analysis.phases import summarise_phases
+from dpdoctor.analysis.phases import summarize_phases
 from dpdoctor.rules.engine import diagnose
 from tests.support import assert_one_step_time, profile_file, write_script
 
@@ -55,7 +55,7 @@ def change_times(run, phase, change):
     for span in run.processes[0].spans:
         if span.phase == phase:
             change(span)
-    run.phases = summarise_phases(run)
+    run.phases = summarize_phases(run)
 
 
 def speed_rules(run):

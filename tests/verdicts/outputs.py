@@ -25,14 +25,14 @@ def shown(report):
 
 
 def outputs(run):
-    judgement = judge(run, Limits(), None)
+    result = judge(run, Limits(), None)
     texts = {
         "terminal": repr(Result(run)),
         "markdown": formats.text_of(run, "markdown").replace("\\", "").replace("\u200b", ""),
         "html": html.unescape(formats.text_of(run, "html")),
         "csv": formats.text_of(run, "csv"),
         "json": formats.text_of(run, "json"),
-        "check": shown(gate.report(judgement)),
-        "junit": html.unescape(gate.junit([judgement])),
+        "check": shown(gate.report(result)),
+        "junit": html.unescape(gate.junit([result])),
     }
     return {name: one_line(text) for name, text in texts.items()}

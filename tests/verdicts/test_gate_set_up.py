@@ -8,8 +8,8 @@ import pytest
 from dpdoctor.analysis.gate import unlike_baseline
 from dpdoctor.commands.baseline import settings_of
 from dpdoctor.commands.check import plan_checks
+from dpdoctor.commands.config import find_config
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.project import find_project
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import load_run
@@ -79,8 +79,8 @@ def test_another_set_up_is_refused_before_the_script_runs(baseline, options, sai
 
 def test_an_older_baseline_gives_what_it_knows(old_baseline):
     (check,) = plan(old_baseline, gpu_memory=(512 * MIB,))
-    judgement = check.judge()
-    assert (judgement.exit_code, judgement.run.steps) == (0, 3)
+    result = check.judge()
+    assert (result.exit_code, result.run.steps) == (0, 3)
     with pytest.raises(BadInput, match="--shorten 4 then, 2 now"):
         plan(old_baseline, shorten=2)
 
@@ -110,7 +110,7 @@ def test_a_table_that_is_nearly_ours_is_an_error(tmp_path, monkeypatch, table):
     (tmp_path / "pyproject.toml").write_text(f"[{table}]\nmax-peak = '1G'\n")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(BadInput, match=r"Did you mean \[tool.dpdoctor]") as refused:
-        find_project()
+        find_config()
     assert f"[{table}]" in refused.value.cause
 
 
@@ -119,4 +119,4 @@ def test_other_tools_tables_are_left_alone(tmp_path, monkeypatch):
     tables = "".join(f"[{table}]\nx = 1\n" for table in others)
     (tmp_path / "pyproject.toml").write_text(f"{tables}[tool.dpdoctor]\ngpus = 2\n")
     monkeypatch.chdir(tmp_path)
-    assert find_project().settings == {"gpus": 2}
+    assert find_config().settings == {"gpus": 2}

@@ -4,7 +4,7 @@ import pytest
 
 from dpdoctor.analysis.problems import problem_of
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import Bench
+from dpdoctor.commands.profile import Runner
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.launch import host_memory
 from dpdoctor.launch.target import parse_target
@@ -48,7 +48,7 @@ def interrupted():
     ],
 )
 def test_the_first_report_survives(tmp_path, monkeypatch, second, said):
-    def observe(bench, job):
+    def observe(runner, job):
         if isinstance(second, Exception):
             raise second
         return second
@@ -58,9 +58,9 @@ def test_the_first_report_survives(tmp_path, monkeypatch, second, said):
     run.script.error = run.processes[0].error = ScriptError("OutOfMemoryError", "CUDA out of memory.")
     run.processes[0].out_of_memory = OutOfMemory(0, MIB, None)
     target = parse_target([str(write_script(tmp_path, ""))])
-    bench = Bench.prepare(target, Options("simulated"), lambda text: None)
-    monkeypatch.setattr(Bench, "observe", observe)
-    report = outputs(bench.diagnose(run, bench.job(target, "discard")))["terminal"]
+    runner = Runner.prepare(target, Options("simulated"), lambda text: None)
+    monkeypatch.setattr(Runner, "observe", observe)
+    report = outputs(runner.diagnose(run, runner.job(target, "discard")))["terminal"]
     assert "The script ran out of memory." in report and "GPU 0 peaks at 4,292 MiB" in report and said in report
 
 

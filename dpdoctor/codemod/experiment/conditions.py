@@ -12,12 +12,12 @@ from torch.nn.parallel import comm
 from torch.optim import Optimizer
 
 from dpdoctor.compat.patch import replace, wrap
-from dpdoctor.record.proof import Conditions, Values
+from dpdoctor.record.proof import ProofConditions, Values
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
-def impose(conditions: Conditions, values: Values) -> None:
+def impose(conditions: ProofConditions, values: Values) -> None:
     # The tracker's own seed reaches only the host's generator.
     torch.cuda.manual_seed_all(0)
     # TF32 rounds too coarsely for two versions to be compared.

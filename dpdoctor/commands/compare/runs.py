@@ -12,7 +12,7 @@ from dpdoctor.analysis.problems import exit_code_without_verdict, is_whole, prob
 from dpdoctor.commands.compare.figures import add_figures, samples_per_step, wrapped_rows_per_step
 from dpdoctor.commands.interruption import was_interrupted
 from dpdoctor.commands.plan import Options
-from dpdoctor.commands.profile import Bench, Progress
+from dpdoctor.commands.profile import Progress, Runner
 from dpdoctor.commands.targets import BATCH, Request
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.launch.excerpts import read_source
@@ -45,7 +45,7 @@ def compare(request: Request, options: Options, choices: Choices, progress: Prog
         raise BadInput("Under DDP every rank would write the same files at once.", "Leave out --allow-writes or --ddp.")
     if choices.ddp_script:
         parse_target([choices.ddp_script])
-    script = _Script(Bench.prepare(request.target(options, choices.batch), options, progress), request, choices.batch)
+    script = _Script(Runner.prepare(request.target(options, choices.batch), options, progress), request, choices.batch)
     # Always, since it shows how many GPUs the job uses and how much work a step is.
     dp = script.run("dp", AsWritten())
     comparison = Comparison(FORMAT, {"dp": dp})
@@ -94,22 +94,22 @@ def _place_of_error(run: Run) -> tuple[str | None, int | None, str] | None:
 
 @dataclass
 class _Script:
-    bench: Bench
+    runner: Runner
     request: Request
     batch: int | None
 
     def run(self, name: str, conversion: Conversion, shares_batch: bool = False) -> Run:
         """Run the script for one strategy. `shares_batch` gives each rank its share of the batch as its argument."""
         if not was_interrupted():
-            self.bench.progress(f"running with {STRATEGIES[name].title}")
-        options, commands = self.bench.options, None
+            self.runner.progress(f"running with {STRATEGIES[name].title}")
+        options, commands = self.runner.options, None
         if shares_batch and self.batch is not None:
             shares = [max(1, len(range(rank, self.batch, conversion.ranks))) for rank in range(conversion.ranks)]
             commands = [self.request.target(options, share).command for share in shares]
-        job = self.bench.job(self.request.target(options, self.batch), "discard", conversion=conversion)
-        run = self.bench.observe(dataclasses.replace(job, rank_commands=commands))
+        job = self.runner.job(self.request.target(options, self.batch), "discard", conversion=conversion)
+        run = self.runner.observe(dataclasses.replace(job, rank_commands=commands))
         # Findings on a converted script would be about dpdoctor's own change.
-        return self.bench.diagnose(run, job) if name == "dp" else run
+        return self.runner.diagnose(run, job) if name == "dp" else run
 
     def run_users_port(self, path: str, dp: Run, ranks: int) -> Run:
         """Run a DDP script with the original's arguments. Its samples tell whether it takes the batch as a rank's."""

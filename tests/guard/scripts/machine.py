@@ -18,7 +18,7 @@ import struct
 import subprocess
 import sys
 
-from dpdoctor.launch import runner
+from dpdoctor.launch import launcher
 from dpdoctor.launch.sandbox import libc, mounts, tiers
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.exchange import Settings
@@ -59,7 +59,7 @@ def main(machine, words):
 
     settings = Settings("simulated", "h200", "pcie5", None)
     tiers.set_up(settings)
-    outcome = runner.run(runner.Job(parse_target(words), settings), None, lambda step: None)
+    outcome = launcher.run(launcher.Job(parse_target(words), settings), None, lambda step: None)
     mounted = subprocess.run(["grep", "-r", "", *machine["mounts"], os.devnull], capture_output=True, text=True)
     result = {"code": outcome.exit_status, "reason": settings.guard_reason, "mounted": sorted(mounted.stdout.split())}
     os.write(machine["result"], json.dumps(result | dataclasses.asdict(outcome.writes)).encode())

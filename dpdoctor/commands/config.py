@@ -111,23 +111,23 @@ def read_settings(given: Mapping[str, object], prefix: str, also_known: tuple[st
 
 
 @dataclass(frozen=True)
-class Project:
+class ProjectConfig:
     folder: Path
     settings: dict[str, Any] = field(default_factory=dict)
     # Each target's words, and the settings that are its own.
     targets: list[tuple[list[str], dict[str, Any]]] = field(default_factory=list)
 
 
-def find_project() -> Project:
+def find_config() -> ProjectConfig:
     """Read the nearest pyproject.toml with a `[tool.dpdoctor]` table, from here up to the repository's root."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         path = folder / "pyproject.toml"
         # A broken link must not pass for a project with no limits.
         if os.path.lexists(path) and (table := _table_in(path)) is not None:
-            return _project(folder, table, f"{path}: tool.dpdoctor.")
+            return _parse_config(folder, table, f"{path}: tool.dpdoctor.")
         if (folder / ".git").exists():
             break
-    return Project(Path.cwd())
+    return ProjectConfig(Path.cwd())
 
 
 def _table_in(path: Path) -> Any:
@@ -164,20 +164,20 @@ def _misnamed_tables(table: dict[str, Any], above: tuple[str, ...] = ()) -> Iter
             yield from _misnamed_tables(value, path)
 
 
-def _project(folder: Path, table: Any, prefix: str) -> Project:
+def _parse_config(folder: Path, table: Any, prefix: str) -> ProjectConfig:
     if not isinstance(table, dict) or not isinstance(table.get("targets", []), list):
         raise BadInput(f"{prefix[:-1]} must be a table, and its targets a list.")
 
     def anchored(settings: dict[str, Any]) -> dict[str, Any]:
         return settings | ({"baseline": str(folder / settings["baseline"])} if "baseline" in settings else {})
 
-    project = Project(folder, anchored(read_settings(table, prefix, ("targets",))))
+    config = ProjectConfig(folder, anchored(read_settings(table, prefix, ("targets",))))
     for entry in table.get("targets", []):
         own = entry if isinstance(entry, dict) else {"run": entry}
         settings = anchored(read_settings(own, f"{prefix}targets.", ("run",)))
         try:
-            project.targets.append((shlex.split(_text(own.get("run"))), settings))
+            config.targets.append((shlex.split(_text(own.get("run"))), settings))
         except (BadInput, ValueError):
             example = '"train.py --batch 8" or {run = "train.py", max-peak = "8GiB"}'
             raise BadInput(f"{prefix}targets has {entry!r}, which is not a target.", f"Write {example}.") from None
-    return project
+    return config
