@@ -14,7 +14,7 @@ from dpdoctor.codemod.syntax.editing import Edit, Replacement
 from dpdoctor.codemod.syntax.origins import origins
 from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import WITNESS, Sight
+from dpdoctor.record.proof import WITNESS, ValueInfo
 from dpdoctor.record.run import Run
 
 
@@ -70,7 +70,7 @@ class Case:
     # The user's files that the run imported.
     sources: list[Source]
     # An expression's value, or None if it never ran.
-    seen: Callable[[cst.CSTNode], Sight | None]
+    seen: Callable[[cst.CSTNode], ValueInfo | None]
 
     def wrapper_call(self, site: Site | None) -> tuple[Source, cst.Call]:
         if site is None:

@@ -11,7 +11,7 @@ from dpdoctor.codemod.project import Files
 from dpdoctor.codemod.syntax.editing import Replacement, replaced
 from dpdoctor.codemod.syntax.source import Source, last_name
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import SURVEYOR, Answers, Sight
+from dpdoctor.record.proof import SURVEYOR, Answers, ValueInfo
 from dpdoctor.record.run import Run
 
 _WORTH_A_LOOK = (
@@ -29,7 +29,7 @@ class Survey:
     def __init__(self, run: Run, files: Files) -> None:
         """It covers the functions that lead to a module's call or hold a finding, and those that load something."""
         self._numbers: dict[cst.CSTNode, int] = {}
-        self._sights: dict[int, Sight] = {}
+        self._sights: dict[int, ValueInfo] = {}
         self._lines = _lines_of_interest(run, files)
         self.marks: dict[cst.CSTNode, Replacement] = {}
         for source, wanted in self._lines.items():
@@ -59,7 +59,7 @@ class Survey:
         for found in reversed(answers):
             self._sights |= found.sights
 
-    def __call__(self, node: cst.CSTNode) -> Sight | None:
+    def __call__(self, node: cst.CSTNode) -> ValueInfo | None:
         """None if it never ran."""
         return self._sights.get(self._numbers.get(node, -1))
 

@@ -21,7 +21,7 @@ from dpdoctor.commands.interruption import was_interrupted
 from dpdoctor.errors import DpdoctorError, is_debugging
 from dpdoctor.launch.launcher import Job
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import Answers, Experiment, Sight
+from dpdoctor.record.proof import Answers, Experiment, ValueInfo
 from dpdoctor.record.run import Finding, Run, Suggestion
 from dpdoctor.rules.engine import find_rule, usage_of
 from dpdoctor.units import MIB, counted, format_size
@@ -97,7 +97,7 @@ class Suggester:
     def _diff(self, patch: Patch) -> str:
         return diff.unified_diff(self._project.originals, patch.changes)
 
-    def _seen(self, node: cst.CSTNode) -> Sight | None:
+    def _seen(self, node: cst.CSTNode) -> ValueInfo | None:
         return self._observed[0](node)
 
     @cached_property

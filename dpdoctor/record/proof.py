@@ -48,7 +48,7 @@ class Reduction:
 
 
 @dataclass
-class Sight:
+class ValueInfo:
     """An expression's value, the first time that it was evaluated."""
 
     kind: Literal["tensor", "wrapper", "module", "callable", "library", "plain", "other"]
@@ -117,7 +117,7 @@ class Answers:
     """What one process found."""
 
     rank: int | None = None
-    sights: dict[int, Sight] = field(default_factory=dict)
+    sights: dict[int, ValueInfo] = field(default_factory=dict)
     # Every file of the user's that was imported.
     files: list[str] = field(default_factory=list)
     read_stdin: bool = False

@@ -19,7 +19,7 @@ from torch import nn
 from dpdoctor.backends.tensors import gpu_of, shape_of, tensors_in
 from dpdoctor.codemod.experiment.reductions import reductions_of
 from dpdoctor.compat import frames
-from dpdoctor.record.proof import SURVEYOR, Sight
+from dpdoctor.record.proof import SURVEYOR, ValueInfo
 
 _MOST_LOOKS = 200
 _MOST_TENSORS = 200
@@ -31,7 +31,7 @@ _STORES = {"STORE_ATTR", "STORE_GLOBAL"}
 _EFFECTS = {"print", "log", "info", "add_scalar", "update", "copy_", "add_", "lerp_", "item", "tolist", "backward"}
 
 
-def install(sights: dict[int, Sight]) -> None:
+def install(sights: dict[int, ValueInfo]) -> None:
     looks: Counter[int] = Counter()
 
     def saw(number: int, value: Any) -> Any:
@@ -42,7 +42,7 @@ def install(sights: dict[int, Sight]) -> None:
                     sights[number] = _describe(value)
                 sights[number].varies |= _name_of(value) != sights[number].name
             except Exception:
-                sights[number] = Sight("other", "", varies=True)
+                sights[number] = ValueInfo("other", "", varies=True)
         return value
 
     vars(builtins)[SURVEYOR] = saw
@@ -53,8 +53,8 @@ def _name_of(value: Any) -> str:
     return f"{getattr(named, '__module__', None)}.{named.__name__}"
 
 
-def _describe(value: Any) -> Sight:
-    sight = Sight("other", _name_of(value))
+def _describe(value: Any) -> ValueInfo:
+    sight = ValueInfo("other", _name_of(value))
     if isinstance(value, nn.DataParallel):
         _describe_wrapper(value, sight)
     elif isinstance(value, nn.Module):
@@ -81,7 +81,7 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, numbers.Number | str | torch.dtype | torch.device)
 
 
-def _describe_tensors(value: Any, sight: Sight) -> None:
+def _describe_tensors(value: Any, sight: ValueInfo) -> None:
     if isinstance(value, torch.Tensor):
         sight.kind, sight.shape, sight.device = "tensor", shape_of(value), gpu_of(value)
         sight.requires_grad = value.requires_grad
@@ -90,7 +90,7 @@ def _describe_tensors(value: Any, sight: Sight) -> None:
             sight.reductions[path] = reductions_of(tensor.grad_fn)
 
 
-def _describe_wrapper(wrapper: nn.DataParallel[nn.Module], sight: Sight) -> None:
+def _describe_wrapper(wrapper: nn.DataParallel[nn.Module], sight: ValueInfo) -> None:
     sight.kind, sight.device = "wrapper", next(iter(wrapper.device_ids), None)
     _describe_code([wrapper.module.forward], sight)
     below = itertools.takewhile(lambda kind: kind is not nn.DataParallel, type(wrapper).__mro__)
@@ -101,7 +101,7 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def _describe_code(functions: list[Any], sight: Sight) -> None:
+def _describe_code(functions: list[Any], sight: ValueInfo) -> None:
     seen: set[CodeType] = set()
     for code in (code for function in functions for code in _users_code(function, seen)):
         sight.code_at = sight.code_at or frames.first_user_site([(code.co_filename, code.co_firstlineno)])

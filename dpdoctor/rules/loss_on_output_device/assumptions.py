@@ -16,7 +16,7 @@ from dpdoctor.codemod.syntax.flow import Place
 from dpdoctor.codemod.syntax.origins import origins
 from dpdoctor.codemod.syntax.source import HarmfulFix, Source, keyword, last_name, root_of, walk
 from dpdoctor.codemod.wrapping import plainness
-from dpdoctor.record.proof import Sight
+from dpdoctor.record.proof import ValueInfo
 from dpdoctor.rules.loss_on_output_device.carrying import Carrier
 from dpdoctor.rules.loss_on_output_device.slicing import Slice
 from dpdoctor.rules.loss_on_output_device.terms import Term
@@ -67,7 +67,7 @@ def _checks_of_values(case: Case, edit: Edit, found: Slice, carrier: Carrier) ->
             yield f"{edit.library('torch')}.is_tensor({code}) and {code}{rows} == {source.code(batch)}{rows}"
 
 
-def _arguments_of(case: Case, source: Source, function: cst.CSTNode) -> list[Sight]:
+def _arguments_of(case: Case, source: Source, function: cst.CSTNode) -> list[ValueInfo]:
     call = next((outer for outer in source.around(function) if isinstance(outer, cst.Call)), None)
     return list(filter(None, (case.seen(arg.value) for arg in call.args))) if call else []
 

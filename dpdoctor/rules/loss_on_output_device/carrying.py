@@ -23,7 +23,7 @@ from dpdoctor.codemod.syntax.source import (
     walk,
 )
 from dpdoctor.codemod.wrapping import Member
-from dpdoctor.record.proof import Sight
+from dpdoctor.record.proof import ValueInfo
 from dpdoctor.rules.loss_on_output_device.slicing import Slice
 
 # One value for each class, even where there are as many classes as samples.
@@ -48,7 +48,7 @@ class Carrier:
         # The first argument that is a tensor with a row for each sample.
         self.batch: str | None = None
         # What the loss reads from outside, but for the model's arguments: by its place, with what it was.
-        self.values: dict[cst.BaseExpression, Sight] = {}
+        self.values: dict[cst.BaseExpression, ValueInfo] = {}
         self._changes: dict[cst.CSTNode, Replacement] = {}
         self._names: dict[object, str] = {}
         variables = {name for part in found.code for name in walk(part, cst.Name)}.intersection(found.source.variables)
@@ -104,7 +104,7 @@ class Carrier:
         if not self.is_inside(node) and root_of(node) is None and any(isinstance(o, MAY_NOT_RUN) for o in around):
             raise NoPatch(f"`{source.code(node)}` at {source.where(node)} is worked out only on a condition.")
 
-    def _per_class(self, arg: cst.Arg) -> Sight | None:
+    def _per_class(self, arg: cst.Arg) -> ValueInfo | None:
         """Class weights, also where this run had none."""
         sight = self._case.seen(arg.value)
         if sight is None or last_name(arg.keyword or arg) not in _PER_CLASS or not self._is_free(arg.value):
@@ -181,7 +181,7 @@ class Carrier:
             self._add_member(node, "function", sight)
         return True
 
-    def _sums_up_the_batch(self, node: cst.BaseExpression, sight: Sight) -> bool:
+    def _sums_up_the_batch(self, node: cst.BaseExpression, sight: ValueInfo) -> bool:
         """Such as `mask.mean()`, which must be taken outside, of the whole batch."""
         if not isinstance(node, cst.Call) or sight.kind not in ("tensor", "plain"):
             return False
@@ -194,7 +194,7 @@ class Carrier:
         sight = self._case.seen(node)
         return sight is not None and sight.kind == "tensor"
 
-    def is_batch(self, sight: Sight) -> bool:
+    def is_batch(self, sight: ValueInfo) -> bool:
         dim = self._usage.wrapper.dim
         return sight.shape is not None and sight.shape.sizes[dim : dim + 1] == (self._rows,)
 
@@ -208,11 +208,11 @@ class Carrier:
         has_no_free_size = "-1" not in (self._source.code(other.value) for other in view.args)
         return is_number and has_no_free_size and self._has_whole_rows(result) and self._is_free(arg)
 
-    def _has_whole_rows(self, sight: Sight | None) -> bool:
+    def _has_whole_rows(self, sight: ValueInfo | None) -> bool:
         sizes = sight.shape.sizes if sight and sight.shape else ()
         return bool(sizes and self._rows and sizes[0] % self._rows == 0 and not self._usage.wrapper.dim)
 
-    def _is_flattened_batch(self, node: cst.BaseExpression, sight: Sight) -> bool:
+    def _is_flattened_batch(self, node: cst.BaseExpression, sight: ValueInfo) -> bool:
         """As after `mask = mask.view(-1)`. A constant of such a length is told apart by being made outside the step."""
         if not (sight.shape and len(sight.shape.sizes) == 1 and self._has_whole_rows(sight) and root_of(node)):
             return False
@@ -261,7 +261,7 @@ class Carrier:
                 self.batch = self._names[key]
         self._changes[node] = cst.Name(self._names[key], node.lpar, node.rpar)
 
-    def _add_member(self, node: cst.BaseExpression, otherwise: str, sight: Sight) -> None:
+    def _add_member(self, node: cst.BaseExpression, otherwise: str, sight: ValueInfo) -> None:
         if sight.kind == "tensor" and sight.device != self._usage.home:
             raise NoPatch(f"The loss reads `{self._source.code(node)}`, which is not on the wrapper's first GPU.")
         if (key := ("member", self._identity(node))) not in self._names:

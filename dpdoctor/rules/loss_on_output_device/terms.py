@@ -10,7 +10,7 @@ from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.reductions import DEPENDS_ON_DATA, ways_to_join, without_targets
 from dpdoctor.codemod.syntax.editing import Edit, with_keyword
 from dpdoctor.codemod.syntax.source import NoPatch, keyword, last_name, root_of
-from dpdoctor.record.proof import Sight
+from dpdoctor.record.proof import ValueInfo
 from dpdoctor.rules.loss_on_output_device.carrying import Carrier
 
 _CLASSIFYING = {"cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss"}
@@ -105,7 +105,7 @@ class Terms:
             code = self._source.code(self._named(values, "losses"))
             self._set(f"{code}.sum()", self._number(f"{code}.numel()"))
 
-    def _torch_loss(self, call: cst.Call, sight: Sight, name: str) -> None:
+    def _torch_loss(self, call: cst.Call, sight: ValueInfo, name: str) -> None:
         is_object = sight.kind == "module"
         reduction = sight.reduction if is_object else "mean"
         if given := keyword(call, "reduction"):
@@ -156,7 +156,7 @@ class Terms:
         count = self._edit.helper("count_targets", _COUNT_TARGETS, call, torch=self._edit.library("torch"))
         return f"{count}({', '.join([targets, *settings])})"
 
-    def _whole_function(self, call: cst.Call, sight: Sight) -> None:
+    def _whole_function(self, call: cst.Call, sight: ValueInfo) -> None:
         """A loss that is not taken apart. Its graph says what it is a mean over."""
         where, result = self._source.where(call), self._case.seen(call)
         ways = ways_to_join(self._case, result.reductions.get("", []) if result else [])
