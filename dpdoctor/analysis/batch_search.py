@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 # The answer is within this much of the limit, or within one sample a GPU.
 _CLOSE_ENOUGH = 0.045
-_LARGEST_JUMP = 256
+_MAX_JUMP = 256
 
 
 class Fullness(NamedTuple):
@@ -60,13 +60,13 @@ class BatchSearch:
         if ceiling is None and highest is None:
             # Memory is at most proportional to the batch.
             jump = 0.9 / max(*self.fitted[best].reserved, 1e-6)
-            return int(best * min(max(jump, 4 if len(self.fitted) > 1 else 2), _LARGEST_JUMP))
+            return int(best * min(max(jump, 4 if len(self.fitted) > 1 else 2), _MAX_JUMP))
         assert highest is not None
-        safe = min(self._full_at("reserved") or 0, highest, best * _LARGEST_JUMP)
+        safe = min(self._full_at("reserved") or 0, highest, best * _MAX_JUMP)
         if too_large is None:
             # If this one fits, the search is over too.
             just_below = int(highest / (1 + _CLOSE_ENOUGH)) + 1
-            guess = safe if safe > 1.1 * best and safe < just_below else min(just_below, best * _LARGEST_JUMP)
+            guess = safe if safe > 1.1 * best and safe < just_below else min(just_below, best * _MAX_JUMP)
         else:
             # The limit is often where the reserved memory put it, so look there once before halving.
             at_reserved_limit = sum(max(fullness.reserved) > 0.93 for fullness in self.fitted.values()) == 1

@@ -18,7 +18,7 @@ from dpdoctor.strategies.registry import phases_of
 from dpdoctor.units import MIB, format_size
 
 _GAP_THAT_NEVER_FAILS = 64 * MIB
-_MOST_GUESSED = 0.05
+_MAX_GUESSED_SHARE = 0.05
 _FAILS = ExitCode.GATE_FAILED
 SAVE_A_BASELINE = "Leave out the options that differ, or save a new baseline with `dpdoctor profile --json FILE`."
 
@@ -119,7 +119,7 @@ def _guessed(run: Run) -> Iterator[Violation]:
                 found = [guesses[n] for n in block.shape.sizes if n in guesses] if block.shape and not is_fixed else []
                 size += block.size if found else 0
                 sites += [guess.site for guess in found[:1] if guess.site]
-        if size > _MOST_GUESSED * device.peak_allocated_bytes:
+        if size > _MAX_GUESSED_SHARE * device.peak_allocated_bytes:
             share = size / device.peak_allocated_bytes
             message = f"Shapes that made-up values decided hold {share:.0%} of GPU {device.index}'s peak."
             cause = "Accept that with --allow-guesses, or compute them with --values real."

@@ -11,7 +11,7 @@ from dpdoctor.units import format_size
 
 # Below this imbalance, GPUs are called balanced.
 BALANCED = 1.15
-_MOST_CATEGORIES = 3
+_MAX_CATEGORIES = 3
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def imbalance_of(run: Run) -> Imbalance | None:
         return None
     gap = top.peak_allocated_bytes - sum(device.peak_allocated_bytes for device in others) // len(others)
     leading, *rest = excesses(top, others)
-    named = [leading, *(excess for excess in rest if excess.bytes >= gap / 10)][:_MOST_CATEGORIES]
+    named = [leading, *(excess for excess in rest if excess.bytes >= gap / 10)][:_MAX_CATEGORIES]
     parts = [
         f"{format_size(excess.bytes)} of {excess.category}" + (" ({}:{})".format(*excess.site) if excess.site else "")
         for excess in named

@@ -25,7 +25,7 @@ from dpdoctor.record.basics import Site
 from dpdoctor.record.run import FORMAT, Run, Script, Setup
 from dpdoctor.record.trace import Block, ScriptError, Trace
 
-_MOST_WRITES_LISTED = 1000
+_MAX_WRITES_LISTED = 1000
 
 
 def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
@@ -36,10 +36,10 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
     run.steps = max((trace.steps for trace in run.processes), default=0)
     run.notes = list(dict.fromkeys(note for trace in traces for note in trace.notes))
     run.diverted_writes = [
-        dataclasses.replace(write, path=_shown(write.path)) for write in outcome.writes.diverted[:_MOST_WRITES_LISTED]
+        dataclasses.replace(write, path=_shown(write.path)) for write in outcome.writes.diverted[:_MAX_WRITES_LISTED]
     ]
     run.setup.guard, run.refused_commands = outcome.writes.guard, outcome.writes.refused_commands
-    run.downloads = list(map(_shown, outcome.writes.downloads[:_MOST_WRITES_LISTED]))
+    run.downloads = list(map(_shown, outcome.writes.downloads[:_MAX_WRITES_LISTED]))
     _shorten_paths(run, target, outcome.generated_path, settings.experiment.sources if settings.experiment else {})
     mask_secrets(run)
     run.devices = merge_devices(run.processes)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dpdoctor.errors import BadInput
-from dpdoctor.record.limits import LARGEST_COUNT, LARGEST_SIZE, LARGEST_SOURCE_FILE
+from dpdoctor.record.limits import MAX_COUNT, MAX_SIZE, MAX_SOURCE_FILE_BYTES
 from dpdoctor.units import GIB, format_size, parse_size, split_sizes
 
 if sys.version_info >= (3, 11):
@@ -40,15 +40,15 @@ def _percentage(text: object) -> float:
 
 
 def _count(value: object, way_out: str = "Give 1 or more.") -> int:
-    if not re.fullmatch("[0-9]{1,18}", str(value)) or not 1 <= int(str(value)) <= LARGEST_COUNT:
-        raise BadInput(f"{value!r} is not a whole number from 1 to {LARGEST_COUNT:,}.", way_out)
+    if not re.fullmatch("[0-9]{1,18}", str(value)) or not 1 <= int(str(value)) <= MAX_COUNT:
+        raise BadInput(f"{value!r} is not a whole number from 1 to {MAX_COUNT:,}.", way_out)
     return int(str(value))
 
 
 def _size(value: object) -> int:
     size = parse_size(str(value))
-    if size > LARGEST_SIZE:
-        raise BadInput(f"{value!r} is over the limit of {LARGEST_SIZE // GIB:,} GiB.", "Check its unit.")
+    if size > MAX_SIZE:
+        raise BadInput(f"{value!r} is over the limit of {MAX_SIZE // GIB:,} GiB.", "Check its unit.")
     return size
 
 
@@ -133,11 +133,11 @@ def find_config() -> ProjectConfig:
 def _table_in(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST_SOURCE_FILE + 1)
+            content = file.read(MAX_SOURCE_FILE_BYTES + 1)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-    if len(content) > LARGEST_SOURCE_FILE:
-        raise BadInput(f"{path} is larger than {format_size(LARGEST_SOURCE_FILE)}, the limit for settings.")
+    if len(content) > MAX_SOURCE_FILE_BYTES:
+        raise BadInput(f"{path} is larger than {format_size(MAX_SOURCE_FILE_BYTES)}, the limit for settings.")
     try:
         document = tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:

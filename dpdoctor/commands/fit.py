@@ -16,7 +16,7 @@ from dpdoctor.record.run import FORMAT, Device, Run
 from dpdoctor.strategies.dp.conversion import AsWritten
 from dpdoctor.units import GIB
 
-_MOST_TRIALS = 12
+_MAX_TRIALS = 12
 
 
 def fit(request: Request, options: Options, progress: Progress) -> Fit:
@@ -32,7 +32,7 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     runs: dict[int, Run] = {}
     trials: list[Trial] = []
     samples_a_unit = 0.0
-    while (each := search.next_batch()) is not None and len(trials) < _MOST_TRIALS:
+    while (each := search.next_batch()) is not None and len(trials) < _MAX_TRIALS:
         job = runner.job(request.target(options, each * gpus), "discard", conversion=AsWritten())
         run = runs[each] = runner.observe(job)
         # A peak without the optimizer's state would approve a batch that does not fit.

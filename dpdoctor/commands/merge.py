@@ -10,7 +10,7 @@ from typing import get_args
 from dpdoctor.analysis.devices import imbalance
 from dpdoctor.analysis.phases import summarize_phases
 from dpdoctor.errors import BadInput
-from dpdoctor.record.limits import MOST_GPUS_IN_A_RUN
+from dpdoctor.record.limits import MAX_GPUS_IN_A_RUN
 from dpdoctor.record.run import Run
 from dpdoctor.record.writes import GuardTier
 from dpdoctor.rules.engine import diagnose
@@ -67,5 +67,5 @@ def _check_one_job(runs: Sequence[Run]) -> None:
         raise BadInput(f"Rank {rank} is in more than one of these runs.", way_out)
     if len({run.backend for run in runs}) > 1:
         raise BadInput("Some of these runs were measured and some predicted.", way_out)
-    if (gpus := sum(len(run.devices) for run in runs)) > MOST_GPUS_IN_A_RUN:
-        raise BadInput(f"These runs have {gpus:,} GPUs, and the limit is {MOST_GPUS_IN_A_RUN:,}.", "Merge fewer nodes.")
+    if (gpus := sum(len(run.devices) for run in runs)) > MAX_GPUS_IN_A_RUN:
+        raise BadInput(f"These runs have {gpus:,} GPUs, and the limit is {MAX_GPUS_IN_A_RUN:,}.", "Merge fewer nodes.")

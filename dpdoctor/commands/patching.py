@@ -27,9 +27,9 @@ from dpdoctor.record.results import Attempt, Repair
 from dpdoctor.record.run import Finding, Run
 from dpdoctor.rules.engine import find_rule, usage_of
 
-_MOST_PATCHES = 20
+_MAX_PATCHES = 20
 # A script that fails in several places by one rule can be proved only once all are patched.
-_MOST_FAILURES_IN_A_PATCH = 4
+_MAX_FAILURES_IN_A_PATCH = 4
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Fixer:
             self._unlimited = True
             version = self._profile({})
         applied: list[Attempt] = []
-        while len(applied) < _MOST_PATCHES:
+        while len(applied) < _MAX_PATCHES:
             # A patch that was of no use may be of use once another has lowered the peak.
             repair.attempts = list(applied)
             for finding in (found for found in version.run.findings if find_rule(found.rule).has_codemod):
@@ -106,7 +106,7 @@ class Fixer:
         failures: list[Attempt] = []
         passed: list[tuple[Attempt, _Version]] = []
         try:
-            for series, better in self._candidates(version, finding, _MOST_FAILURES_IN_A_PATCH):
+            for series, better in self._candidates(version, finding, _MAX_FAILURES_IN_A_PATCH):
                 attempt = self._judge(blank, finding, series, better)
                 if attempt.outcome == "refused":
                     failures.append(attempt)

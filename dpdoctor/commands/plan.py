@@ -14,7 +14,7 @@ from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS, GpuModel, covers, find
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild
 from dpdoctor.record.exchange import Settings, check_torch
-from dpdoctor.record.limits import MOST_GPUS
+from dpdoctor.record.limits import MAX_GPUS
 from dpdoctor.record.physical_gpus import PhysicalGpu
 from dpdoctor.record.run import Backend
 from dpdoctor.units import MIB, counted, format_size
@@ -109,10 +109,10 @@ def make_plan(
 
 def _gpus_asked_for(options: Options) -> int | None:
     sizes = len(options.gpu_memory)
-    if options.gpus is not None and not 1 <= options.gpus <= MOST_GPUS:
-        raise BadInput(f"--gpus {options.gpus} is out of range.", f"Give 1 to {MOST_GPUS}.")
-    if sizes > MOST_GPUS:
-        raise BadInput(f"--gpu-memory has {sizes} sizes, and the limit is {MOST_GPUS} GPUs.", "Give one size for all.")
+    if options.gpus is not None and not 1 <= options.gpus <= MAX_GPUS:
+        raise BadInput(f"--gpus {options.gpus} is out of range.", f"Give 1 to {MAX_GPUS}.")
+    if sizes > MAX_GPUS:
+        raise BadInput(f"--gpu-memory has {sizes} sizes, and the limit is {MAX_GPUS} GPUs.", "Give one size for all.")
     if options.gpus is not None and sizes not in (0, 1, options.gpus):
         raise BadInput(
             f"--gpu-memory has {sizes} sizes for {counted(options.gpus, 'GPU')}.",

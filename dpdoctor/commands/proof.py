@@ -22,8 +22,8 @@ from dpdoctor.strategies.single.conversion import OnOneGpu
 from dpdoctor.units import counted, format_size
 
 # For each run, unless --timeout says otherwise.
-_MOST_SECONDS = 600.0
-_MOST_STEPS = 5
+_MAX_SECONDS = 600.0
+_MAX_STEPS = 5
 # More steps are checked only while they take about this long.
 _SECONDS_FOR_MORE_STEPS = 10.0
 # What one core gets through, with the copying that a simulation adds.
@@ -59,7 +59,7 @@ class _Trial:
 class Prover:
     def __init__(self, runner: Runner, target: Target) -> None:
         self._bench, self._target = runner, target
-        self._seconds = runner.options.timeout or _MOST_SECONDS
+        self._seconds = runner.options.timeout or _MAX_SECONDS
         self._done: list[tuple[_Trial, Run, list[Answers]]] = []
 
     def prove(self, old: Original, new: dict[str, str], patch: Patch, run: Run, against_one_gpu: bool) -> Verdict:
@@ -93,7 +93,7 @@ class Prover:
 
     def _original(self, old: Original, patch: Patch, run: Run, against_one_gpu: bool) -> _Trial:
         affordable = int(_SECONDS_FOR_MORE_STEPS / max(self._seconds_a_step(run), 1e-3))
-        steps = max(patch.step, min(affordable, _MOST_STEPS, self._bench.plan.settings.steps or _MOST_STEPS))
+        steps = max(patch.step, min(affordable, _MAX_STEPS, self._bench.plan.settings.steps or _MAX_STEPS))
         marked = old.coverage.texts(patch.witnessed.before if patch.witnessed else {})
         trial = _Trial(old.texts, marked, ProofConditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
         if trial.conditions.uneven and self._run(trial)[0].script.ending == "failed":

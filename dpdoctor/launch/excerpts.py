@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from dpdoctor.record.basics import Site
-from dpdoctor.record.limits import LARGEST_SOURCE_FILE
+from dpdoctor.record.limits import MAX_SOURCE_FILE_BYTES
 from dpdoctor.record.run import Excerpt
 
-_MOST_LINES = 15
+_MAX_LINES = 15
 _MAX_LINE_LENGTH = 400
 
 
@@ -38,7 +38,7 @@ def read_excerpts(sites: Iterable[Site], texts: Mapping[str, str]) -> list[Excer
 
 def read_source(file: str) -> str:
     """Return a file's text as Python decodes it, or "" if it is unreadable, too large, or a pipe that would block."""
-    if os.path.exists(file) and (not os.path.isfile(file) or os.path.getsize(file) > LARGEST_SOURCE_FILE):
+    if os.path.exists(file) and (not os.path.isfile(file) or os.path.getsize(file) > MAX_SOURCE_FILE_BYTES):
         return ""
     try:
         with tokenize.open(file) as source:
@@ -60,6 +60,6 @@ def _simple_statements(text: str) -> dict[int, tuple[int, int]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.stmt) and not hasattr(node, "body"):
             first, last = node.lineno, node.end_lineno or node.lineno
-            if last - first < _MOST_LINES:
+            if last - first < _MAX_LINES:
                 extents.update(dict.fromkeys(range(first, last + 1), (first, last)))
     return extents

@@ -16,7 +16,7 @@ from dpdoctor.record.physical_gpus import NvmlSample, NvmlUsage, PhysicalGpu
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_SAMPLES = 0.02
-_MOST_SAMPLES = 10_000
+_MAX_SAMPLES = 10_000
 
 
 def _ask(query: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
@@ -114,7 +114,7 @@ class Sampler:
 
     def __enter__(self) -> Sampler:
         for uuid, sample in self.nvml.sample(()).items():
-            self.usage[uuid] = NvmlUsage(sample.used_bytes, sample, deque([sample], _MOST_SAMPLES))
+            self.usage[uuid] = NvmlUsage(sample.used_bytes, sample, deque([sample], _MAX_SAMPLES))
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import is_run_file_name
-from dpdoctor.record.limits import LARGEST_SOURCE_FILE
+from dpdoctor.record.limits import MAX_SOURCE_FILE_BYTES
 from dpdoctor.units import format_size
 
 
@@ -76,8 +76,8 @@ def check_script(path: str) -> None:
 
 
 def _check_text(path: str) -> None:
-    if os.path.getsize(path) > LARGEST_SOURCE_FILE:
-        raise BadInput(f"{path} is larger than {format_size(LARGEST_SOURCE_FILE)}, the limit for a script.")
+    if os.path.getsize(path) > MAX_SOURCE_FILE_BYTES:
+        raise BadInput(f"{path} is larger than {format_size(MAX_SOURCE_FILE_BYTES)}, the limit for a script.")
     with open(path, "rb") as script:
         if script.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             raise BadInput(f"{path} is saved as UTF-16, which Python cannot run.", "Save it as UTF-8.")

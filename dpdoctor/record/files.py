@@ -7,7 +7,7 @@ import os
 from dpdoctor.errors import BadInput
 from dpdoctor.record.consistency import check_consistency
 from dpdoctor.record.decoding import decode
-from dpdoctor.record.limits import MOST_EVENTS
+from dpdoctor.record.limits import MAX_EVENTS
 from dpdoctor.record.results import Comparison, Fit, Repair, Saved, runs_in
 from dpdoctor.record.run import FORMAT, Run
 from dpdoctor.record.unpacking import MAKE_ONE, read_json
@@ -42,8 +42,8 @@ def load(path: str | os.PathLike[str]) -> Saved:
     except ValueError as error:
         raise BadInput(f"{path} is damaged: {error}.", MAKE_ONE) from None
     events = sum(len(trace.spans) + len(trace.blocks) for run in runs_in(saved).values() for trace in run.processes)
-    if events > MOST_EVENTS:
-        raise BadInput(f"{path} has {events:,} blocks and spans, and the limit is {MOST_EVENTS:,}.")
+    if events > MAX_EVENTS:
+        raise BadInput(f"{path} has {events:,} blocks and spans, and the limit is {MAX_EVENTS:,}.")
     if isinstance(saved, Comparison):
         # A pretty-printer may have sorted the keys.
         saved.runs = {name: saved.runs[name] for name in STRATEGIES if name in saved.runs}

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.constraints import duration, within
-from dpdoctor.record.limits import MOST_GPUS_IN_A_RUN
+from dpdoctor.record.limits import MAX_GPUS_IN_A_RUN
 from dpdoctor.record.trace import ScriptError, Trace
 from dpdoctor.record.writes import DivertedWrite, GuardTier
 
@@ -195,7 +195,7 @@ class Run:
     setup: Setup
     steps: int = 0
     imbalance: float | None = None
-    devices: Annotated[list[Device], within(max_length=MOST_GPUS_IN_A_RUN)] = field(default_factory=list)
+    devices: Annotated[list[Device], within(max_length=MAX_GPUS_IN_A_RUN)] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
     # The estimated speed-up over one GPU: its low and its high end.
     speed_up: Annotated[list[float], within(min_length=2, max_length=2)] | None = None

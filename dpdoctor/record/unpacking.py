@@ -13,7 +13,7 @@ import zlib
 from typing import Any
 
 from dpdoctor.errors import BadInput
-from dpdoctor.record.limits import LARGEST_RUN_FILE
+from dpdoctor.record.limits import MAX_RUN_FILE_BYTES
 from dpdoctor.units import MIB, format_size
 
 MAKE_ONE = "Make one with `dpdoctor profile --json FILE`."
@@ -66,7 +66,7 @@ def _parse(text: str, path: str) -> Any:
 def _read_text(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > LARGEST_RUN_FILE:
+            if os.fstat(file.fileno()).st_size > MAX_RUN_FILE_BYTES:
                 raise _too_large(path)
             content = _read_bounded(gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP) else file, path)
     except (gzip.BadGzipFile, EOFError, zlib.error):
@@ -83,7 +83,7 @@ def _read_bounded(file: io.BufferedIOBase, path: str) -> bytearray:
         raise _not_json(path)
     while chunk := file.read(MIB):
         content += chunk
-        if len(content) > LARGEST_RUN_FILE:
+        if len(content) > MAX_RUN_FILE_BYTES:
             raise _too_large(path)
     return content
 
@@ -98,4 +98,4 @@ def _not_json(path: str) -> BadInput:
 
 
 def _too_large(path: str) -> BadInput:
-    return BadInput(f"{path} is larger than {format_size(LARGEST_RUN_FILE)}, the limit for a run file.")
+    return BadInput(f"{path} is larger than {format_size(MAX_RUN_FILE_BYTES)}, the limit for a run file.")

@@ -24,7 +24,7 @@ from dpdoctor.units import MIB
 if TYPE_CHECKING:
     from dpdoctor.codemod.base import Author
 
-_LEAST_FOR_A_NOTE = 16 * MIB
+_MIN_FOR_A_NOTE = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Evidence:
         """The cause of an imbalance that is worth a note. None also where no whole step shows in the peaks."""
         found = imbalance_of(self.run)
         is_whole_step = is_whole(self.run) or any(device.needed_bytes for device in self.run.devices)
-        return found if found and found.gap >= _LEAST_FOR_A_NOTE and is_whole_step else None
+        return found if found and found.gap >= _MIN_FOR_A_NOTE and is_whole_step else None
 
     def imbalance_of(self, peaks: Sequence[float]) -> float | None:
         return imbalance(peaks, [device.in_job for device in self.run.devices])
@@ -65,7 +65,7 @@ class Evidence:
         highest = self.run.highest_peak
         if saving >= max(0.1 * highest, 32 * MIB):
             return "warning"
-        return "note" if saving >= max(0.05 * highest, _LEAST_FOR_A_NOTE) else None
+        return "note" if saving >= max(0.05 * highest, _MIN_FOR_A_NOTE) else None
 
 
 def time_severity(saving: float, step: float) -> Severity | None:

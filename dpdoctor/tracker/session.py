@@ -30,8 +30,8 @@ R = TypeVar("R")
 # Past the warm-up, and early enough for a default run to end on a step that has stacks.
 TIMED_STEPS = (3, 4)
 # A loop that never trains is drained this often, so that its events do not accumulate.
-_MOST_SPANS_IN_A_WINDOW = 400
-_LEAST_SECONDS_BETWEEN_SAVES = 3.0
+_MAX_SPANS_IN_A_WINDOW = 400
+_MIN_SECONDS_BETWEEN_SAVES = 3.0
 _SECONDS_BETWEEN_ANNOUNCEMENTS = 0.2
 
 
@@ -177,7 +177,7 @@ class Session:
             self._begin_step()
         elif self.step == 0:
             self._begin_step()
-        elif len(self._spans) > _MOST_SPANS_IN_A_WINDOW or len(self._role_tags) > 500_000:
+        elif len(self._spans) > _MAX_SPANS_IN_A_WINDOW or len(self._role_tags) > 500_000:
             self._drain(last=False)
             self._resume()
             self._previous_step = None
@@ -198,7 +198,7 @@ class Session:
         if self.step <= TIMED_STEPS[-1] or started >= self._next_save:
             # In case the process dies without warning.
             self.exit_handler.save()
-            self._next_save = started + max(_LEAST_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - started))
+            self._next_save = started + max(_MIN_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - started))
         else:
             if repeats:
                 self._skip()

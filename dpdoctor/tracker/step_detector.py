@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 # An inner loop on one batch is part of its step, up to this limit: it may be the only loop.
-_MOST_REPEATS_ON_ONE_BATCH = 32
+_MAX_REPEATS_ON_ONE_BATCH = 32
 # How long to wait for an optimizer that has gradients to use, and for one that has none yet.
 _MAX_ACCUMULATION_STEPS = 1024
 _MAX_IDLE_STEPS = 25
@@ -39,7 +39,7 @@ class StepDetector:
             again = True
         elif again and looped_loader is None and self._loop_over_loader() is not None:
             self._repeats += 1
-            again = self._repeats > _MOST_REPEATS_ON_ONE_BATCH * len(self._passed)
+            again = self._repeats > _MAX_REPEATS_ON_ONE_BATCH * len(self._passed)
         if again:
             self.trained = False
             self._passed.clear()

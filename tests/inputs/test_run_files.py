@@ -18,7 +18,7 @@ from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.decoding import decode, json_schema
 from dpdoctor.record.encoding import to_json
 from dpdoctor.record.files import load, load_run
-from dpdoctor.record.limits import LARGEST_RUN_FILE, MOST_GPUS_IN_A_RUN
+from dpdoctor.record.limits import MAX_GPUS_IN_A_RUN, MAX_RUN_FILE_BYTES
 from dpdoctor.record.trace import Block, Trace
 from dpdoctor.strategies.dp.record import WholeArgument
 from tests.inputs import damage
@@ -127,10 +127,10 @@ def test_a_huge_or_endless_file_is_not_read_whole(file, monkeypatch):
     with pytest.raises(BadInput, match="not JSON"):
         load("/dev/zero")
     with file.open("wb") as sparse:
-        sparse.truncate(LARGEST_RUN_FILE + 1)
+        sparse.truncate(MAX_RUN_FILE_BYTES + 1)
     with pytest.raises(BadInput, match="larger than 512 MiB"):
         load(file)
-    monkeypatch.setattr(unpacking, "LARGEST_RUN_FILE", 2**21)
+    monkeypatch.setattr(unpacking, "MAX_RUN_FILE_BYTES", 2**21)
     file.write_bytes(gzip.compress(b" " * 2**22))
     with pytest.raises(BadInput, match="larger than"):
         load(file)
@@ -139,14 +139,14 @@ def test_a_huge_or_endless_file_is_not_read_whole(file, monkeypatch):
 
 
 def test_the_limits_on_gpus_and_events(file, monkeypatch):
-    file.write_text(json.dumps(changed(sample("fit"), ("run", "devices"), [{}] * (MOST_GPUS_IN_A_RUN + 1))))
+    file.write_text(json.dumps(changed(sample("fit"), ("run", "devices"), [{}] * (MAX_GPUS_IN_A_RUN + 1))))
     with pytest.raises(BadInput, match=r"length <= 4096 - at `\$.run.devices`"):
         load(file)
     runs = load(sample_path("compare")).runs.values()
     events = sum(len(trace.blocks) + len(trace.spans) for run in runs for trace in run.processes)
-    monkeypatch.setattr(files, "MOST_EVENTS", events)
+    monkeypatch.setattr(files, "MAX_EVENTS", events)
     load(sample_path("compare"))
-    monkeypatch.setattr(files, "MOST_EVENTS", events - 1)
+    monkeypatch.setattr(files, "MAX_EVENTS", events - 1)
     with pytest.raises(BadInput, match=f"{events:,} blocks and spans"):
         load(sample_path("compare"))
 

@@ -12,7 +12,7 @@ from dpdoctor.launch.excerpts import read_excerpts, read_source
 from dpdoctor.launch.synthetic import synthetic_target
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.basics import Site
-from dpdoctor.record.limits import LARGEST_SOURCE_FILE
+from dpdoctor.record.limits import MAX_SOURCE_FILE_BYTES
 from tests.support import dpdoctor, profile_file
 
 STATEMENT = "kept = torch.ones(\n    256, device='cuda')  # café"
@@ -52,7 +52,7 @@ def test_a_linked_latin_1_script_with_crlf_and_an_accent_in_its_name(tmp_path):
 def test_what_python_cannot_run_is_refused_unread(tmp_path):
     (tmp_path / "wide.py").write_text(SCRIPT, "utf-16")
     with open(tmp_path / "weights.bin", "wb") as sparse:
-        sparse.truncate(LARGEST_SOURCE_FILE + 1)
+        sparse.truncate(MAX_SOURCE_FILE_BYTES + 1)
     for path, said in ("../wide.py", "UTF-16"), ("../weights.bin", "larger than 16 MiB"), ("/dev/zero", "a device"):
         with pytest.raises(BadInput, match=said):
             parse_target([path])

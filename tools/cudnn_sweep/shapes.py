@@ -13,8 +13,8 @@ import torch
 Case = dict[str, Any]
 
 # These keep a sweep quick, and let a dozen workers share one GPU.
-MOST_BYTES = 1_500_000_000
-MOST_MULTIPLY_ADDS = 4e11
+MAX_BYTES = 1_500_000_000
+MAX_MULTIPLY_ADDS = 4e11
 IMAGE_MODELS = [
     *["alexnet", "vgg16", "resnet18", "resnet18", "resnet50", "resnet50", "resnext50_32x4d"],
     *["wide_resnet50_2", "densenet121", "squeezenet1_1", "mobilenet_v2", "mobilenet_v3_large"],
@@ -225,7 +225,7 @@ def is_affordable(case: Case) -> bool:
         return False
     elements = prod(case["input"]) + prod(case["output"])
     work = prod(case["input" if case["transposed"] else "output"]) * prod(case["weight"][1:])
-    return elements * (4 if case["dtype"] == "float32" else 2) <= MOST_BYTES and work <= MOST_MULTIPLY_ADDS
+    return elements * (4 if case["dtype"] == "float32" else 2) <= MAX_BYTES and work <= MAX_MULTIPLY_ADDS
 
 
 def recurrences(seed: int) -> Iterator[Case]:

@@ -18,7 +18,7 @@ from dpdoctor.record.trace import Trace
 
 _IN_A_PASS = ("scatter", "replicate", "apply", "gather", "forward", "buckets")
 # Smaller blocks are a layer's statistics or masks, and not its output.
-_LEAST_SHARE_OF_AN_OUTPUT = 1 / 8
+_MIN_SHARE_OF_AN_OUTPUT = 1 / 8
 
 
 class UnusedGraphs(NamedTuple):
@@ -82,6 +82,6 @@ def without_graphs(blocks: Blocks, process: int, trace: Trace, calls: Collection
     blocks = freed_by(blocks, results, pd.Series(ends[place + is_late], blocks.index))
     deaths = pd.Series(NEVER, blocks.index)
     for _, made in blocks[inside & (blocks["category"] == "activation")].groupby("device"):
-        outputs = np.sort(made.loc[made["size"] >= made["size"].max() * _LEAST_SHARE_OF_AN_OUTPUT, "born"].to_numpy())
+        outputs = np.sort(made.loc[made["size"] >= made["size"].max() * _MIN_SHARE_OF_AN_OUTPUT, "born"].to_numpy())
         deaths[made.index] = np.append(outputs, NEVER)[np.searchsorted(outputs, made["born"], "right")] + 0.5
     return freed_by(blocks, inside, deaths)

@@ -20,8 +20,8 @@ from dpdoctor.strategies.registry import MODEL_PHASES
 # These are meant to last.
 _STATE = ("parameter", "buffer", "gradient", "optimizer-state", "workspace", "ddp-bucket")
 # A variable holds one round's tensor, and a `previous` one more.
-_LEAST_ROUNDS_HELD = 3
-_LEAST_EVALUATIONS = 4
+_MIN_ROUNDS_HELD = 3
+_MIN_EVALUATIONS = 4
 
 Ticks = npt.NDArray[np.float64]
 
@@ -58,14 +58,14 @@ def _evaluations(trace: Trace) -> list[int]:
     loops = Counter((call.step, call.site) for call in calls)
     direct = [call for call in trace.direct_calls if not (call.graphs or call.training)]
     return [
-        *(call.id for call in calls if loops[call.step, call.site] >= _LEAST_EVALUATIONS),
-        *(call.id for call in direct if call.calls >= _LEAST_EVALUATIONS * max(trace.steps, 1)),
+        *(call.id for call in calls if loops[call.step, call.site] >= _MIN_EVALUATIONS),
+        *(call.id for call in direct if call.calls >= _MIN_EVALUATIONS * max(trace.steps, 1)),
     ]
 
 
 def _piles(blocks: Blocks, process: int, trace: Trace, marks: list[int], evaluating: bool) -> Iterator[Pile]:
     """Yield the lines whose memory grows. `marks` has one tick in each round, and the record's end is one more."""
-    if len(marks) < _LEAST_ROUNDS_HELD:
+    if len(marks) < _MIN_ROUNDS_HELD:
         return
     ticks = np.array([*marks, NEVER - 1])
     blocks = blocks.assign(first=np.searchsorted(ticks, blocks["born"]), last=np.searchsorted(ticks, blocks["died"]))
@@ -94,12 +94,12 @@ def _keeps_gaining(rounds: list[int]) -> bool:
     """Return whether more and more rounds are held. A fixed queue levels off; a list emptied each epoch does not."""
     most = max(rounds)
     levels_off = any(rounds[mark] == rounds[mark + 1] == most for mark in range(len(rounds) - 2))
-    return most >= _LEAST_ROUNDS_HELD and not levels_off
+    return most >= _MIN_ROUNDS_HELD and not levels_off
 
 
 def _grows_steadily(held: Ticks) -> bool:
     gains = np.diff(held)
-    return len(gains) >= _LEAST_ROUNDS_HELD and bool(gains.min() > 0.5 * gains.max() > 0)
+    return len(gains) >= _MIN_ROUNDS_HELD and bool(gains.min() > 0.5 * gains.max() > 0)
 
 
 def _replaced(group: Blocks) -> dict[float, float]:

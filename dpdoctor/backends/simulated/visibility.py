@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dpdoctor.record.exchange import Settings
-from dpdoctor.record.limits import MOST_GPUS
+from dpdoctor.record.limits import MAX_GPUS
 
 
 def visible_gpus(settings: Settings, variable: str | None) -> list[int]:
@@ -18,7 +18,7 @@ def visible_gpus(settings: Settings, variable: str | None) -> list[int]:
     for position, entry in enumerate(part.strip() for part in variable.split(",")):
         if entry.startswith(("GPU-", "MIG-")):
             gpu = position
-        elif entry.isascii() and entry.isdigit() and int(entry) < MOST_GPUS:
+        elif entry.isascii() and entry.isdigit() and int(entry) < MAX_GPUS:
             gpu = int(entry)
         else:
             break

@@ -24,7 +24,7 @@ _SELECTIONS = {"MaskedSelect", "Topk", "Sort"}
 _ALONG_A_DIMENSION = {"Sum", "Mean", "Softmax", "LogSoftmax", "Logsumexp", "Var", "Std", "Amax", "Max", "Cumsum"}
 # Where the loss ends and the model begins.
 _LAYERS = {"Addmm", "Mm", "Convolution"}
-_MOST_NODES_BELOW = 40
+_MAX_NODES_BELOW = 40
 
 
 def reductions_of(node: Any) -> list[Reduction]:
@@ -64,7 +64,7 @@ def _looks_across_samples(node: Any) -> bool:
             return True
         if found is not node and _works_along_the_batch(found):
             return True
-        if not is_gathered(found) and op_of(found) not in _LAYERS and len(below) < _MOST_NODES_BELOW:
+        if not is_gathered(found) and op_of(found) not in _LAYERS and len(below) < _MAX_NODES_BELOW:
             below += sources_of(found)
     return False
 

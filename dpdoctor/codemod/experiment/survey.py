@@ -21,9 +21,9 @@ from dpdoctor.codemod.experiment.reductions import reductions_of
 from dpdoctor.compat import frames
 from dpdoctor.record.proof import SURVEYOR, ValueInfo
 
-_MOST_LOOKS = 200
-_MOST_TENSORS = 200
-_MOST_GPUS = 64
+_MAX_LOOKS = 200
+_MAX_TENSORS = 200
+_MAX_GPUS = 64
 _WRAPPERS_WORK = ("__init__", "__call__", "forward", "scatter", "replicate", "gather")
 _DEPEND_ON_SPLIT = nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd
 _STORES = {"STORE_ATTR", "STORE_GLOBAL"}
@@ -36,7 +36,7 @@ def install(sights: dict[int, ValueInfo]) -> None:
 
     def saw(number: int, value: Any) -> Any:
         looks[number] += 1
-        if looks[number] <= _MOST_LOOKS and not torch.compiler.is_compiling():
+        if looks[number] <= _MAX_LOOKS and not torch.compiler.is_compiling():
             try:
                 if number not in sights:
                     sights[number] = _describe(value)
@@ -85,8 +85,8 @@ def _describe_tensors(value: Any, sight: ValueInfo) -> None:
     if isinstance(value, torch.Tensor):
         sight.kind, sight.shape, sight.device = "tensor", shape_of(value), gpu_of(value)
         sight.requires_grad = value.requires_grad
-    for path, tensor in itertools.islice(tensors_in(value), _MOST_TENSORS):
-        if tensor.grad_fn is not None and tensor.numel() <= _MOST_GPUS:
+    for path, tensor in itertools.islice(tensors_in(value), _MAX_TENSORS):
+        if tensor.grad_fn is not None and tensor.numel() <= _MAX_GPUS:
             sight.reductions[path] = reductions_of(tensor.grad_fn)
 
 

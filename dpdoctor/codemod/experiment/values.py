@@ -19,9 +19,9 @@ from dpdoctor.compat.patch import wrap
 from dpdoctor.record.proof import WITNESS, Digest, Values
 
 _SKETCH_SIZE = 64
-_MOST_DIGESTS = 2000
-_MOST_BACKWARD_PASSES = 32
-_MOST_OUTPUTS_OF_A_CALL = 8
+_MAX_DIGESTS = 2000
+_MAX_BACKWARD_PASSES = 32
+_MAX_OUTPUTS_OF_A_CALL = 8
 _READS = ("item", "tolist", "cpu", "__float__", "__int__", "__format__", "__repr__")
 
 
@@ -64,15 +64,15 @@ class _Recorder:
         named = dict(module.named_parameters())
         self.meet(named.values())
         self._names = {id(parameter): name for name, parameter in named.items()} | self._names
-        for path, tensor in itertools.islice(tensors_in(output), _MOST_OUTPUTS_OF_A_CALL):
+        for path, tensor in itertools.islice(tensors_in(output), _MAX_OUTPUTS_OF_A_CALL):
             self.add(self.values.outputs, f"the output{path} at {_here()}", tensor)
 
     def add(self, digests: list[Digest], label: str, tensor: torch.Tensor) -> None:
-        if tensor.is_cuda and not tensor.is_nested and len(digests) < _MOST_DIGESTS:
+        if tensor.is_cuda and not tensor.is_nested and len(digests) < _MAX_DIGESTS:
             digests.append(digest(label, tensor))
 
     def trained(self, roots: Any) -> None:
-        if len(self.values.gradients) == _MOST_BACKWARD_PASSES:
+        if len(self.values.gradients) == _MAX_BACKWARD_PASSES:
             return
         for _, root in tensors_in(roots):
             self.add(self.values.losses, "the loss", root)

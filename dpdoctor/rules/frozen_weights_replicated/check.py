@@ -13,14 +13,14 @@ from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
 from dpdoctor.strategies.dp.speed.step import FAST_HOST, Step
 from dpdoctor.units import MIB, counted, format_seconds, format_size
 
-_LEAST_BYTES = 8 * MIB
+_MIN_BYTES = 8 * MIB
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for usage in filter(lambda usage: is_trained(usage.typical), evidence.usages):
         layers = [layer for layer in usage.wrapper.layers if layer.frozen_bytes]
         frozen = frozen_bytes(layers)
-        if frozen < _LEAST_BYTES:
+        if frozen < _MIN_BYTES:
             continue
         cure = _without_zeros(usage, frozen)
         freed = evidence.timeline.saving(cure)

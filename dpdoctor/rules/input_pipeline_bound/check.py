@@ -14,7 +14,7 @@ from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
 from dpdoctor.units import counted, format_seconds
 
 # Fetching from memory takes a few milliseconds too, and workers would not shorten that.
-_LEAST_SECONDS = 10e-3
+_MIN_SECONDS = 10e-3
 # The rest of the step may be an estimate, so the wait must stand out against this much more.
 _MARGIN = 1.5
 _USUAL_WORKERS = (4, 8)
@@ -35,7 +35,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for ranks in found.values():
         wait, loader = min(ranks, key=lambda pair: pair[0])
         severity = time_severity(wait, wait + _MARGIN * rest)
-        if severity is None or wait < _LEAST_SECONDS or not rest:
+        if severity is None or wait < _MIN_SECONDS or not rest:
             continue
         workers = _enough_workers(loader, wait, rest)
         how = f"has {counted(loader.workers, 'worker')}" if loader.workers else "loads in the training process"

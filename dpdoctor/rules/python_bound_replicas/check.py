@@ -13,7 +13,7 @@ from dpdoctor.strategies.dp.speed.step import FAST_HOST, FAVOURABLE, WEIGHT_PHAS
 from dpdoctor.units import counted, format_seconds
 
 # Below this it is the wrapper's fixed overhead, which `too-small-to-split` covers.
-_LEAST_SECONDS = 4e-3
+_MIN_SECONDS = 4e-3
 _HEALTHY_SPEED_UP = 1.5
 
 
@@ -24,7 +24,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     # Tuning has a rule of its own, and would dwarf every other cost.
     untuned, ddp = step.untuned(), step.under_ddp()
     fast, at_best = untuned.under(FAST_HOST), untuned.under(FAVOURABLE).gain()
-    if fast.total("apply", *WEIGHT_PHASES).host < max(fast.busy_seconds / 2, step.pace * _LEAST_SECONDS):
+    if fast.total("apply", *WEIGHT_PHASES).host < max(fast.busy_seconds / 2, step.pace * _MIN_SECONDS):
         return
     if ddp.under(FAST_HOST).busy_seconds > 0.7 * fast.busy_seconds or at_best >= _HEALTHY_SPEED_UP:
         return

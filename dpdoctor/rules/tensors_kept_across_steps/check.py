@@ -15,7 +15,7 @@ from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.strategies.dp.memory.room import room_on
 from dpdoctor.units import MIB, format_size
 
-_LEAST_GROWTH = MIB // 2
+_MIN_GROWTH = MIB // 2
 # A script that was stopped early is taken to run for at least this long.
 _STEPS_FORESEEN = 100
 
@@ -39,7 +39,7 @@ def _diagnose(evidence: Evidence, found: list[Pile]) -> Iterator[Diagnosis]:
     for pile in found:
         rates[pile.process, pile.device] += round(pile.bytes_a_round)
     place, rate = rates.most_common(1)[0]
-    if rate < _LEAST_GROWTH:
+    if rate < _MIN_GROWTH:
         return
     pile = max((pile for pile in found if (pile.process, pile.device) == place), key=lambda pile: pile.bytes_a_round)
     is_open_ended = run.script.ending != "finished" and not pile.evaluating

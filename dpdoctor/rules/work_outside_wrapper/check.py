@@ -16,10 +16,10 @@ from dpdoctor.strategies.dp.bypass import is_bypassed
 from dpdoctor.units import MIB, format_shape, format_size
 
 # More is a cell in a loop over time, which a wrapper would copy to every GPU at each turn.
-_MOST_CALLS_A_STEP = 4
-_MOST_MODULES = 6
+_MAX_CALLS_A_STEP = 4
+_MAX_MODULES = 6
 # Below this a second GPU is no help, so its being idle is not worth a word.
-_LEAST_PEAK_FOR_A_NOTE = 256 * MIB
+_MIN_PEAK_FOR_A_NOTE = 256 * MIB
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -45,7 +45,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     spare = _never_called(trace, first)
     is_alone = not any(wrapper.calls for wrapper in trace.wrappers)
     severity = "warning" if spare and is_alone else evidence.memory_severity(saving(calls))
-    if severity is None and not (is_alone and run.highest_peak >= _LEAST_PEAK_FOR_A_NOTE and not run.script.error):
+    if severity is None and not (is_alone and run.highest_peak >= _MIN_PEAK_FOR_A_NOTE and not run.script.error):
         return
     shape = f" ({format_shape(first.shape.sizes)})" if first.shape else ""
     what = f"Part of {first.module_type}" if first.holds_wrapper else first.module_type
@@ -72,11 +72,11 @@ def _candidates(blocks: Blocks, trace: Trace) -> list[DirectCall]:
         if call.device is not None
         and call.id in made.index
         and (call.calls > 1 or steps == 1)
-        and (call.calls <= _MOST_CALLS_A_STEP * (steps + 1) or not call.graphs_used)
+        and (call.calls <= _MAX_CALLS_A_STEP * (steps + 1) or not call.graphs_used)
         and not (call.shape and call.shape.sizes[:1] in ((), (1,)))
         and (not call.wrapped_for or _never_called(trace, call))
     ]
-    return sorted(found, key=lambda call: -made[call.id] / call.calls)[:_MOST_MODULES]
+    return sorted(found, key=lambda call: -made[call.id] / call.calls)[:_MAX_MODULES]
 
 
 def _never_called(trace: Trace, call: DirectCall) -> Wrapper | None:

@@ -20,7 +20,7 @@ from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.wrappers import Wrappers
 
-_MOST_RECORDS = 8
+_MAX_RECORDS = 8
 _PROTOCOLS = {"is not subscriptable": "__getitem__", "is not iterable": "__iter__", "has no len": "__len__"}
 _MISSING = object()
 
@@ -70,7 +70,7 @@ class Attributes(Watcher):
     def _note(self, wrapper: str, module: nn.Module, name: str, site: Site | None, assigned: bool = False) -> None:
         value = _look_up(module, name)
         if value is not _MISSING and all(known.site != site for known in self._known):
-            del self._known[_MOST_RECORDS:]
+            del self._known[_MAX_RECORDS:]
             is_method = inspect.isfunction(value)
             self._known.append(HiddenAttribute(wrapper, type(module).__name__, name, site, is_method, assigned))
 

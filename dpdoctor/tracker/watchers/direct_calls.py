@@ -16,8 +16,8 @@ from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.loss_graph import lasting_node
 
-_MOST_RECORDS = 200
-_MOST_OUTPUTS = 64
+_MAX_RECORDS = 200
+_MAX_OUTPUTS = 64
 _FIRST_ID = -2
 
 
@@ -32,7 +32,7 @@ class DirectCalls(Watcher):
         self.on_inputs: list[Callable[[Any], None]] = []
 
     def wrapped(self, module: nn.Module, devices: Sequence[int]) -> None:
-        self._wrapped = [*self._wrapped[-_MOST_RECORDS:], (weakref.ref(module), list(devices))]
+        self._wrapped = [*self._wrapped[-_MAX_RECORDS:], (weakref.ref(module), list(devices))]
 
     def began(self, module: nn.Module, args: Any) -> int | None:
         """Count a call of the module, and return the id of its record."""
@@ -41,7 +41,7 @@ class DirectCalls(Watcher):
                 tell(args)
         route = frames.stack_signature(), id(module), module.training
         if route not in self._by_route:
-            if len(self._by_route) >= _MOST_RECORDS:
+            if len(self._by_route) >= _MAX_RECORDS:
                 return None
             self._by_route[route] = self._describe(module, args)
         self._by_route[route].calls += 1
@@ -51,7 +51,7 @@ class DirectCalls(Watcher):
         if call is None:
             return
         record = self._session.trace.direct_calls[_FIRST_ID - call]
-        tensors = [tensor for _, tensor in tensors_in(output)][:_MOST_OUTPUTS]
+        tensors = [tensor for _, tensor in tensors_in(output)][:_MAX_OUTPUTS]
         record.output_bytes = max(record.output_bytes, sum(map(size_of, tensors)))
         nodes = list(map(lasting_node, tensors))
         if not torch.is_grad_enabled() or not any(nodes):

@@ -18,13 +18,13 @@ from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.bytecode import next_instruction
 
-_MOST_REMEMBERED = 32
+_MAX_REMEMBERED = 32
 
 
 class DroppedMoves(Watcher):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._dropped: deque[tuple[weakref.ref[torch.Tensor], DroppedMove]] = deque(maxlen=_MOST_REMEMBERED)
+        self._dropped: deque[tuple[weakref.ref[torch.Tensor], DroppedMove]] = deque(maxlen=_MAX_REMEMBERED)
 
     def moved(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
         caller: FrameType | None = sys._getframe(1)
@@ -48,5 +48,5 @@ def _tensors_of(frame: FrameType) -> list[torch.Tensor]:
     values = [*frame.f_locals.values(), *getattr(frame.f_locals.get("self"), "__dict__", {}).values()]
     # Only one level down: a variable may hold a whole data set, or itself.
     for value in [value for value in values if type(value) in (list, tuple, dict)]:
-        values += itertools.islice(value.values() if type(value) is dict else value, _MOST_REMEMBERED)
+        values += itertools.islice(value.values() if type(value) is dict else value, _MAX_REMEMBERED)
     return [value for value in values if isinstance(value, torch.Tensor)]

@@ -19,7 +19,7 @@ from dpdoctor.tracker.watchers.modules import Modules
 
 # Subclasses are reported as the torch layer that they extend, which is what the rules know.
 _FAMILIES = (nn.Linear, nn.Embedding, nn.EmbeddingBag, nn.MultiheadAttention)
-_MOST_CONVOLUTIONS_IN_A_LAYER = 16
+_MAX_CONVOLUTIONS_IN_A_LAYER = 16
 
 
 def list_layers(root: nn.Module, modules: Modules) -> list[Layer]:
@@ -92,7 +92,7 @@ class FlopCounter:
             # Replicas run side by side, so the longest counts.
             self._cells[id(module)] += _cells(module, args, result)
             layer.cells = max(layer.cells, self._cells[id(module)])
-        if isinstance(module, _ConvNd) and len(layer.convolutions) < _MOST_CONVOLUTIONS_IN_A_LAYER:
+        if isinstance(module, _ConvNd) and len(layer.convolutions) < _MAX_CONVOLUTIONS_IN_A_LAYER:
             shape = _convolution(module, result)
             if shape not in layer.convolutions:
                 layer.convolutions.append(shape)

@@ -21,7 +21,7 @@ from dpdoctor.tracker.watchers.base import Watcher, after_init
 from dpdoctor.tracker.watchers.bytecode import current_instruction
 from dpdoctor.tracker.watchers.short_epochs import CutShort
 
-_MOST_LOADERS = 32
+_MAX_LOADERS = 32
 
 
 @dataclass(eq=False)
@@ -92,7 +92,7 @@ class Loaders(Watcher):
 
     def _place_of(self, loader: Loader) -> int | None:
         known = self._session.trace.loaders
-        if loader not in known and len(known) < _MOST_LOADERS:
+        if loader not in known and len(known) < _MAX_LOADERS:
             known.append(loader)
         return known.index(loader) if loader in known else None
 

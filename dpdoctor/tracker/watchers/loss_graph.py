@@ -12,7 +12,7 @@ import torch
 from dpdoctor.record.trace import Transfer
 
 # A longer graph is a model, not a loss.
-_MOST_NODES = 2000
+_MAX_NODES = 2000
 _RESHAPES = ("TBackward", "Transpose", "ToCopy", "View", "Permute", "Expand", "Reshape", "UnsafeView")
 _LINEAR = {"Unsqueeze", "Squeeze", "View", "UnsafeView", "ReshapeAlias", "Clone", "ToCopy", "Neg", "Add", "Sub", "Rsub"}
 # As torch numbers them in its loss functions; 0 is no reduction.
@@ -32,7 +32,7 @@ class LossGraph:
         self._consumers: dict[Any, list[Any]] = defaultdict(list)
         pending = [root for root in roots if root is not None]
         seen = set(pending)
-        while pending and len(seen) < _MOST_NODES:
+        while pending and len(seen) < _MAX_NODES:
             node = pending.pop()
             if node in stops:
                 self.outputs.append(node)
@@ -80,7 +80,7 @@ def terms_of(loss: Any) -> Iterator[GraphTerm]:
     while pending:
         node, scalings = term = pending.pop()
         op, sources, visits = op_of(node), sources_of(node), visits + 1
-        if visits > _MOST_NODES:
+        if visits > _MAX_NODES:
             yield term
         elif op in _LINEAR or is_gathered(node):
             pending += [GraphTerm(source, scalings) for source in reversed(sources if op in _LINEAR else sources[:1])]

@@ -20,7 +20,7 @@ from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.step_detector import OptimizerProgress
 from dpdoctor.tracker.watchers.base import Watcher, after_init
 
-_MOST_RECORDS = 100
+_MAX_RECORDS = 100
 
 
 class _Optimizers(Watcher):
@@ -35,7 +35,7 @@ class _Optimizers(Watcher):
         if optimizer not in self._records:
             record = trace.Optimizer(type(optimizer).__name__, frames.user_site(), delegates=False)
             self._records[optimizer] = record
-            if len(self._session.trace.optimizers) < _MOST_RECORDS:
+            if len(self._session.trace.optimizers) < _MAX_RECORDS:
                 self._session.trace.optimizers.append(record)
                 self._note_frameworks()
         return self._records[optimizer]

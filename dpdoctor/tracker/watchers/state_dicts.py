@@ -13,7 +13,7 @@ from dpdoctor.compat.patch import wrap
 from dpdoctor.record.observations import KeyMismatch
 from dpdoctor.tracker.session import Session
 
-_MOST_RECORDS = 8
+_MAX_RECORDS = 8
 
 
 def watch(session: Session) -> None:
@@ -33,7 +33,7 @@ def watch(session: Session) -> None:
         inner = module._modules.get("module") or module
         if mismatch is None:
             by_module.pop(id(inner), None)
-        elif len(by_module) < _MOST_RECORDS:
+        elif len(by_module) < _MAX_RECORDS:
             by_module[id(inner)] = mismatch
         session.trace.observations.key_mismatches = list(by_module.values())
 

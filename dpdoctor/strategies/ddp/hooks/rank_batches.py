@@ -13,9 +13,9 @@ from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.watchers.base import Watcher
 from dpdoctor.tracker.watchers.loaders import Epoch, Loaders
 
-_MOST_CHECKSUMS = 8
+_MAX_CHECKSUMS = 8
 _VALUES_SAMPLED = 1021
-_MOST_TENSORS = 8
+_MAX_TENSORS = 8
 
 
 class RankBatchTracker(Watcher):
@@ -31,8 +31,8 @@ class RankBatchTracker(Watcher):
     def fetched(self, epoch: Epoch, batch: Any) -> None:
         if epoch.place is None or self._session.trace.rank is None:
             return
-        is_wanted = self._batches_used < _MOST_CHECKSUMS and not self._session.timed
-        tensors = [t for _, t in tensors_in(batch) if _is_plain(t)][:_MOST_TENSORS] if is_wanted else []
+        is_wanted = self._batches_used < _MAX_CHECKSUMS and not self._session.timed
+        tensors = [t for _, t in tensors_in(batch) if _is_plain(t)][:_MAX_TENSORS] if is_wanted else []
         checksum = _checksum(tensors) if tensors and all(tensor.is_cpu for tensor in tensors) else None
         # A batch that was followed by another from elsewhere went to validation, or to no use.
         self._waiting = {epoch.place: (epoch, {len(tensor) for tensor in tensors}, checksum)}

@@ -13,9 +13,9 @@ from dpdoctor.strategies.dp.memory.chunks import is_lasting_workspace
 from dpdoctor.strategies.dp.speed.step import Step
 from dpdoctor.units import MIB
 
-_LEAST_BYTES = 8 * MIB
+_MIN_BYTES = 8 * MIB
 # The rest must do this many times more arithmetic for each byte of weights, or it is no better worth splitting.
-_LEAST_CONTRAST = 8
+_MIN_CONTRAST = 8
 
 
 def running_layers(usage: Usage) -> list[Layer]:
@@ -47,13 +47,13 @@ def rest_of(layers: Sequence[Layer], group: Sequence[Layer]) -> list[Layer]:
 
 def _stands_apart(group: Sequence[Layer], rest: Sequence[Layer]) -> bool:
     size = weight_bytes(group)
-    if size < _LEAST_BYTES or not rest or any(layer.tied for layer in group):
+    if size < _MIN_BYTES or not rest or any(layer.tied for layer in group):
         return False
     # Frozen weights have a rule of their own. Large activations would pile up on one GPU, which is a fault too.
     if frozen_bytes(group) > size / 2 or sum(layer.output_bytes for layer in group) > size / 2:
         return False
     ours, theirs = (sum(layer.flops for layer in part) / max(weight_bytes(part), 1) for part in (group, rest))
-    return theirs >= _LEAST_CONTRAST * ours
+    return theirs >= _MIN_CONTRAST * ours
 
 
 def _scores_every_row(usage: Usage, tables: Sequence[Layer]) -> bool:
