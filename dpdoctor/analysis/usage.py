@@ -31,7 +31,7 @@ class Usage:
         return max(self.calls, key=lambda call: (is_trained(call), sum(tensor.bytes for tensor in call.inputs)))
 
     @property
-    def home(self) -> int:
+    def source_device(self) -> int:
         return self.typical.devices[0]
 
     @property

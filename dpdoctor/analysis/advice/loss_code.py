@@ -80,7 +80,7 @@ def loss_inside_code(run: Run, usage: Usage, output: Transfer, loss_sites: list[
     stored += [f'self.register_buffer("{buffer}", {buffer})' for buffer in rewrite.buffers.values()]
     given = rewrite.helpers | rewrite.buffers
     options = devices_argument(usage, wrapper)
-    if output.device != usage.home:
+    if output.device != usage.source_device:
         options += f", output_device={output.device}"
     return _TEMPLATE.format(
         helpers="".join(f", {attribute}" for attribute in given.values()),
@@ -89,7 +89,7 @@ def loss_inside_code(run: Run, usage: Usage, output: Transfer, loss_sites: list[
         body=textwrap.indent("\n".join([*flattening, *map(ast.unparse, body), *ending]), " " * 8),
         name=name,
         wrapper=wrapper,
-        passed="".join(f", {expression}" for expression in given) + (f").cuda({usage.home}" if given else ""),
+        passed="".join(f", {expression}" for expression in given) + (f").cuda({usage.source_device}" if given else ""),
         options=options + dim_argument(usage),
         use="\n".join([*use, *_caveats(run, usage, output, statements)]),
     )

@@ -19,20 +19,20 @@ def _built_by_script(run: Run, usage: Usage) -> Construction | None:
 
 
 def _moved(usage: Usage) -> str:
-    return f".cuda({usage.home or ''})"
+    return f".cuda({usage.source_device or ''})"
 
 
 def one_gpu_code(run: Run, usage: Usage) -> str:
     built = _built_by_script(run, usage)
     if built is None:
-        return f"# Show the script one GPU: run it with CUDA_VISIBLE_DEVICES={usage.home}."
-    notes = notes_on_devices(run, [usage], f"[{usage.home}]")
-    if usage.wrapper.output_device not in (None, usage.home):
+        return f"# Show the script one GPU: run it with CUDA_VISIBLE_DEVICES={usage.source_device}."
+    notes = notes_on_devices(run, [usage], f"[{usage.source_device}]")
+    if usage.wrapper.output_device not in (None, usage.source_device):
         return "\n".join(
-            [f"# Give the wrapper device_ids=[{usage.home}], and keep the targets on that GPU too.", *notes]
+            [f"# Give the wrapper device_ids=[{usage.source_device}], and keep the targets on that GPU too.", *notes]
         )
     built.call.args = [built.module]
-    built.call.keywords = [ast.keyword("device_ids", ast.List([ast.Constant(usage.home)]))]
+    built.call.keywords = [ast.keyword("device_ids", ast.List([ast.Constant(usage.source_device)]))]
     if usage.wrapper.dim:
         built.call.keywords.append(ast.keyword("dim", ast.Constant(usage.wrapper.dim)))
     return "\n".join(

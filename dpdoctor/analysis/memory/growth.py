@@ -27,7 +27,7 @@ Ticks = npt.NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Pile:
+class Leak:
     process: int
     device: int
     site: Site
@@ -40,16 +40,16 @@ class Pile:
     releases: dict[float, float]
 
 
-def piles(blocks: Blocks, process: int, trace: Trace) -> list[Pile]:
+def leaks(blocks: Blocks, process: int, trace: Trace) -> list[Leak]:
     # What unused graphs hold is another rule's to claim.
     claimed = blocks["call"].isin([graphs.call for graphs in unused_graphs(trace)])
     blocks = blocks[(blocks["process"] == process) & (blocks["step"] > 0) & ~blocks["category"].isin(_STATE) & ~claimed]
     steps = {span.step: span.start for span in trace.spans if span.phase == "backward"}
-    found = list(_piles(blocks, process, trace, sorted(steps.values()), evaluating=False))
+    found = list(_leaks(blocks, process, trace, sorted(steps.values()), evaluating=False))
     evaluations = _evaluations(trace)
-    taken = blocks["born"].isin([born for pile in found for born in pile.releases])
+    taken = blocks["born"].isin([born for leak in found for born in leak.releases])
     of_evaluation = blocks[blocks["call"].isin(evaluations) & ~taken]
-    return [*found, *_piles(of_evaluation, process, trace, ends_of_passes(trace, set(evaluations)), evaluating=True)]
+    return [*found, *_leaks(of_evaluation, process, trace, ends_of_passes(trace, set(evaluations)), evaluating=True)]
 
 
 def _evaluations(trace: Trace) -> list[int]:
@@ -63,7 +63,7 @@ def _evaluations(trace: Trace) -> list[int]:
     ]
 
 
-def _piles(blocks: Blocks, process: int, trace: Trace, marks: list[int], evaluating: bool) -> Iterator[Pile]:
+def _leaks(blocks: Blocks, process: int, trace: Trace, marks: list[int], evaluating: bool) -> Iterator[Leak]:
     """Yield the lines whose memory grows. `marks` has one tick in each round, and the record's end is one more."""
     if len(marks) < _MIN_ROUNDS_HELD:
         return
@@ -87,7 +87,7 @@ def _piles(blocks: Blocks, process: int, trace: Trace, marks: list[int], evaluat
         # The script gets hold of what a model made where it calls the model.
         called_at = site_of_call(trace, row["call"]) if row["phase"] in ("forward", *MODEL_PHASES) else None
         site = called_at or Site(row["file"], int(row["line"]))
-        yield Pile(process, int(row["device"]), site, row["category"], float(rate), count, evaluating, releases)
+        yield Leak(process, int(row["device"]), site, row["category"], float(rate), count, evaluating, releases)
 
 
 def _keeps_gaining(rounds: list[int]) -> bool:
@@ -108,13 +108,13 @@ def _replaced(group: Blocks) -> dict[float, float]:
     return dict(zip(group["born"], group["first"].map(following) + 0.5, strict=True))
 
 
-def kept_rows(blocks: Blocks, found: list[Pile]) -> pd.Series[float]:
+def kept_rows(blocks: Blocks, found: list[Leak]) -> pd.Series[float]:
     """Return when each of these leaks' blocks would be freed, and NaN for the other blocks."""
-    releases = {(pile.process, born): tick for pile in found for born, tick in pile.releases.items()}
+    releases = {(leak.process, born): tick for leak in found for born, tick in leak.releases.items()}
     keys = zip(blocks["process"], blocks["born"], strict=True)
     return pd.Series([releases.get(key, np.nan) for key in keys], blocks.index, dtype=float)
 
 
-def without_piles(blocks: Blocks, found: list[Pile]) -> Blocks:
+def without_leaks(blocks: Blocks, found: list[Leak]) -> Blocks:
     releases = kept_rows(blocks, found)
     return freed_by(blocks, releases.notna(), releases)

@@ -9,7 +9,7 @@ from dpdoctor.analysis.memory.checkpoints import loaded_at, loaded_to_host
 from dpdoctor.analysis.timeline import NEVER, Blocks
 from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
-from dpdoctor.strategies.ddp.ranks import own_devices, strays
+from dpdoctor.strategies.ddp.ranks import on_other_ranks_gpus, own_devices
 from dpdoctor.units import counted, format_size
 
 
@@ -19,7 +19,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for site in sorted({Site(file, line) for file, line in zip(loaded["file"], loaded["line"], strict=True)}):
         here = loaded_at(blocks, site)
         # `ranks-use-gpu0` takes every copy from such a line.
-        if (here & strays(blocks, own_devices(run, evidence.timeline))).any():
+        if (here & on_other_ranks_gpus(blocks, own_devices(run, evidence.timeline))).any():
             continue
         kept = _alive_in_a_pass(evidence, blocks[here])
         weights = blocks.loc[blocks["category"].isin(["parameter", "buffer"]), "requested"]

@@ -34,7 +34,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     floor = evidence.imbalance_of([device.peak_allocated_bytes for device in evidence.run.devices])
     settled, peak = (format_size(max(timeline.peaks(change))) for change in (port.settled, port.plain))
     message = (
-        f"{evidence.gpu(usage, usage.home)} receives the sum of all gradients "
+        f"{evidence.gpu(usage, usage.source_device)} receives the sum of all gradients "
         f"({format_size(sum(found.trainable_bytes for found in port.usages))}) while it still holds its replica's own. "
         f"Under DataParallel that is the floor: an imbalance of about {floor or 1:.1f} will remain. DDP with "
         f"gradient_as_bucket_view keeps one copy, and each GPU peaks at {settled}"

@@ -82,7 +82,7 @@ def _checks_of_devices(case: Case, found: Slice, carrier: Carrier) -> Iterator[s
     """Class weights that come later lie on the output device, and a wrapper copies only from its first."""
     assert case.usage is not None
     is_chosen = any(b"output_device" in source.content for source in case.sources)
-    if is_chosen or case.usage.wrapper.output_device != case.usage.home:
+    if is_chosen or case.usage.wrapper.output_device != case.usage.source_device:
         home = f"{found.source.code(found.call.func)}.src_device_obj"
         for member in carrier.members:
             code, sight = found.source.code(member.value), case.seen(member.value)

@@ -262,7 +262,7 @@ class Carrier:
         self._changes[node] = cst.Name(self._names[key], node.lpar, node.rpar)
 
     def _add_member(self, node: cst.BaseExpression, otherwise: str, sight: ValueInfo) -> None:
-        if sight.kind == "tensor" and sight.device != self._usage.home:
+        if sight.kind == "tensor" and sight.device != self._usage.source_device:
             raise NoPatch(f"The loss reads `{self._source.code(node)}`, which is not on the wrapper's first GPU.")
         if (key := ("member", self._identity(node))) not in self._names:
             taken = {*_OF_A_MODULE, *(member.name for member in self.members)}

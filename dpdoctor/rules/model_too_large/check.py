@@ -9,7 +9,7 @@ from dpdoctor.analysis.batch import batch_of
 from dpdoctor.analysis.endings import is_cut_short
 from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.memory.graphs import unused_graphs, without_graphs
-from dpdoctor.analysis.memory.growth import piles, without_piles
+from dpdoctor.analysis.memory.growth import leaks, without_leaks
 from dpdoctor.analysis.memory.optimizers import state_bytes
 from dpdoctor.analysis.timeline import Blocks, scaled
 from dpdoctor.analysis.usage import Usage, under_trainer
@@ -76,7 +76,7 @@ def _weights(blocks: Blocks, trace: Trace, room: int) -> tuple[int, int]:
 
 def _with_one_sample(blocks: Blocks, process: int, trace: Trace, usage: Usage | None) -> float:
     """The highest peak with one row a GPU, less what other rules would have the script let go."""
-    blocks = without_piles(blocks, piles(blocks, process, trace))
+    blocks = without_leaks(blocks, leaks(blocks, process, trace))
     blocks = without_graphs(blocks, process, trace, {graphs.call for graphs in unused_graphs(trace)})
     # What was there before the first step, other than the model, is data or a checkpoint.
     is_model = blocks["category"].isin(["parameter", "buffer", "optimizer-state", "ddp-bucket"])

@@ -38,7 +38,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     stateless = optimizer_scaled(usage, 0)
     message = (
         f"{optimizer.type} keeps {format_size(state)} of state for {format_size(weights)} of "
-        f"weights, all on {evidence.gpu(usage, usage.home)}. With DDP and ZeroRedundancyOptimizer each of "
+        f"weights, all on {evidence.gpu(usage, usage.source_device)}. With DDP and ZeroRedundancyOptimizer each of "
         f"{usage.replicas} GPUs keeps a share, and peaks at {format_size(max(timeline.peaks(port.sharded)))}; DDP with "
         f"the same optimizer would peak at {format_size(max(timeline.peaks(port.plain)))} on each. Staying with "
         f"DataParallel, an optimizer with no state would free {format_size(timeline.saving(stateless))}"

@@ -36,7 +36,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     fix, saving = port_code(evidence.run, usage), step.saving(ddp)
     if needs_one_gpu_only and step.gain(ddp) < WORTHWHILE:
-        fix += f"\n# Or run it with CUDA_VISIBLE_DEVICES={usage.home}: at this batch, one GPU is about as fast as DDP."
+        fix += f"\n# Or run it with CUDA_VISIBLE_DEVICES={usage.source_device}: "
+        fix += "at this batch, one GPU is about as fast as DDP."
     yield Diagnosis(severity, usage.wrapper.site, _message(step), fix, saves_seconds=saving, basis="estimated")
 
 

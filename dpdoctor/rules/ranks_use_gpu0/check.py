@@ -12,7 +12,7 @@ from dpdoctor.record.basics import Site
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.checkpoint_kept_on_gpu.check import load_on_host
 from dpdoctor.strategies.ddp.port import SET_DEVICE
-from dpdoctor.strategies.ddp.ranks import own_devices, strays
+from dpdoctor.strategies.ddp.ranks import on_other_ranks_gpus, own_devices
 from dpdoctor.strategies.dp.memory.room import peak_of
 from dpdoctor.units import counted, format_size
 
@@ -21,7 +21,7 @@ _Own = dict[int, list[int]]
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     blocks, own = evidence.timeline.blocks, own_devices(evidence.run, evidence.timeline)
-    stray = blocks[strays(blocks, own)]
+    stray = blocks[on_other_ranks_gpus(blocks, own)]
     is_loaded = stray["category"] == "checkpoint"
     for _, group in stray[is_loaded].groupby(["file", "line"]):
         site = _site(group)
@@ -47,7 +47,7 @@ def _site(blocks: Blocks) -> Site:
 def _at_home(own: _Own) -> Change:
     def change(blocks: Blocks) -> Blocks:
         home = blocks["process"].map({process: devices[0] for process, devices in own.items()})
-        moving = strays(blocks, own) & (blocks["category"] != "checkpoint")
+        moving = on_other_ranks_gpus(blocks, own) & (blocks["category"] != "checkpoint")
         # What a rank fetched from the other GPU it now has at hand.
         fetched = blocks["from_peer"] & blocks["process"].isin(blocks.loc[moving, "process"]) & ~moving
         return blocks.assign(device=blocks["device"].mask(moving, home).astype(int))[~fetched]

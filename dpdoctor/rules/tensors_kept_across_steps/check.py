@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dpdoctor.analysis.advice.statements import assigned, statement_at
-from dpdoctor.analysis.memory.growth import Pile, piles, without_piles
+from dpdoctor.analysis.memory.growth import Leak, leaks, without_leaks
 from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.record.run import Run
@@ -23,53 +23,53 @@ _STEPS_FORESEEN = 100
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
     run = evidence.run
     every = [
-        pile for place, trace in enumerate(run.processes) for pile in piles(evidence.timeline.blocks, place, trace)
+        leak for place, trace in enumerate(run.processes) for leak in leaks(evidence.timeline.blocks, place, trace)
     ]
     for evaluating in (False, True):
-        found = [pile for pile in every if pile.evaluating == evaluating]
+        found = [leak for leak in every if leak.evaluating == evaluating]
         if found:
             yield from _diagnose(evidence, found)
 
 
-def _diagnose(evidence: Evidence, found: list[Pile]) -> Iterator[Diagnosis]:
+def _diagnose(evidence: Evidence, found: list[Leak]) -> Iterator[Diagnosis]:
     def cure(blocks: Blocks) -> Blocks:
-        return without_piles(blocks, found)
+        return without_leaks(blocks, found)
 
     run, rates = evidence.run, Counter[tuple[int, int]]()
-    for pile in found:
-        rates[pile.process, pile.device] += round(pile.bytes_a_round)
+    for leak in found:
+        rates[leak.process, leak.device] += round(leak.bytes_a_round)
     place, rate = rates.most_common(1)[0]
     if rate < _MIN_GROWTH:
         return
-    pile = max((pile for pile in found if (pile.process, pile.device) == place), key=lambda pile: pile.bytes_a_round)
-    is_open_ended = run.script.ending != "finished" and not pile.evaluating
+    leak = max((leak for leak in found if (leak.process, leak.device) == place), key=lambda leak: leak.bytes_a_round)
+    is_open_ended = run.script.ending != "finished" and not leak.evaluating
     cost = max(evidence.timeline.saving(cure), rate * _STEPS_FORESEEN if is_open_ended else 0)
-    severity = evidence.memory_severity(cost) or (None if pile.evaluating else "note")
+    severity = evidence.memory_severity(cost) or (None if leak.evaluating else "note")
     if severity is None:
         return
     device = evidence.device(*place)
-    unit, units = ("batch", "batches") if pile.evaluating else ("step", "steps")
-    last = pile.rounds + max(0, room_on(device) - device.peak_allocated_bytes) // rate + 1
+    unit, units = ("batch", "batches") if leak.evaluating else ("step", "steps")
+    last = leak.rounds + max(0, room_on(device) - device.peak_allocated_bytes) // rate + 1
     message = (
-        f"What this line makes is kept: {pile.rounds} {units}' worth was alive at once, and GPU {device.index} grows "
+        f"What this line makes is kept: {leak.rounds} {units}' worth was alive at once, and GPU {device.index} grows "
         f"by {format_size(rate)} a {unit}. If nothing limits it, that GPU's {format_size(room_on(device))} run out at "
         f"about {unit} {last:,}."
     )
-    yield Diagnosis(severity, pile.site, message, _fix(run, pile), cure)
+    yield Diagnosis(severity, leak.site, message, _fix(run, leak), cure)
 
 
-def _fix(run: Run, pile: Pile) -> str:
-    if pile.evaluating and under_trainer(run.processes[pile.process]):
+def _fix(run: Run, leak: Leak) -> str:
+    if leak.evaluating and under_trainer(run.processes[leak.process]):
         return "TrainingArguments(..., eval_accumulation_steps=1)"
-    statement = statement_at(run, pile.site)
-    if pile.category == "activation" and any(wrapper.calls for wrapper in run.processes[pile.process].wrappers):
+    statement = statement_at(run, leak.site)
+    if leak.category == "activation" and any(wrapper.calls for wrapper in run.processes[leak.process].wrappers):
         return (
             "# A stored loss or output keeps its graph, and a hook may keep a layer's output.\n"
             "# Store loss.item(), or:\noutput.detach().cpu()"
         )
     match statement:
         case ast.Expr(value=ast.Call(func=ast.Attribute(attr="append") as append, args=[kept])):
-            return f"# line {pile.site.line}\n{ast.unparse(append)}({_on_host(kept)})"
+            return f"# line {leak.site.line}\n{ast.unparse(append)}({_on_host(kept)})"
         case ast.Assign(value=ast.Call(args=[ast.List(elts=[_, *added]) | ast.Tuple(elts=[_, *added]), *_])) if (
             added and ast.unparse(statement.value).startswith(("torch.cat(", "torch.vstack(", "torch.hstack("))
         ):

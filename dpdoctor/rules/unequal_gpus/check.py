@@ -60,7 +60,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     if likeness > _ALIKE:
         return
     demands = Demands(evidence.timeline, usage, batch)
-    now = split_of(batch.chunks, _with_first(demands, rooms, usage.home), rooms)
+    now = split_of(batch.chunks, _with_first(demands, rooms, usage.source_device), rooms)
     best = _best(demands, rooms, batch)
     first = next(iter(best.rows))
     failed = now.fullest > 1 or died_of_memory(usage.trace)
@@ -124,9 +124,9 @@ def _fix(run: Run, usage: Usage, split: Split, rows: int) -> str:
         shares = [split.rows.get(device, 1) for device in usage.wrapper.devices]
         return "\n".join([*lines, _UNEVEN.format(shares=shares), _FOR_TRAINER])
     lines.append(_UNEVEN.format(shares=list(split.rows.values())))
-    output = usage.home if usage.wrapper.output_device is None else usage.wrapper.output_device
+    output = usage.source_device if usage.wrapper.output_device is None else usage.wrapper.output_device
     options = f"device_ids={order}, output_device={output}{dim_argument(usage)}"
-    if order[0] != usage.home:
+    if order[0] != usage.source_device:
         lines.append(f"# The model now lives on GPU {order[0]}: do not move it again afterwards.")
     lines.append(
         f"{wrapper_name(run, usage)} = UnevenDataParallel(\n"
@@ -134,7 +134,7 @@ def _fix(run: Run, usage: Usage, split: Split, rows: int) -> str:
     )
     if any(output.got_gradient and output.shape.sizes == (usage.replicas,) for output in usage.typical.outputs):
         lines.append("# Weigh each GPU's loss by its share; a plain mean() no longer does.")
-    if order[0] != usage.home:
+    if order[0] != usage.source_device:
         lines += notes_on_devices(run, [usage], str(order))
     return "\n".join(lines)
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from dpdoctor.analysis.advice.names import wrapper_name
 from dpdoctor.analysis.advice.statements import lines_reading, statement_at
-from dpdoctor.analysis.memory.growth import kept_rows, piles
+from dpdoctor.analysis.memory.growth import kept_rows, leaks
 from dpdoctor.analysis.timeline import Blocks, Change
 from dpdoctor.analysis.usage import Usage, gathered_rows, is_trained, under_trainer
 from dpdoctor.record.run import Run
@@ -46,7 +46,7 @@ def _unused(blocks: Blocks, usage: Usage) -> list[Transfer]:
     if not (large and is_trained(call)):
         return []
     passed_on = {(tensor.shape, tensor.device) for other in usage.trace.calls for tensor in other.inputs}
-    wanted = blocks["saved_by_loss"] | kept_rows(blocks, piles(blocks, usage.process, usage.trace)).notna()
+    wanted = blocks["saved_by_loss"] | kept_rows(blocks, leaks(blocks, usage.process, usage.trace)).notna()
     # Beside a loss that is outside, an output that could have no gradient may be its target or mask.
     loss_is_inside = sum(output.bytes for output in call.outputs if output.got_gradient) < MIB // 4
     return [

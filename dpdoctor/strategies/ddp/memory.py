@@ -83,7 +83,9 @@ def as_ddp(all_usages: Sequence[Usage], settled: bool = False) -> Change:
     def change(blocks: Blocks) -> Blocks:
         for usage in all_usages:
             blocks = inputs_from_host(usage)(loss_inside(usage)(blocks))
-        rank = blocks[first.rows(blocks, first.home) & ~blocks["phase"].isin(["replicate", "reduce", "gather"])]
+        rank = blocks[
+            first.rows(blocks, first.source_device) & ~blocks["phase"].isin(["replicate", "reduce", "gather"])
+        ]
         rank = moved_into_buckets(rank, rank["category"] == "replica-gradient")
         buckets = sum(usage.trainable_bytes for usage in all_usages)
         bucket = rank.iloc[:1].assign(size=float(buckets), born=0.0, died=NEVER, category="ddp-bucket", call=-1)

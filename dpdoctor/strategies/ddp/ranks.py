@@ -21,7 +21,7 @@ def own_devices(run: Run, timeline: Timeline) -> dict[int, list[int]]:
     return ranks
 
 
-def strays(blocks: Blocks, own: dict[int, list[int]]) -> pd.Series[bool]:
+def on_other_ranks_gpus(blocks: Blocks, own: dict[int, list[int]]) -> pd.Series[bool]:
     """Select the blocks on another rank's GPU. A GPU that no rank owns may be used on purpose, as for a teacher."""
     taken = [device for devices in own.values() for device in devices]
     found = pd.Series(False, blocks.index)

@@ -15,18 +15,18 @@ class ModuleWrapper:
         self._rank, self._ranks, self._rendezvous = rank, ranks, rendezvous
         self._options = tolerant_options(torch.__version__) if is_tolerant else {}
         self._wrappers: dict[int, DistributedDataParallel] = {}
-        self._synchronised: set[int] = set()
+        self._synchronized: set[int] = set()
 
     def wrapped(self, module: nn.Module) -> DistributedDataParallel | None:
         """Return the module's DDP, or None for a part of a wrapped model or a module with no weights yet."""
         if id(module) not in self._wrappers:
             parameters = list(module.parameters())
-            if any(id(parameter) in self._synchronised or nn.parameter.is_lazy(parameter) for parameter in parameters):
+            if any(id(parameter) in self._synchronized or nn.parameter.is_lazy(parameter) for parameter in parameters):
                 return None
             if not dist.is_initialized():
                 self._join(next(parameter.device for parameter in parameters if parameter.is_cuda))
             self._wrappers[id(module)] = DistributedDataParallel(module, **self._options)  # type: ignore[arg-type]
-            self._synchronised.update(map(id, parameters))
+            self._synchronized.update(map(id, parameters))
         return self._wrappers[id(module)]
 
     def _join(self, device: torch.device) -> None:

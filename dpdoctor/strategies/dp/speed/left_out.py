@@ -61,7 +61,7 @@ def _scores_every_row(usage: Usage, tables: Sequence[Layer]) -> bool:
     call, table = usage.typical, max(tables, key=lambda layer: layer.parameter_bytes)
     if len(table.weight_shape) != 2 or not call.inputs:
         return False
-    rows, chunk = table.weight_shape[0], call.inputs[0].chunks.get(usage.home, 1)
+    rows, chunk = table.weight_shape[0], call.inputs[0].chunks.get(usage.source_device, 1)
     made = (block for block in usage.trace.blocks if block.call == call.id and block.phase == "apply")
     return any(block.role is None and block.requested % (2 * rows * chunk) == 0 for block in made)
 
@@ -97,7 +97,7 @@ def on_one_gpu(usage: Usage, group: Sequence[Layer]) -> Change:
     multiplies = any(len(layer.weight_shape) == 2 for layer in rest_of(usage.wrapper.layers, group))
 
     def change(blocks: Blocks) -> Blocks:
-        mine, at_home = usage.rows(blocks), usage.rows(blocks, usage.home)
+        mine, at_home = usage.rows(blocks), usage.rows(blocks, usage.source_device)
         blocks = scaled(blocks, mine & (blocks["phase"] == "replicate") & blocks["call"].isin(calls), kept)
         sized = sum(blocks["requested"].between(0.9 * x.parameter_bytes, x.parameter_bytes) for x in group) > 0
         weights = mine & (blocks["category"] == "replica-gradient") & sized

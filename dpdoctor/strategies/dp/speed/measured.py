@@ -32,7 +32,7 @@ def measured_work(
     run: Run, model: costs.CostModel, spans: Sequence[Span], calls: Sequence[tuple[Usage, Call]]
 ) -> tuple[list[dict[int, Work]], bool]:
     """Return each span's work on each GPU, and whether that explains most of the step."""
-    trace, home = calls[0][0].trace, calls[0][0].home
+    trace, home = calls[0][0].trace, calls[0][0].source_device
     pinned = any(loader.pin_memory for loader in trace.loaders)
     backward_seconds = sum(span.seconds for span in spans if span.phase == "backward")
     backward = [span for span in spans if span.phase in ("loss-backward", "backward")]
