@@ -54,7 +54,7 @@ _Series = list[tuple[_Version, Patch]]
 
 class Fixer:
     def __init__(self, runner: Runner, target: Target, project: Project, unsafe: bool) -> None:
-        self._bench, self._target, self._project, self._unsafe = runner, target, project, unsafe
+        self._runner, self._target, self._project, self._unsafe = runner, target, project, unsafe
         self._prover = Prover(runner, target)
         self._unlimited = False
         # Those that real values decided. The same code would only be judged the same again.
@@ -62,7 +62,7 @@ class Fixer:
         self.patched: dict[str, bytes] = {}
 
     def work(self, repair: Repair) -> None:
-        version, runner = _Version({}, repair.before, Files(self._project, {})), self._bench
+        version, runner = _Version({}, repair.before, Files(self._project, {})), self._runner
         if repair.before.ran_out_of_memory:
             if repair.before.backend == "cuda":
                 raise BadInput(
@@ -89,10 +89,10 @@ class Fixer:
             repair.after = runner.diagnose(unless_interrupted(runner.observe(job)), job)
 
     def _profile(self, patched: dict[str, bytes]) -> _Version:
-        job = self._bench.job(
+        job = self._runner.job(
             self._target, "discard", experiment=Experiment(texts_of(patched)), unlimited=self._unlimited
         )
-        run = self._bench.diagnose(unless_interrupted(self._bench.observe(job)), job)
+        run = self._runner.diagnose(unless_interrupted(self._runner.observe(job)), job)
         return _Version(patched, run, Files(self._project, patched))
 
     def _attempt(self, version: _Version, finding: Finding) -> tuple[Attempt, _Version | None]:
@@ -101,7 +101,7 @@ class Fixer:
         key = finding.rule, finding.file, excerpt and excerpt.text
         if (settled := self._settled.get(key)) is not None:
             return dataclasses.replace(settled, line=finding.line), None
-        self._bench.progress(f"trying a patch for {finding.rule} at {finding.file}:{finding.line}")
+        self._runner.progress(f"trying a patch for {finding.rule} at {finding.file}:{finding.line}")
         blank = Attempt(finding.rule, finding.file, finding.line, "refused", version.run.highest_peak)
         failures: list[Attempt] = []
         passed: list[tuple[Attempt, _Version]] = []
@@ -178,8 +178,8 @@ class Fixer:
         if version.survey is None:
             survey = Survey(run, files)
             experiment = Experiment(texts_of(version.patched), survey.texts)
-            job = self._bench.job(self._target, "discard", experiment=experiment, unlimited=self._unlimited)
-            surveyed, answers = self._bench.experiment(job)
+            job = self._runner.job(self._target, "discard", experiment=experiment, unlimited=self._unlimited)
+            surveyed, answers = self._runner.experiment(job)
             unless_interrupted(surveyed)
             survey.take(answers)
             version.survey, version.sources = survey, files.sources(imported_files(run, answers))

@@ -58,7 +58,7 @@ class _Trial:
 
 class Prover:
     def __init__(self, runner: Runner, target: Target) -> None:
-        self._bench, self._target = runner, target
+        self._runner, self._target = runner, target
         self._seconds = runner.options.timeout or _MAX_SECONDS
         self._done: list[tuple[_Trial, Run, list[Answers]]] = []
 
@@ -66,7 +66,7 @@ class Prover:
         """`run` is whichever version's profile is the heavier, and ran through."""
         if obstacle := self._too_costly(run, patch.step):
             return Verdict("unverified", obstacle)
-        self._bench.progress("running both versions with real values")
+        self._runner.progress("running both versions with real values")
         trial = self._original(old, patch, run, against_one_gpu)
         first, expected = self._values(trial)
         new_marked = texts_of(patch.witnessed.after if patch.witnessed else {})
@@ -93,7 +93,7 @@ class Prover:
 
     def _original(self, old: Original, patch: Patch, run: Run, against_one_gpu: bool) -> _Trial:
         affordable = int(_SECONDS_FOR_MORE_STEPS / max(self._seconds_a_step(run), 1e-3))
-        steps = max(patch.step, min(affordable, _MAX_STEPS, self._bench.plan.settings.steps or _MAX_STEPS))
+        steps = max(patch.step, min(affordable, _MAX_STEPS, self._runner.plan.settings.steps or _MAX_STEPS))
         marked = old.coverage.texts(patch.witnessed.before if patch.witnessed else {})
         trial = _Trial(old.texts, marked, ProofConditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
         if trial.conditions.uneven and self._run(trial)[0].script.ending == "failed":
@@ -109,7 +109,7 @@ class Prover:
         for done, run, answers in self._done:
             if done == trial and not again:
                 return run, answers
-        job = self._bench.job(
+        job = self._runner.job(
             self._target,
             "discard",
             experiment=Experiment(trial.texts, trial.marked, trial.conditions),
@@ -119,14 +119,14 @@ class Prover:
             real_values=self._simulates,
             unlimited=True,
         )
-        run, answers = self._bench.experiment(dataclasses.replace(job, timeout=self._seconds))
+        run, answers = self._runner.experiment(dataclasses.replace(job, timeout=self._seconds))
         unless_interrupted(run)
         self._done.append((trial, run, answers))
         return run, answers
 
     @property
     def _simulates(self) -> bool:
-        return self._bench.plan.settings.backend == "simulated"
+        return self._runner.plan.settings.backend == "simulated"
 
     def _seconds_a_step(self, run: Run) -> float:
         forward = sum(layer.flops for trace in run.processes for wrapper in trace.wrappers for layer in wrapper.layers)

@@ -61,7 +61,7 @@ class Suggester:
         self, runner: Runner, job: Job, run: Run, answers: Sequence[Answers], project: Project, single_run: str | None
     ) -> None:
         """`single_run` says why the script must not run again, if that is so."""
-        self._bench, self._job, self._run, self._project, self._no_run = runner, job, run, project, single_run
+        self._runner, self._job, self._run, self._project, self._no_run = runner, job, run, project, single_run
         self._files, self._names = Files(project, {}), imported_files(run, answers)
 
     def add_to(self, finding: Finding) -> None:
@@ -113,9 +113,9 @@ class Suggester:
         settings = dataclasses.replace(
             self._job.settings, experiment=experiment, steps=steps, wait_for_optimizers=False
         )
-        seconds = self._bench.options.timeout or _MAX_SECONDS
-        self._bench.progress(f"running {counted(steps, 'step')} again, to write the patches (--no-patches skips this)")
-        second, answers = self._bench.experiment(
+        seconds = self._runner.options.timeout or _MAX_SECONDS
+        self._runner.progress(f"running {counted(steps, 'step')} again, to write the patches (--no-patches skips this)")
+        second, answers = self._runner.experiment(
             dataclasses.replace(self._job, settings=settings, output="discard", timeout=seconds)
         )
         if second.script.ending == "interrupted":
