@@ -1,7 +1,6 @@
 """What the speed rules' tests share."""
 
 import copy
-import textwrap
 
 from dpdoctor.analysis.phases import summarize_phases
 from dpdoctor.rules.engine import diagnose
@@ -18,18 +17,6 @@ def run_well(path, *args, **options):
     run = profile_file(path, *args, **{"gpus": 2, "link": "pcie5", **options})
     assert run.script.error is None, run.script.error
     return run
-
-
-def with_cures(path, *findings, keep_line=False):
-    """A copy of the script with each printed cure in place of its finding's line, or after it."""
-    lines = path.read_text(encoding="utf-8").split("\n")
-    for found in findings:
-        line = lines[found.line - 1]
-        cure = textwrap.indent(found.fix, line[: len(line) - len(line.lstrip())])
-        lines[found.line - 1] = f"{line}\n{cure}" if keep_line else cure
-    cured = path.with_name("cured.py")
-    cured.write_text("\n".join(lines), encoding="utf-8")
-    return cured
 
 
 def rediagnosed(run, change):

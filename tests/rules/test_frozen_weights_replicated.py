@@ -1,6 +1,7 @@
 import pytest
 
-from tests.rules.speed_support import run_well, speed_rules, with_cures, write_and_run
+from tests.rules.curing import swap
+from tests.rules.speed_support import speed_rules, write_and_run
 from tests.support import MIB, finding, line_of
 
 RULE = "frozen-weights-replicated"
@@ -10,12 +11,13 @@ SCRIPT = """
 
     width, rows = map(int, sys.argv[1:])
     base = nn.Sequential(*(nn.Linear(width, width) for _ in range(4))).requires_grad_(False)
-    tuned = nn.DataParallel(nn.Sequential(base, nn.Linear(width, 10))).cuda()
-    assert len(tuned.state_dict()) == 10
+    model = nn.DataParallel(nn.Sequential(base, nn.Linear(width, 10))).cuda()
+    # set-up
+    assert len(model.state_dict()) == 10
     for _ in range(3):
-        tuned.zero_grad()
-        tuned(torch.zeros(rows, width, device="cuda")).sum().backward()
-    assert tuned.module[1].weight.grad is not None
+        model.zero_grad()
+        model(torch.zeros(rows, width, device="cuda")).sum().backward()
+    assert model.module[1].weight.grad is not None
 """
 
 
@@ -26,7 +28,7 @@ def test_fires_and_buffers_cure_it(tmp_path):
     assert "64 MiB of weights are frozen, in 4 layers" in found.message
     assert speed_rules(run) == [RULE]
 
-    cured = run_well(with_cures(path, found, keep_line=True), 2048, 64)
+    _, cured = write_and_run(tmp_path, swap(SCRIPT, "# set-up", found.fix), 2048, 64)
     assert finding(cured, RULE) is None
     assert found.saves_bytes == pytest.approx(run.highest_peak - cured.highest_peak, rel=0.1)
     assert found.saves_bytes > 64 * MIB

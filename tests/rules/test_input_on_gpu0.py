@@ -1,25 +1,27 @@
-from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
+from tests.rules.curing import assert_cured, line_text, memory_rules, prose, run_source, swap
 from tests.support import MIB, finding, profile_file, write_script
 
 RULE = "input-on-gpu0"
 
 
-def test_the_inputs_stay_on_the_host_and_the_labels_still_move(tmp_path):
+def test_the_inputs_stay_on_the_host_and_the_targets_still_move(tmp_path):
     source = """
-    def train(network, device):
+    def train(model, criterion, device):
         for step in range(3):
-            clips, labels = torch.empty(16, 3, 1024, 1024), torch.randint(7, (16,))
-            clips, labels = clips.to(device), labels.to(device)
-            F.cross_entropy(network(clips), labels).backward()
+            inputs, targets = torch.empty(16, 3, 1024, 1024), torch.randint(7, (16,))
+            inputs, targets = inputs.to(device), targets.to(device)
+            loss = criterion(model(inputs), targets)
+            loss.backward()
 
-    model = nn.DataParallel(nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 7))).cuda()
-    train(model, "cuda")
+    network = nn.DataParallel(nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 7))).cuda()
+    train(network, nn.CrossEntropyLoss(), "cuda")
     """
     before = run_source(tmp_path, source)
     found = finding(before, RULE)
-    assert "clips.to(device)" in line_text(before, found)
+    assert "inputs.to(device)" in line_text(before, found)
     assert "16 × 3 × 1024 × 1024" in found.message
-    assert_cured(before, run_source(tmp_path, swap(source, "clips, labels = clips", found.fix)), RULE)
+    assert "the wrapper's args[0] on the host" in prose(found.fix) and f"train.py:{found.line}." in found.fix
+    assert_cured(before, run_source(tmp_path, swap(source, "inputs, targets = inputs", found.fix, 2)), RULE)
 
 
 def test_a_dict_batch_that_is_moved_whole_and_converted(tmp_path):
@@ -35,7 +37,8 @@ def test_a_dict_batch_that_is_moved_whole_and_converted(tmp_path):
         model(**batch).mean().backward()
     """
     before = run_source(tmp_path, source)
-    assert_cured(before, run_source(tmp_path, swap(source, "batch = {key", finding(before, RULE).fix)), RULE)
+    assert "kwargs['clips']" in finding(before, RULE).fix
+    assert_cured(before, run_source(tmp_path, source.replace("value.cuda()", "value")), RULE)
 
 
 def test_an_input_that_the_loss_needs_on_the_gpu_is_left_alone(tmp_path):

@@ -1,10 +1,12 @@
 """Real waits vary, so the near misses put chosen waits into a real record."""
 
 import itertools
+import re
 
 import pytest
 
-from tests.rules.speed_support import rediagnosed, run_well, with_cures, write_and_run
+from tests.rules.curing import prose
+from tests.rules.speed_support import rediagnosed, write_and_run
 from tests.support import finding, line_of
 
 RULE = "input-pipeline-bound"
@@ -54,12 +56,11 @@ def test_names_the_loader_and_says_where_the_wait_was_timed(faulty):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_cure_runs_with_workers(faulty):
-    path, run = faulty
-    cured = with_cures(path, finding(run, RULE))
+def test_the_cure_runs_with_workers(faulty, tmp_path):
+    _, run = faulty
+    arguments = re.search(r"num_workers=\d+, pin_memory=True", prose(finding(run, RULE).fix))[0]
     # The first batch is the slowest by far, so the other workers are done before their batches are asked for.
-    cured.write_text(cured.read_text().replace("sleep(0.02)", "sleep(0.02 if index else 1)"))
-    run = run_well(cured)
+    _, run = write_and_run(tmp_path, SCRIPT.replace("num_workers=0", arguments).replace("0.02", "0.02 if index else 1"))
     (loader,) = run.processes[0].loaders
     assert loader.workers >= 4 and loader.pin_memory
     assert finding(run, RULE) is None

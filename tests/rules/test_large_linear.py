@@ -4,7 +4,8 @@ import pytest
 
 from dpdoctor.analysis.usage import usages
 from dpdoctor.strategies.dp.speed import left_out
-from tests.rules.speed_support import as_if_measured, rediagnosed, run_well, speed_rules, with_cures, write_and_run
+from tests.rules.curing import prose, swap
+from tests.rules.speed_support import as_if_measured, rediagnosed, run_well, speed_rules, write_and_run
 from tests.support import MIB, finding, line_of, peaks
 
 RULE = "large-linear"
@@ -13,16 +14,17 @@ CLASSIFIER = """
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.trunk = nn.Sequential(nn.Conv2d(3, 128, 3), nn.Conv2d(128, 128, 3), nn.AdaptiveAvgPool2d(8))
+            self.body = nn.Sequential(nn.Conv2d(3, 128, 3), nn.Conv2d(128, 128, 3), nn.AdaptiveAvgPool2d(8))
             self.top = nn.Sequential(nn.Linear(8192, 2048), nn.ReLU(), nn.Linear(2048, 10))
 
         def forward(self, x):
-            return self.top(self.trunk(x).flatten(1)).log_softmax(1)
+            return self.top(self.body(x).flatten(1)).log_softmax(1)
 
-    net = nn.DataParallel(Net(), device_ids=[0, 1]).cuda()
+    net = Net()
+    model = nn.DataParallel(net).cuda()
     for _ in range(3):
-        net.zero_grad()
-        net(torch.randn(64, 3, 32, 32)).sum().backward()
+        model.zero_grad()
+        model(torch.randn(64, 3, 32, 32)).sum().backward()
 """
 
 OTHER_FORMS = """
@@ -91,7 +93,7 @@ def test_names_the_wrapper_the_layer_and_its_figures(faulty):
     found = finding(run, RULE)
     assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))
     assert "`top.0`" in found.message and "64 MiB" in found.message and "imbalance rises" in found.message
-    assert "net.trunk = nn.DataParallel(net.trunk, device_ids=[0, 1])" in found.fix
+    assert "Wrap only `body`" in found.fix
     assert speed_rules(run) == [RULE]
 
 
@@ -99,10 +101,10 @@ def test_fires_on_a_measured_step_too(faulty):
     assert speed_rules(rediagnosed(faulty[1], as_if_measured)) == [RULE]
 
 
-def test_the_cure_runs_and_does_to_memory_what_was_said(faulty):
-    path, run = faulty
+def test_the_cure_runs_and_does_to_memory_what_was_said(faulty, tmp_path):
+    _, run = faulty
     found = finding(run, RULE)
-    cured = run_well(with_cures(path, found))
+    _, cured = write_and_run(tmp_path, swap(CLASSIFIER, "model =", found.fix))
     assert finding(cured, RULE) is None and finding(cured, "work-outside-wrapper") is None
     promised = int(re.search(r"to about (\d+) MiB", found.message)[1]) * MIB
     assert peaks(cured)[1] == pytest.approx(promised, abs=0.1 * (peaks(run)[1] - peaks(cured)[1]))
@@ -114,12 +116,12 @@ def test_no_warning_where_the_link_is_fast_and_the_gpu_slow(faulty):
     assert found is None or found.severity == "note"
 
 
-def test_cures_for_a_sequential_a_loose_module_and_an_embedding(tmp_path):
+def test_names_the_part_to_wrap_in_a_sequential_a_loose_module_and_an_embedding(tmp_path):
     path, run = write_and_run(tmp_path, OTHER_FORMS, link="pcie3")
     found = sorted((found for found in run.findings if found.rule == RULE), key=lambda found: found.line)
     assert [one.line for one in found] == [line_of(path, f"{name} = nn") for name in ("chain", "loose", "ranker")]
-    assert "chain[:5]" in found[0].fix and "loose.fc" in found[1].fix and "ranker.mlp = " in found[2].fix
-    assert finding(run_well(with_cures(path, *found), link="pcie3"), RULE) is None
+    chain, loose, ranker = (prose(one.fix) for one in found)
+    assert "all of Sequential but `5`" in chain and "all of Loose but `fc`" in loose and "Wrap only `mlp`" in ranker
 
 
 def test_heads_for_every_token_tied_embeddings_and_even_stacks_are_left_alone(tmp_path):

@@ -1,6 +1,6 @@
 import re
 
-from tests.rules.curing import assert_cured, line_text, memory_rules, run_source
+from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
 from tests.support import MIB, finding
 
 RULE = "tensors-kept-across-steps"
@@ -11,11 +11,11 @@ import collections
 model = nn.DataParallel(nn.Linear(32, 2048)).cuda()
 kept, losses = [], []
 for step in range({steps}):
-    scores = model(torch.randn(4096, 32))
-    loss = scores.sum()
+    outputs = model(torch.randn(4096, 32))
+    loss = outputs.sum()
     loss.backward()
     losses.append(loss)
-    kept.append(scores)
+    kept.append(outputs)
 """
 
 
@@ -23,9 +23,9 @@ def test_keeping_a_copy_on_the_host_saves_what_it_says(tmp_path):
     source = SOURCE.format(steps=5)
     before = run_source(tmp_path, source)
     found = finding(before, RULE)
-    assert line_text(before, found).startswith("scores =")
+    assert line_text(before, found).startswith("outputs =")
     assert "grows by 32 MiB a step" in found.message
-    cured = source.replace("append(scores)", f"append({found.fix.splitlines()[-1]})")
+    cured = swap(source, "kept.append", found.fix)
     assert_cured(before, run_source(tmp_path, cured), RULE)
 
 

@@ -9,7 +9,6 @@ from tests.rules.speed_support import (
     rediagnosed,
     run_well,
     speed_rules,
-    with_cures,
     write_and_run,
 )
 from tests.support import CASES, finding, line_of
@@ -43,9 +42,9 @@ def test_fires_alone_on_the_wrappers_line(faulty):
     assert run.step_seconds - run.one_gpu_seconds == pytest.approx(found.saves_seconds)
 
 
-def test_one_gpu_cures_it_and_no_rule_asks_for_more(faulty):
-    path, run = faulty
-    cured = run_well(with_cures(path, finding(run, RULE)), 64)
+def test_one_gpu_cures_it_and_no_rule_asks_for_more(faulty, tmp_path):
+    argument = re.search(r"device_ids=\[\d\]", finding(faulty[1], RULE).fix)[0]
+    _, cured = write_and_run(tmp_path, SCRIPT.replace("[0, 1]", argument), 64)
     assert [found.rule for found in cured.findings if found.severity != "note"] == []
     assert cured.speed_up is None
 

@@ -1,4 +1,4 @@
-from tests.rules.curing import assert_cured, memory_rules, run_source, swap
+from tests.rules.curing import assert_cured, memory_rules, prose, run_source
 from tests.support import finding
 
 RULE = "uneven-split"
@@ -16,8 +16,9 @@ def test_an_idle_gpu_is_reported_and_a_short_last_batch_is_not(tmp_path):
     found = finding(before, RULE)
     assert "cut into 2 + 2 + 1, so GPU 3 gets none" in found.message
     assert "4 or 8" in found.message
+    assert "a batch of 4 or 8 in place of 5, in the loader at" in prose(found.fix)
 
     # The cured script's last batch has three rows.
-    after = run_source(tmp_path, swap(SOURCE, "loader =", found.fix), gpus=4)
+    after = run_source(tmp_path, SOURCE.replace("batch_size=5", "batch_size=4"), gpus=4)
     assert_cured(before, after, RULE)
     assert memory_rules(after) == []

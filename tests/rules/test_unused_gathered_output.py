@@ -10,7 +10,8 @@ class Net(nn.Linear):
         loss = F.cross_entropy(logits, y).reshape(1)
         return loss, logits
 
-model = nn.DataParallel(Net(32, 8000)).cuda()
+net = Net(32, 8000)
+model = nn.DataParallel(net).cuda()
 # set-up
 for step in range(3):
     losses, scores = model(torch.randn(4096, 32), torch.randint(8000, (4096,)))
@@ -22,7 +23,7 @@ def test_dropping_the_output_saves_what_it_says(tmp_path):
     before = run_source(tmp_path, SOURCE)
     found = finding(before, RULE)
     assert memory_rules(before) == [RULE]
-    assert "`scores` (4096 × 8000, 125 MiB)" in found.message
+    assert "`output[1]` (4096 × 8000, 125 MiB)" in found.message
     assert "model(" in line_text(before, found)
     assert_cured(before, run_source(tmp_path, swap(SOURCE, "# set-up", found.fix)), RULE)
 

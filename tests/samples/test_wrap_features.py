@@ -13,7 +13,7 @@ def whole():
 def test_wrapping_everything_is_diagnosed(whole):
     found = finding(whole, "large-linear")
     assert (found.severity, found.line) == ("warning", line_of(SAMPLE, "model = nn.DataParallel(model)"))
-    assert "model.features = nn.DataParallel(model.features)" in found.fix
+    assert "Wrap only `features`" in found.fix
 
 
 def test_an_sxm_model_has_nvlink_and_so_no_warning():

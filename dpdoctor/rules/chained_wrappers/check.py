@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-import ast
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dpdoctor.analysis.advice.names import devices_argument, dim_argument, wrapper_call, wrapper_name
-from dpdoctor.analysis.advice.statements import calls_in, is_move, statement_at
 from dpdoctor.analysis.batch import shares
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.timeline import Blocks, Change, joined, scaled
 from dpdoctor.analysis.usage import Usage, gathered_rows
-from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Transfer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import counted, format_shape, format_size
 
-_BOTH = """\
-class Chain(torch.nn.Module):
-    def __init__(self, first, second):
-        super().__init__()
-        self.first, self.second = first, second
-
-    def forward(self, inputs, *others):
-        return self.second({handed}, *others)
-
-chain = torch.nn.DataParallel(
-    Chain({first}.module, {second}.module){options})
-...
-{use}"""
+EXAMPLE = """\
+both = torch.nn.Sequential(encoder.module, decoder.module)
+model = torch.nn.DataParallel(both, decoder.device_ids, decoder.output_device, decoder.dim)
+# In place of the two calls:
+outputs = model(inputs)"""
 
 
 class _Link(NamedTuple):
@@ -55,7 +44,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{format_shape(largest.shape.sizes)}) on {evidence.gpu(first, largest.device or 0)}, and the one around "
             f"{second.wrapper.module_type} sends the same chunks straight back."
         )
-        yield Diagnosis(severity, link.sink.site, message, _fix(evidence.run, first, second, link), cure)
+        yield Diagnosis(severity, link.sink.site, message, _fix(link), cure)
 
 
 def _links(blocks: Blocks, first: Usage, second: Usage) -> Iterator[_Link]:
@@ -123,28 +112,12 @@ def _kept_in_place(blocks: Blocks, usage: Usage, link: _Link, output: Transfer) 
     return joined(scaled(blocks, chosen, shares(output).get(output.device or 0, 0.0))[~dropped], *parts)
 
 
-def _fix(run: Run, first: Usage, second: Usage, link: _Link) -> str:
-    earlier, later = statement_at(run, link.source.site), statement_at(run, link.sink.site)
-    inner, outer = wrapper_call(run, first), wrapper_call(run, second)
-    # The copy that is part of `later`, which is rewritten below.
-    outer = next((call for call in calls_in(later) if outer and ast.dump(call) == ast.dump(outer)), None)
-    if link.source.site == link.sink.site:
-        nested = [(c.args[0], c) for c in calls_in(later) if c.args and isinstance(c.args[0], ast.Call)]
-        nested = [(a, b) for a, b in nested if not is_move(a) and not calls_in(a.func)]
-        inner, outer = nested[-1] if nested else (None, None)
-    called = [wrapper_name(run, usage) for usage in (first, second)]
-    handed, use = "self.first(*inputs)", "outputs = chain([inputs])"
-    if inner and outer and later and earlier and outer.args and not (inner.keywords or outer.keywords):
-        called = [ast.unparse(inner.func), ast.unparse(outer.func)]
-        unpacked = isinstance(earlier, ast.Assign) and any(isinstance(t, ast.Tuple) for t in earlier.targets)
-        taken = len(link.outputs) if unpacked and link.source.site != link.sink.site else 1
-        if taken > 1 or isinstance(outer.args[0], ast.Starred):
-            handed = f"*{handed}"
-        outer.func, outer.args = ast.Name("chain"), [ast.List(inner.args), *outer.args[taken:]]
-        lines = sorted({site.line for site in (link.source.site, link.sink.site) if site})
-        use = f"# in place of line {' and '.join(map(str, lines))}\n{ast.unparse(later)}"
-    options = devices_argument(first, called[0]) + dim_argument(first)
-    return _BOTH.format(handed=handed, first=called[0], second=called[1], options=options, use=use)
+def _fix(link: _Link) -> str:
+    prose = (
+        f"Put one wrapper around a module whose forward makes both calls{at(link.source.site, link.sink.site)}. The "
+        "example applies to wrappers `encoder` and `decoder` where the second takes only the first's output."
+    )
+    return f"{comment(prose)}\n{EXAMPLE}"
 
 
 RULE = Rule("chained-wrappers", "memory", check)

@@ -8,7 +8,7 @@ from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
 from dpdoctor.strategies.dp.speed.step import FAST_HOST
 from dpdoctor.units import counted, format_seconds
 
-_FIX = "# In place of the line that turns it on:\ntorch.backends.cudnn.benchmark = False"
+FIX = "# In place of the line that turns it on:\ntorch.backends.cudnn.benchmark = False"
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -28,7 +28,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         "off. DDP tunes only once."
     )
     saving = step.saving(step.untuned())
-    yield Diagnosis(severity, usage.wrapper.site, message, _FIX, saves_seconds=saving, basis="estimated")
+    yield Diagnosis(severity, usage.wrapper.site, message, FIX, saves_seconds=saving, basis="estimated")
 
 
 RULE = Rule("cudnn-benchmark-repeated", "speed", check)

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.speed_code import buffers_code
 from dpdoctor.analysis.layers import frozen_bytes
 from dpdoctor.analysis.timeline import Blocks, Change, scaled
-from dpdoctor.analysis.usage import Usage, is_trained
+from dpdoctor.analysis.usage import Usage, is_trained, under_trainer
 from dpdoctor.record.run import Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
+from dpdoctor.strategies.ddp.port import port_code
 from dpdoctor.strategies.dp.speed.step import FAST_HOST, Step
 from dpdoctor.units import MIB, counted, format_seconds, format_size
 
 _MIN_BYTES = 8 * MIB
+
+FIX = """\
+# This applies to weights that stay frozen for the whole run: a buffer cannot be unfrozen.
+# After `model` is frozen and on its GPU, and before the optimizer is built:
+for part in model.modules():
+    for name, weight in list(part.named_parameters(recurse=False)):
+        if not weight.requires_grad:
+            delattr(part, name)
+            part.register_buffer(name, weight.detach())"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -37,7 +46,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         )
         if severities[1]:
             message += f" The zeros and their sum also add {format_size(freed)} to the highest peak."
-        fix = buffers_code(evidence.run, usage)
+        fix = port_code(evidence.run, usage) if under_trainer(usage.trace) else FIX
         severity: Severity = "warning" if "warning" in severities else "note"
         yield Diagnosis(severity, usage.wrapper.site, message, fix, cure, saving, "estimated")
 

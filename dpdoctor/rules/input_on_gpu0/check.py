@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import re
+import warnings
+from collections import Counter
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.names import wrapper_call, wrapper_name
-from dpdoctor.analysis.advice.statements import assigned, calls_in, is_move, names_read, statement_at, without_moves
 from dpdoctor.analysis.batch import shares
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.strategies.ddp.port import port_code
 from dpdoctor.strategies.dp.memory.inputs import inputs_from_host, preparation, uploaded_inputs
 from dpdoctor.units import format_shape, format_size
 
-_FOR_TRAINER = """\
-class HostInputsTrainer(Trainer):
-    def get_train_dataloader(self):
-        loader = super().get_train_dataloader()
-        loader.device = None
-        return loader
+_MODULE = re.compile(r"(self\.)?\w+(\[.*\])?(\.forward)?")
 
-    def _prepare_inputs(self, inputs):
-        return inputs if self.model.training else super()._prepare_inputs(inputs)"""
+EXAMPLE = """\
+outputs = model(inputs)
+loss = criterion(outputs, targets.cuda())"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -51,65 +51,50 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         early = blocks[preparation(blocks, usage, usage.typical) & blocks["uploaded"]]
         early = early[early["size"] >= tensor.bytes / 8]
         sites = sorted({site for _, site in inputs} | set(map(Site, early["file"], early["line"])))
-        fix = "\n".join(_fix(evidence.run, usage, site) for site in sites)
-        yield Diagnosis(severity, site, message, _FOR_TRAINER if under_trainer(usage.trace) else fix, cure, usage=usage)
-
-
-def _argument(run: Run, usage: Usage, path: str) -> ast.expr | None:
-    call = wrapper_call(run, usage)
-    if call is None:
-        return None
-    given = {f"args[{place}]": argument for place, argument in enumerate(call.args)}
-    given |= {f"kwargs[{keyword.arg!r}]": keyword.value for keyword in call.keywords}
-    return given.get(path)
+        fix = _fix(evidence.run, usage, [tensor.path for tensor, _ in inputs], sites)
+        yield Diagnosis(severity, site, message, fix, cure, usage=usage)
 
 
 def _read_by_loss(run: Run, usage: Usage, path: str) -> bool:
-    """An autoencoder's loss needs the batch on that GPU anyway, even when its graph does not keep it."""
-    argument = _argument(run, usage, path)
-    if not isinstance(argument, ast.Name):
-        return False
+    """Return whether the loss's lines name this argument too, as an autoencoder's do. It needs the GPU anyway."""
     call = usage.typical
-    sites = {block.site for block in usage.trace.blocks if block.call == call.id and block.phase == "loss"}
-    for site in sites:
-        nodes = list(ast.walk(statement_at(run, site) or ast.Pass()))
+    names = set(_variables_passed(_nodes_at(run, call.site), path))
+    for site in {block.site for block in usage.trace.blocks if block.call == call.id and block.phase == "loss"}:
+        nodes = _nodes_at(run, site)
         sizes = {id(node.value) for node in nodes if isinstance(node, ast.Attribute) and node.attr in ("size", "shape")}
-        reads = sum(isinstance(node, ast.Name) and node.id == argument.id and id(node) not in sizes for node in nodes)
+        reads = Counter(node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in sizes)
         # On the wrapper's own line, one of the reads is the wrapper's.
-        if reads > (1 if site == call.site else 0):
+        if any(reads[name] > (site == call.site) for name in names):
             return True
     return False
 
 
-def _fix(run: Run, usage: Usage, site: Site) -> str:
-    statement, call = statement_at(run, site), wrapper_call(run, usage)
-    moves = [each.func.value for each in calls_in(statement) if is_move(each) and isinstance(each.func, ast.Attribute)]
-    placed = [found for found in calls_in(statement) if any(word.arg == "device" for word in found.keywords)]
-    if statement is not None and len(placed) == 1 and not moves:
-        placed[0].keywords = [word for word in placed[0].keywords if word.arg != "device"]
-        return f"# line {site.line}\n{ast.unparse(statement)}"
-    if statement is None or not moves:
-        return f"# line {site.line}: leave the batch on the host, and pass it to {wrapper_name(run, usage)} as it is"
-    only = None
-    if len(moves) > 1:
-        # Labels moved on the same line are still needed on the GPU.
-        only = _moved_for(call, statement, moves) if call else set()
-    cured = without_moves(statement, only)
-    if ast.dump(cured) == ast.dump(statement):
-        return f"# line {site.line}: leave the model's inputs on the host"
-    if isinstance(cured, ast.Assign) and assigned(cured) == ast.unparse(cured.value):
-        return f"# line {site.line}: delete `{ast.unparse(statement)}`"
-    return f"# line {site.line}\n{ast.unparse(cured)}"
+def _variables_passed(nodes: list[ast.AST], path: str) -> Iterator[str]:
+    """Yield the variables that a statement gives as this argument to something that may be the wrapper."""
+    for call in nodes:
+        if isinstance(call, ast.Call) and _MODULE.fullmatch(ast.unparse(call.func)):
+            given = {f"args[{place}]": argument for place, argument in enumerate(call.args)}
+            given |= {f"kwargs[{keyword.arg!r}]": keyword.value for keyword in call.keywords}
+            if isinstance(argument := given.get(path), ast.Name):
+                yield argument.id
 
 
-def _moved_for(call: ast.Call, statement: ast.stmt, moves: list[ast.expr]) -> set[str]:
-    passed = {ast.unparse(without_moves(part)) for part in (*call.args, *(k.value for k in call.keywords))}
-    match statement:
-        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
-            pairs = zip(targets, values, strict=False)
-            passed |= {ast.unparse(without_moves(value)) for name, value in pairs if ast.unparse(name) in passed}
-    # The call may take a view of what was moved, as in `model(frames.flatten(0, 1))`.
-    return {ast.unparse(move) for move in moves} & (passed | names_read(call))
+def _nodes_at(run: Run, site: Site | None) -> list[ast.AST]:
+    excerpt = run.excerpt(site)
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return list(ast.walk(ast.parse(excerpt.text))) if excerpt else []
+    return []
+
+
+def _fix(run: Run, usage: Usage, paths: list[str], sites: list[Site]) -> str:
+    if under_trainer(usage.trace):
+        return port_code(run, usage)
+    prose = (
+        f"Leave the wrapper's {', '.join(paths)} on the host: take out the move to the GPU{at(*sites)}. Keep any "
+        "change of dtype there, and still move what is used outside the wrapper, such as the targets:"
+    )
+    return f"{comment(prose)}\n{EXAMPLE}"
 
 
 RULE = Rule("input-on-gpu0", "memory", check)

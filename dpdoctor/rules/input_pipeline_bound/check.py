@@ -7,8 +7,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.speed_code import loader_code
+from dpdoctor.analysis.fix_text import at, comment
+from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.record.basics import Site
+from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Loader, Trace
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
 from dpdoctor.units import counted, format_seconds
@@ -47,7 +49,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             "the time. The wait was timed on the machine that ran dpdoctor, and will differ with other CPUs and disks."
         )
         left = max(0.0, _loading(loader, wait, rest) / workers - rest)
-        fix, site = loader_code(run, loader, workers), loader.built_at or loader.site
+        fix, site = _fix(run, loader, workers), loader.built_at or loader.site
         yield Diagnosis(severity, site, message, fix, saves_seconds=in_step * (1 - left / wait), basis="estimated")
 
 
@@ -76,6 +78,17 @@ def _loading(loader: Loader, wait: float, rest: float) -> float:
 def _enough_workers(loader: Loader, wait: float, rest: float) -> int:
     least, most = _USUAL_WORKERS
     return max(least, 2 * loader.workers, min(most, math.ceil(_loading(loader, wait, rest) / rest)))
+
+
+def _fix(run: Run, loader: Loader, workers: int) -> str:
+    if any(map(under_trainer, run.processes)):
+        prose = f"Set dataloader_num_workers={workers} in TrainingArguments."
+    else:
+        prose = f"Give the DataLoader{at(loader.built_at)} num_workers={workers}, pin_memory=True."
+    prose += " Workers cannot use a GPU, so the data set must return host tensors."
+    if loader.samples is None:
+        prose += " An IterableDataset must divide its samples by get_worker_info(), or every worker yields them all."
+    return comment(prose)
 
 
 RULE = Rule("input-pipeline-bound", "speed", check)

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.speed_code import wrap_rest_code
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.layers import weight_bytes
 from dpdoctor.analysis.timeline import Change
-from dpdoctor.analysis.usage import Usage, is_trained
+from dpdoctor.analysis.usage import Usage, is_trained, under_trainer
+from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Layer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
+from dpdoctor.strategies.ddp.port import port_code
 from dpdoctor.strategies.dp.speed import left_out
 from dpdoctor.strategies.dp.speed.step import FAST_HOST, WEIGHT_PHASES, Step
 from dpdoctor.units import counted, format_seconds, format_size
+
+EXAMPLE = """\
+net.body = torch.nn.DataParallel(net.body, device_ids={devices}, dim={dim})
+model = net.cuda({devices[0]})"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -36,7 +42,7 @@ def _diagnose(evidence: Evidence, usage: Usage, step: Step) -> Diagnosis | None:
         message += " The host's work hides part of the copying, so the step gains less."
     if fixed.untuned().under(FAST_HOST).gain() < 1:
         message += " Even so, one GPU may be as fast."
-    fix = wrap_rest_code(evidence.run, usage, group, left_out.rest_of(left_out.running_layers(usage), group))
+    fix = _fix(evidence.run, usage, group)
     return Diagnosis(severity, usage.wrapper.site, message, fix, cure, step.saving(fixed), "estimated")
 
 
@@ -67,6 +73,28 @@ def _about_memory(evidence: Evidence, usage: Usage, cure: Change) -> str:
     if after is None or after <= (evidence.run.imbalance or 0):
         return f"{text}."
     return f"{text}, so the imbalance rises to about {after:.1f}: allow for that in `dpdoctor check`."
+
+
+def _fix(run: Run, usage: Usage, group: list[Layer]) -> str:
+    wrapper = usage.wrapper
+    if wrapper.kind != "DataParallel" or under_trainer(usage.trace):
+        return f"# This wrapper takes the whole model. DDP sends no weights.\n{port_code(run, usage)}"
+    if body := _holder(left_out.rest_of(left_out.running_layers(usage), group), group):
+        prose = f"Wrap only `{body}`"
+    else:
+        paths = ", ".join(f"`{layer.path}`" for layer in group)
+        prose = f"Put all of {wrapper.module_type} but {paths} in one submodule, and wrap only that"
+    prose += (
+        f", in place of the whole model{at(wrapper.site)}. No wrapper may remain around the whole. Move the other "
+        "layers' inputs to the GPU. Checkpoint keys change. For a model `net` with that part in `net.body`:"
+    )
+    return f"{comment(prose)}\n{EXAMPLE.format(devices=wrapper.devices, dim=wrapper.dim)}"
+
+
+def _holder(layers: list[Layer], others: list[Layer]) -> str | None:
+    """Return the outermost module that was called, and has all of these layers and none of the others."""
+    common = set.intersection(*(set(layer.called_within) for layer in layers))
+    return min(common.difference(*(layer.called_within for layer in others)), key=len, default=None)
 
 
 RULE = Rule("large-linear", "speed", check)

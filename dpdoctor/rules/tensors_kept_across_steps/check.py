@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 from collections import Counter
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.statements import assigned, statement_at
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.memory.growth import Leak, leaks, without_leaks
 from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.analysis.usage import under_trainer
@@ -18,6 +17,8 @@ from dpdoctor.units import MIB, format_size
 _MIN_GROWTH = MIB // 2
 # A script that was stopped early is taken to run for at least this long.
 _STEPS_FORESEEN = 100
+
+EXAMPLE = "kept.append(outputs.detach().cpu())"
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -60,28 +61,12 @@ def _diagnose(evidence: Evidence, found: list[Leak]) -> Iterator[Diagnosis]:
 
 def _fix(run: Run, leak: Leak) -> str:
     if leak.evaluating and under_trainer(run.processes[leak.process]):
-        return "TrainingArguments(..., eval_accumulation_steps=1)"
-    statement = statement_at(run, leak.site)
-    if leak.category == "activation" and any(wrapper.calls for wrapper in run.processes[leak.process].wrappers):
-        return (
-            "# A stored loss or output keeps its graph, and a hook may keep a layer's output.\n"
-            "# Store loss.item(), or:\noutput.detach().cpu()"
-        )
-    match statement:
-        case ast.Expr(value=ast.Call(func=ast.Attribute(attr="append") as append, args=[kept])):
-            return f"# line {leak.site.line}\n{ast.unparse(append)}({_on_host(kept)})"
-        case ast.Assign(value=ast.Call(args=[ast.List(elts=[_, *added]) | ast.Tuple(elts=[_, *added]), *_])) if (
-            added and ast.unparse(statement.value).startswith(("torch.cat(", "torch.vstack(", "torch.hstack("))
-        ):
-            return f"# Collect the parts on the host, and join them after the loop.\nparts.append({_on_host(added[0])})"
-    name = assigned(statement) or "output"
-    first = name.strip("()").partition(",")[0]
-    return f"# Wherever `{name}` is stored for later, store this, or only what you need of it:\n{first}.detach().cpu()"
-
-
-def _on_host(value: ast.expr) -> str:
-    text = ast.unparse(ast.Attribute(value, "detach")).replace(".detach().detach", ".detach")
-    return f"{text}().cpu()"
+        return comment("Set eval_accumulation_steps=1 in TrainingArguments.")
+    prose = (
+        f"Find where the script stores what is made{at(leak.site)}: a list, a running total or a hook. A stored loss "
+        "or output keeps its graph. Unless a later backward pass needs it, store loss.item(), or a copy on the host:"
+    )
+    return f"{comment(prose)}\n{EXAMPLE}"
 
 
 RULE = Rule("tensors-kept-across-steps", "memory", check)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.speed_code import one_gpu_code
-from dpdoctor.analysis.usage import is_trained
+from dpdoctor.analysis.fix_text import at, comment
+from dpdoctor.analysis.usage import Usage, is_trained, under_trainer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.frozen_weights_replicated import check as frozen_weights_replicated
 from dpdoctor.rules.large_linear import check as large_linear
@@ -28,7 +28,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     usage, _ = step.lead
     message = f"{_about_step(step)} {_about_batch(evidence, step.untuned())}"
-    fix, saving = one_gpu_code(evidence.run, usage), step.saving(step.on_one_gpu())
+    fix, saving = _fix(usage), step.saving(step.on_one_gpu())
     yield Diagnosis("warning", usage.wrapper.site, message, fix, saves_seconds=saving, basis="estimated")
 
 
@@ -56,6 +56,18 @@ def _about_batch(evidence: Evidence, step: Step) -> str:
     if batch := batch_that_pays(evidence.run, step):
         return f"Splitting starts to pay at a batch of about {batch:,}."
     return "A larger batch would not make it pay."
+
+
+def _fix(usage: Usage) -> str:
+    one_gpu = f"Run the script with CUDA_VISIBLE_DEVICES={usage.source_device}"
+    if under_trainer(usage.trace):
+        return comment(f"{one_gpu}, and multiply per_device_train_batch_size by {usage.replicas} to keep the batch.")
+    if usage.wrapper.kind != "DataParallel":
+        return comment(f"{one_gpu}.")
+    return comment(
+        f"Give device_ids=[{usage.source_device}] to the wrapper{at(usage.wrapper.site)}, and to any other around the "
+        "same weights. It then splits nothing, and checkpoints keep their keys. The loss must be on that GPU too."
+    )
 
 
 RULE = Rule("too-small-to-split", "speed", check)

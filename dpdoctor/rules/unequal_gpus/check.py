@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.names import dim_argument, wrapped_module, wrapper_name
-from dpdoctor.analysis.advice.second_wrappers import notes_on_devices
 from dpdoctor.analysis.batch import as_sum, batch_of, rows_of, torch_chunks
 from dpdoctor.analysis.endings import is_cut_short
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.usage import Usage, under_trainer
-from dpdoctor.record.run import Run, Severity, died_of_memory
+from dpdoctor.record.run import Severity, died_of_memory
 from dpdoctor.record.trace import Transfer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.strategies.dp.memory.room import SAFELY_FULL, Demand, Demands, Split, room_on, safest_split, split_of
@@ -21,7 +20,7 @@ _ALIKE = 0.9
 _WORTH_A_NOTE = 0.75
 _NEARLY_FULL = 0.8
 
-_UNEVEN = """\
+EXAMPLE = """\
 from itertools import accumulate
 from torch.nn.parallel._functions import Scatter
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -42,11 +41,9 @@ class UnevenDataParallel(torch.nn.DataParallel):
         calls = zip(*map(self.split, values))
         return zip(*(tree_unflatten(list(call), layout) for call in calls))
 """
-
-
-_FOR_TRAINER = """\
-# Before trainer.train(), which builds the wrapper:
-torch.nn.DataParallel = UnevenDataParallel"""
+WRAP = """\
+model = UnevenDataParallel(
+    net.cuda({order[0]}), device_ids={order}, output_device={output}, dim={dim})"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -81,7 +78,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     peaks = ", ".join(f"{evidence.gpu(usage, device)} at {format_size(peak)}" for device, peak in best.peaks.items())
     message += f" With device_ids={list(best.rows)} and shares of {as_sum(list(best.rows.values()))}, the peaks are "
     message += f"about: {peaks}." + ("" if failed else " That leaves room for a larger batch, but is no faster.")
-    fix = _fix(evidence.run, usage, best, rows_of(batch))
+    fix = _fix(usage, best, rows_of(batch))
     yield Diagnosis(
         severity, usage.wrapper.site, message, fix, basis="estimated" if is_cut_short(usage.trace) else None
     )
@@ -115,28 +112,22 @@ def _problem(evidence: Evidence, usage: Usage, now: Split, rooms: dict[int, int]
     return f"{text}, while {evidence.gpu(usage, roomiest)} has room for {format_size(rooms[roomiest])}."
 
 
-def _fix(run: Run, usage: Usage, split: Split, rows: int) -> str:
+def _fix(usage: Usage, split: Split, rows: int) -> str:
     order, total = list(split.rows), sum(split.rows.values())
-    lines = [f"# Use a batch of {total}."] if total != rows else []
+    prose = f"Use a batch of {total}. " if total != rows else ""
     if len(order) == 1:
-        return "\n".join([*lines, f"# The others have no room for one sample.\nCUDA_VISIBLE_DEVICES={order[0]}"])
-    if under_trainer(usage.trace):
-        shares = [split.rows.get(device, 1) for device in usage.wrapper.devices]
-        return "\n".join([*lines, _UNEVEN.format(shares=shares), _FOR_TRAINER])
-    lines.append(_UNEVEN.format(shares=list(split.rows.values())))
-    output = usage.source_device if usage.wrapper.output_device is None else usage.wrapper.output_device
-    options = f"device_ids={order}, output_device={output}{dim_argument(usage)}"
-    if order[0] != usage.source_device:
-        lines.append(f"# The model now lives on GPU {order[0]}: do not move it again afterwards.")
-    lines.append(
-        f"{wrapper_name(run, usage)} = UnevenDataParallel(\n"
-        f"    {wrapped_module(run, usage)}.cuda({order[0]}), {options})"
-    )
+        return comment(f"{prose}The others have no room for one sample: run with CUDA_VISIBLE_DEVICES={order[0]}.")
     if any(output.got_gradient and output.shape.sizes == (usage.replicas,) for output in usage.typical.outputs):
-        lines.append("# Weigh each GPU's loss by its share; a plain mean() no longer does.")
+        prose += "Weigh each GPU's loss by its share, since a plain mean() no longer does. "
+    if under_trainer(usage.trace):
+        prose += "Trainer builds the wrapper, so set torch.nn.DataParallel = UnevenDataParallel before trainer.train()."
+        return f"{comment(prose)}\n{EXAMPLE.format(shares=[split.rows.get(gpu, 1) for gpu in usage.wrapper.devices])}"
     if order[0] != usage.source_device:
-        lines += notes_on_devices(run, [usage], str(order))
-    return "\n".join(lines)
+        prose += f"The model moves to GPU {order[0]}: leave it there, and list that GPU first in its other wrappers. "
+    prose += f"In place of the wrapper{at(usage.wrapper.site)}, where `net` is the module that it wraps:"
+    output = usage.source_device if usage.wrapper.output_device is None else usage.wrapper.output_device
+    wrap = WRAP.format(order=order, output=output, dim=usage.wrapper.dim)
+    return "\n".join([comment(prose), EXAMPLE.format(shares=list(split.rows.values())), wrap])
 
 
 RULE = Rule("unequal-gpus", "memory", check)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 from collections import Counter
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.statements import calls_in, statement_at
 from dpdoctor.analysis.batch import as_sum, batch_of, rows_of, torch_chunks
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.usage import Usage
 from dpdoctor.record.run import Run, Severity
 from dpdoctor.record.trace import Trace, Transfer
@@ -40,7 +39,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f". The largest chunk sets the peak and the pace, so {unused:.0%} of the GPUs' capacity goes unused. "
             f"A batch of {' or '.join(map(str, sizes))} splits evenly."
         )
-        yield Diagnosis(severity, usage.typical.site, message, _fix(evidence.run, usage.trace, rows, sizes, gpus), cure)
+        yield Diagnosis(severity, usage.typical.site, message, _fix(usage.trace, rows, sizes), cure)
 
 
 def _every_usage(run: Run) -> Iterator[Usage]:
@@ -63,17 +62,10 @@ def _usual_batch(usage: Usage) -> Transfer | None:
     return batch if len({len(tensor.chunks) for tensor in typical.inputs}) == 1 else None
 
 
-def _fix(run: Run, trace: Trace, rows: int, sizes: list[int], gpus: int) -> str:
-    other = f"  # or {sizes[1]}" if len(sizes) > 1 else ""
-    for loader in trace.loaders:
-        statement = statement_at(run, loader.built_at) if loader.batch_size == rows else None
-        for keyword in (keyword for call in calls_in(statement) for keyword in call.keywords):
-            if keyword.arg == "batch_size" and statement and loader.built_at:
-                if not isinstance(keyword.value, ast.Constant):
-                    return f"# before line {loader.built_at.line}\n{ast.unparse(keyword.value)} = {sizes[0]}{other}"
-                keyword.value = ast.Constant(sizes[0])
-                return f"# line {loader.built_at.line}\n{ast.unparse(statement)}{other}"
-    return f"# in place of {rows}: {sizes[0] // gpus} for each GPU\nbatch_size = {sizes[0]}{other}"
+def _fix(trace: Trace, rows: int, sizes: list[int]) -> str:
+    loaders = at(*(loader.built_at for loader in trace.loaders if loader.batch_size == rows))
+    where = f", in the loader{loaders}" if loaders else ""
+    return comment(f"Use a batch of {' or '.join(map(str, sizes))} in place of {rows}{where}.")
 
 
 RULE = Rule("uneven-split", "memory", check)

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 
 import pandas as pd
 
-from dpdoctor.analysis.advice.names import wrapper_name
-from dpdoctor.analysis.advice.statements import lines_reading, statement_at
+from dpdoctor.analysis.fix_text import comment
 from dpdoctor.analysis.memory.growth import kept_rows, leaks
 from dpdoctor.analysis.timeline import Blocks, Change
-from dpdoctor.analysis.usage import Usage, gathered_rows, is_trained, under_trainer
-from dpdoctor.record.run import Run
+from dpdoctor.analysis.usage import Usage, gathered_rows, is_trained
 from dpdoctor.record.trace import Call, Transfer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import MIB, format_shape, format_size
+
+_MAX_PATHS = 3
+_PLAIN_KEY = re.compile(r"[0-9]+|'\w+'")
+
+EXAMPLE = """\
+def drop_unused(module, args, output):
+    if module.training:
+        output = list(output) if isinstance(output, tuple) else output
+        for key in [{keys}]:
+            output[key] = None
+    return output
+
+net.register_forward_hook(drop_unused)"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -29,14 +39,13 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         if severity is None:
             continue
         largest = max(unused, key=lambda output: output.bytes)
-        name = _variable(evidence.run, usage, largest) or f"output{largest.path}"
         others = f", with {len(unused) - 1} more" if len(unused) > 1 else ""
         message = (
-            f"`{name}` ({format_shape(largest.shape.sizes)}, {format_size(largest.bytes)}{others}) is gathered on "
-            f"{evidence.gpu(usage, largest.device or 0)} in every step and gets no gradient. The loss does not need it "
-            "there."
+            f"`output{largest.path}` ({format_shape(largest.shape.sizes)}, {format_size(largest.bytes)}{others}) is "
+            f"gathered on {evidence.gpu(usage, largest.device or 0)} in every step and gets no gradient. The loss does "
+            "not need it there."
         )
-        yield Diagnosis(severity, usage.typical.site, message, _fix(evidence.run, usage, unused), cure, usage=usage)
+        yield Diagnosis(severity, usage.typical.site, message, _fix(usage, unused), cure, usage=usage)
 
 
 def _unused(blocks: Blocks, usage: Usage) -> list[Transfer]:
@@ -82,40 +91,20 @@ def _key(output: Transfer) -> str:
     return re.sub(r"^\[(.*?)\](\[.*)?$", r"\1", output.path)
 
 
-def _variable(run: Run, usage: Usage, output: Transfer) -> str | None:
-    match statement_at(run, usage.typical.site):
-        case ast.Assign(targets=[ast.Tuple(elts=targets)]) if _key(output).isdigit():
-            name = ast.unparse(targets[min(int(_key(output)), len(targets) - 1)])
-            return name if name.isidentifier() and name != "_" else None
-    return None
-
-
-def _fix(run: Run, usage: Usage, unused: list[Transfer]) -> str:
+def _fix(usage: Usage, unused: list[Transfer]) -> str:
+    paths = ", ".join(f"output{output.path}" for output in unused[:_MAX_PATHS]) + " and so on" * (
+        len(unused) > _MAX_PATHS
+    )
+    prose = (
+        f"In training, have {usage.wrapper.module_type}.forward return None for {paths}. If the script reads it, as "
+        "for a metric or a log, do that work in forward and return only the result."
+    )
     needed = {_key(output) for output in usage.typical.outputs if output.got_gradient}
-    keys = list(dict.fromkeys(_key(output) for output in unused if _key(output) not in needed))
-    paths = ", ".join(f"output{path}" for path in [f"[{key}]" for key in keys] or [unused[0].path])
-    lines = [f"# In {usage.wrapper.module_type}.forward, return None for {paths}."]
-    variables = {name for output in unused if (name := _variable(run, usage, output))}
-    if readers := lines_reading(run, usage.typical.site, variables):
-        return (
-            f"# Line {readers[0]} reads {', '.join(sorted(variables))}. Do that work in "
-            f"{usage.wrapper.module_type}.forward,\n# and return only its result, such as:\n"
-            f"{min(variables)}.detach().argmax(-1)"
-        )
-    if not keys:
-        return lines[0]
-    model = "trainer.model" if under_trainer(usage.trace) else f"{wrapper_name(run, usage)}.module"
-    is_sequence = keys[0].isdigit()
-    return "\n".join([
-        *lines,
-        "# Or, without changing the class:",
-        "def drop_unused(module, args, output):",
-        "    if module.training:" if usage.typical.training is not False else "    if torch.is_grad_enabled():",
-        *(["        output = list(output)"] if is_sequence else []),
-        f"        {' = '.join(f'output[{key}]' for key in keys)} = None",
-        "    return output",
-        f"{model}.register_forward_hook(drop_unused)",
-    ])  # fmt: skip
+    keys = [key for key in dict.fromkeys(map(_key, unused)) if key not in needed and _PLAIN_KEY.fullmatch(key)]
+    if not keys or usage.typical.training is False:
+        return comment(prose)
+    prose += " Where nothing reads it, and the wrapped module `net` returns a plain tuple or a dict, a hook will do:"
+    return f"{comment(prose)}\n{EXAMPLE.format(keys=', '.join(keys))}"
 
 
 RULE = Rule("unused-gathered-output", "memory", check)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import ast
-import textwrap
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.statements import statement_at
-from dpdoctor.analysis.memory.graphs import UnusedGraphs, training_sites, unused_graphs, without_graphs
+from dpdoctor.analysis.fix_text import at, comment
+from dpdoctor.analysis.memory.graphs import UnusedGraphs, unused_graphs, without_graphs
 from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.record.basics import Site
-from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Trace
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.units import format_size
+
+_MAX_FRAMES = 4
+
+EXAMPLE = """\
+with torch.no_grad():
+    outputs = model(inputs)"""
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -47,21 +50,20 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     )
     if here[0].training is False:
         message += " eval() does not turn gradients off."
-    fix = "\n".join(_fix(run, run.processes[process], site, found) for site in sites)
-    yield Diagnosis(severity, sites[0], message, fix, cure)
+    yield Diagnosis(severity, sites[0], message, _fix(run.processes[process], found, sites), cure)
 
 
-def _fix(run: Run, trace: Trace, site: Site | None, found: list[UnusedGraphs]) -> str:
-    statement = statement_at(run, site)
-    if site is None or statement is None:
-        return "with torch.no_grad():\n    ...  # these passes"
-    if site in training_sites(trace):
-        which = "in eval mode" if all(g.training is False for g in found if g.site == site) else "with no backward()"
-        return (
-            f"# Training runs line {site.line} too, so go out to the loop that reaches it {which}.\n"
-            "with torch.no_grad():\n    ...  # that loop"
-        )
-    return f"# line {site.line}\nwith torch.no_grad():\n{textwrap.indent(ast.unparse(statement), '    ')}"
+def _fix(trace: Trace, found: list[UnusedGraphs], sites: list[Site | None]) -> str:
+    stacks = {call.id: call.stack for call in trace.all_calls}
+    routes = {graphs.site: stacks[graphs.call][:_MAX_FRAMES] for graphs in found}
+    where = "; and".join(", called".join(map(at, routes[site] or [site])) for site in sites if site) or " by a library"
+    prose = (
+        f"The passes are made{where}. Turn gradients off around the code that asks for them, such as a validation loop "
+        "or the call of a teacher. Never do so around a line that training also runs, such as one inside a forward or "
+        "a shared function: its layers would stop learning, with no error. Go out to the caller that only these passes "
+        "have. For a `model` whose outputs no loss trains on:"
+    )
+    return f"{comment(prose)}\n{EXAMPLE}"
 
 
 RULE = Rule("validation-with-gradients", "memory", check)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
-from dpdoctor.analysis.advice.statements import objects_called, statement_at
+from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.analysis.usage import site_of_call
-from dpdoctor.record.run import Run
 from dpdoctor.record.trace import DirectCall, Trace, Wrapper
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.work_outside_wrapper.outside import wrapped
@@ -20,6 +18,8 @@ _MAX_CALLS_A_STEP = 4
 _MAX_MODULES = 6
 # Below this a second GPU is no help, so its being idle is not worth a word.
 _MIN_PEAK_FOR_A_NOTE = 256 * MIB
+
+EXAMPLE = "net = torch.nn.DataParallel(net, device_ids={devices})"
 
 
 def check(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -55,7 +55,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         message += f" A wrapper is built around it at line {spare.site.line}, and never called."
     message += f" Split among {len(devices)} GPUs, the highest peak would be {format_size(max(timeline.peaks(cure)))}"
     message += "." if saving(calls) > 0 else ", which is no lower: only speed could gain."
-    fix = "\n".join(dict.fromkeys(_fix(run, trace, call, devices) for call in calls))
+    fix = _fix(trace, calls, devices)
     yield Diagnosis(severity or "note", site_of_call(trace, first.id), message, fix, cure)
 
 
@@ -88,24 +88,20 @@ def _never_called(trace: Trace, call: DirectCall) -> Wrapper | None:
     return None
 
 
-def _fix(run: Run, trace: Trace, call: DirectCall, devices: list[int]) -> str:
-    name, spare = _called_as(run, trace, call), _never_called(trace, call)
-    order = [call.device, *(device for device in devices if device != call.device)]
-    options = "" if order == [gpu.index for gpu in trace.gpus] else f", device_ids={order}"
-    where = f"in place of line {spare.site.line}" if spare and spare.site else "before the loop"
-    if call.holds_wrapper:
-        where = "in place of the wrapper around a part of it"
-    return f"# {where}\n{name} = torch.nn.DataParallel({name}{options})"
+def _fix(trace: Trace, calls: list[DirectCall], devices: list[int]) -> str:
+    home = calls[0].device
+    prose = " ".join(dict.fromkeys(_instruction(trace, call) for call in calls)) + (
+        " This applies to a module that treats each sample on its own. Its attributes move to `.module`, and its "
+        "checkpoint keys gain that prefix. For a module `net`, before the loop:"
+    )
+    return f"{comment(prose)}\n{EXAMPLE.format(devices=[home, *(device for device in devices if device != home)])}"
 
 
-def _called_as(run: Run, trace: Trace, call: DirectCall) -> str:
-    """Calls on one line run from the inside out, so the module's place among them gives its name."""
-    site = site_of_call(trace, call.id)
-    first = next(span for span in trace.spans if span.call == call.id)
-    on_line = [s for s in trace.spans if s.step == first.step and s.site == site and s.phase in ("forward", "apply")]
-    place = list(dict.fromkeys(span.call for span in on_line)).index(call.id) if first in on_line else 0
-    called = objects_called(statement_at(run, site))
-    return ast.unparse(called[min(0 if call.holds_wrapper else place, len(called) - 1)].func) if called else "model"
+def _instruction(trace: Trace, call: DirectCall) -> str:
+    module = f"the {call.module_type} that is called{at(site_of_call(trace, call.id))}"
+    if spare := _never_called(trace, call):
+        return f"Call the wrapper{at(spare.site)} in place of {module}, and do not wrap it twice."
+    return f"Wrap {module}{', and take out the wrapper around a part of it' if call.holds_wrapper else ''}."
 
 
 RULE = Rule("work-outside-wrapper", "memory", check)
