@@ -122,13 +122,16 @@ class ExitHandler:
     def save(self, last: bool = False) -> None:
         trace = self.trace
         self.gather(last)
+        if last and self._exchange is not None:
+            with self._shield():
+                self.answers.files = frames.imported_user_files()
         self._exit_if_orphaned()
         if self._exchange is not None and (trace.gpus or trace.error or trace.obstacle or trace.steps):
             trace.saved_at = time.time()
             with self._writing(last):
                 self._exchange.write_trace(trace)
                 if last:
-                    self.answers.rank, self.answers.files = trace.rank, frames.imported_user_files()
+                    self.answers.rank = trace.rank
                     self._exchange.write_answers(trace.pid, self.answers)
                 self._write_status()
 
