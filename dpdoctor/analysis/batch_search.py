@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# The answer is within this much of the limit, or within one sample a GPU.
+# The answer is within this much of the limit, or within one sample per GPU.
 _CLOSE_ENOUGH = 0.045
 _MAX_JUMP = 256
 

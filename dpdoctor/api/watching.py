@@ -20,7 +20,7 @@ from dpdoctor.launch.visibility import visible_physical_gpus
 def watch() -> Iterator[Result]:
     """Measure the block's training steps on real GPUs. The result fills in when the block ends, however it ends.
 
-    Nothing is stopped and no write is held back. The allocator's peak counters are reset.
+    The block is not stopped, and its writes are not guarded. The allocator's peak counters are reset.
     """
     check_platform()
     from dpdoctor.rules.engine import diagnose

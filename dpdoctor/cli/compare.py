@@ -18,7 +18,7 @@ _DEFAULT_SCRIPT = "train.py"
 def command(
     given: Invocation,
     dp: Annotated[bool, typer.Option("--dp", help="Run the script as it is, with DataParallel.")] = False,
-    ddp: Annotated[bool, typer.Option("--ddp", help="Run it as one DDP process a GPU.")] = False,
+    ddp: Annotated[bool, typer.Option("--ddp", help="Run it as one DDP process per GPU.")] = False,
     single: Annotated[bool, typer.Option("--single", help="Run it on one GPU. With none of the three: all.")] = False,
     batch: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The whole batch, for {batch} in the script's arguments.")

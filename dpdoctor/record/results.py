@@ -59,7 +59,7 @@ class Trial:
 @dataclass
 class Fit:
     format: int
-    # None if not even one sample a GPU fits, or the script failed.
+    # None if not even one sample per GPU fits, or the script failed.
     batch: int | None
     # At that batch; or else the run that failed.
     run: Run
