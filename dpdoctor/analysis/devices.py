@@ -120,6 +120,13 @@ def full_peak(device: Device) -> int:
     return device.needed_bytes or device.peak_allocated_bytes
 
 
+def room_on(device: Device) -> int:
+    """Return the bytes that the allocator may take."""
+    if device.limit_bytes is not None:
+        return device.limit_bytes
+    return max(1, device.total_bytes - (device.other_programs_bytes or 0) - (device.context_bytes or 0))
+
+
 def by_category(device: Device) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for row in device.at_peak:

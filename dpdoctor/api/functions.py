@@ -8,6 +8,7 @@ from typing import Literal
 
 from dpdoctor.api.result import Result
 from dpdoctor.commands.config import read_settings
+from dpdoctor.commands.interruption import unless_interrupted
 from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile_with_patches
 from dpdoctor.errors import BadInput
@@ -42,9 +43,7 @@ def profile(
     }  # fmt: skip
     options = Options(**read_settings(given, ""), allow_writes=allow_writes)
     run = profile_with_patches(parse_target([os.fspath(script), *map(str, args)]), options, lambda text: None)
-    if run.script.ending == "interrupted":
-        raise KeyboardInterrupt
-    return Result(run)
+    return Result(unless_interrupted(run))
 
 
 def load(path: str | os.PathLike[str]) -> Result:

@@ -18,7 +18,7 @@ from dpdoctor.commands.plan import Plan
 from dpdoctor.commands.secrets import mask_secrets
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.launch.excerpts import read_excerpts
-from dpdoctor.launch.launcher import Outcome
+from dpdoctor.launch.outcome import Outcome
 from dpdoctor.launch.synthetic import SCRIPT_NAME
 from dpdoctor.launch.target import Target
 from dpdoctor.record.basics import Site

@@ -15,7 +15,7 @@ from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Progress, Runner, check_rule_names
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput, DpdoctorError
-from dpdoctor.launch.launcher import Output
+from dpdoctor.launch.process import Output
 from dpdoctor.record.files import is_run_file_name, load_run
 from dpdoctor.record.results import CheckResult
 from dpdoctor.record.run import Run

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from dpdoctor.analysis.batch_search import BatchSearch, Fullness
+from dpdoctor.analysis.devices import highest, room_on
 from dpdoctor.analysis.endings import exit_code, idle_optimizer, obstacle_of, ran
 from dpdoctor.analysis.problems import exit_code_without_verdict
 from dpdoctor.commands.plan import Options
@@ -12,7 +13,7 @@ from dpdoctor.commands.profile import Progress, Runner
 from dpdoctor.commands.targets import BATCH, Request
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.record.results import Fit, Trial
-from dpdoctor.record.run import FORMAT, Device, Run
+from dpdoctor.record.run import FORMAT, Run
 from dpdoctor.strategies.dp.conversion import AsWritten
 from dpdoctor.units import GIB
 
@@ -84,22 +85,17 @@ def _gpus_sharing_a_batch(run: Run) -> int:
 
 def _fullness(run: Run) -> Fullness:
     return Fullness(
-        [device.peak_allocated_bytes / _room(device) for device in run.devices],
-        [device.peak_reserved_bytes / _room(device) for device in run.devices],
+        [device.peak_allocated_bytes / room_on(device) for device in run.devices],
+        [device.peak_reserved_bytes / room_on(device) for device in run.devices],
     )
-
-
-def _room(device: Device) -> int:
-    outside = (device.context_bytes or 0) + (device.other_programs_bytes or 0)
-    return device.limit_bytes or device.total_bytes - outside
 
 
 def _cured_batch(runs: dict[int, Run], search: BatchSearch) -> int | None:
     """Estimate the largest batch after the cures, from the fixed and the per-sample parts of the cured peak."""
     if search.best is None or (run := runs[search.best]).outlook is None:
         return None
-    top = max(run.devices, key=lambda device: device.peak_allocated_bytes)
-    if len({_room(device) // GIB for device in run.devices}) > 1:
+    top = highest(run)
+    if len({room_on(device) // GIB for device in run.devices}) > 1:
         # A cure moves memory between GPUs, so among unequal ones the highest peak does not tell the limit.
         return None
     fixed = sum(row.bytes for row in top.at_peak if row.category in ("parameter", "buffer", "workspace", "gradient"))

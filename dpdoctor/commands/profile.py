@@ -62,7 +62,7 @@ class Runner:
                 progress(tiers.announcement(plan.settings))
         return cls(options, plan, nvml, progress)
 
-    def job(self, target: Target, output: launcher.Output, **settings: Any) -> launcher.Job:
+    def job(self, target: Target, output: process.Output, **settings: Any) -> launcher.Job:
         changed = dataclasses.replace(self.plan.settings, user_paths=target.user_paths, **settings)
         return launcher.Job(target, changed, self.plan.environment, output, self.options.timeout)
 
@@ -157,14 +157,14 @@ def _needs_a_second_run(run: Run) -> bool:
     return run.ran_out_of_memory or (run.met_out_of_memory and ended_well(run))
 
 
-def profile(target: Target, options: Options, progress: Progress, output: launcher.Output = "inherit") -> Run:
+def profile(target: Target, options: Options, progress: Progress, output: process.Output = "inherit") -> Run:
     runner = Runner.prepare(target, options, progress)
     job = runner.job(target, output)
     return runner.diagnose(runner.observe(job), job)
 
 
 def profile_with_patches(
-    target: Target, options: Options, progress: Progress, output: launcher.Output = "inherit"
+    target: Target, options: Options, progress: Progress, output: process.Output = "inherit"
 ) -> Run:
     """Profile the target, and give each finding whose rule has a codemod its diff, or the reason why it has none."""
     runner = Runner.prepare(target, options, progress)

@@ -15,8 +15,8 @@ from dpdoctor.launch import process, scratch, terminal
 from dpdoctor.launch.interrupts import interrupts
 from dpdoctor.launch.monitor import Monitor
 from dpdoctor.launch.nvml import Nvml, Sampler
-from dpdoctor.launch.outcome import Outcome as Outcome
-from dpdoctor.launch.process import Output as Output
+from dpdoctor.launch.outcome import Outcome
+from dpdoctor.launch.process import Output
 from dpdoctor.launch.process_tree import ProcessTree
 from dpdoctor.launch.sandbox import changes, tiers
 from dpdoctor.launch.sandbox.enter import CANNOT_START

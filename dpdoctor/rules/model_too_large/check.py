@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from dpdoctor.analysis.batch import batch_of
+from dpdoctor.analysis.devices import room_on
 from dpdoctor.analysis.endings import is_cut_short
 from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.memory.graphs import unused_graphs, without_graphs
@@ -20,7 +21,7 @@ from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.strategies.ddp.memory import port_of
 from dpdoctor.strategies.ddp.port import launch_comment, port_code
 from dpdoctor.strategies.dp.memory.chunks import per_batch, per_chunk, with_chunks
-from dpdoctor.strategies.dp.memory.room import SAFELY_FULL, peak_of, room_on
+from dpdoctor.strategies.dp.memory.room import SAFELY_FULL, peak_of
 from dpdoctor.units import counted, format_size
 
 EXAMPLE = """\

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from dpdoctor.analysis.devices import room_on
 from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.memory.growth import Leak, leaks, without_leaks
 from dpdoctor.analysis.timeline import Blocks
 from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.record.run import Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
-from dpdoctor.strategies.dp.memory.room import room_on
 from dpdoctor.units import MIB, format_size
 
 _MIN_GROWTH = MIB // 2

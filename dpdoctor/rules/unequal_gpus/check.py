@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dpdoctor.analysis.batch import as_sum, batch_of, rows_of, torch_chunks
+from dpdoctor.analysis.devices import room_on
 from dpdoctor.analysis.endings import is_cut_short
 from dpdoctor.analysis.fix_text import at, comment
 from dpdoctor.analysis.usage import Usage, under_trainer
 from dpdoctor.record.run import Severity, died_of_memory
 from dpdoctor.record.trace import Transfer
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
-from dpdoctor.strategies.dp.memory.room import SAFELY_FULL, Demand, Demands, Split, room_on, safest_split, split_of
+from dpdoctor.strategies.dp.memory.room import SAFELY_FULL, Demand, Demands, Split, safest_split, split_of
 from dpdoctor.units import format_size
 
 # Rooms closer than this are the same card, give or take a desktop.

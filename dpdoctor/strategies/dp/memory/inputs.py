@@ -71,12 +71,12 @@ def inputs_from_host(usage: Usage, lines: set[tuple[str, int]] | None = None) ->
                 twins = chunks[chunks["requested"].isin([round(tensor.bytes * s) for s in shares(tensor).values()])]
                 if not row["uploaded"]:
                     blocks.loc[preparation(blocks, usage, call), "size"] = 0.0
-                blocks.loc[label, "size"] = row["size"] * shares(tensor).get(tensor.device or 0, 0.0)
+                blocks.loc[label, "size"] = size = row["size"] * shares(tensor).get(tensor.device or 0, 0.0)
                 if call is usage.calls[-1]:
                     # A run is stopped at a call, when the script has already uploaded that call's inputs.
                     is_next = (blocks["born"] > row["born"]) & (blocks["died"] == NEVER) & usage.rows(blocks)
                     is_alike = (blocks[_LIKENESS] == row[_LIKENESS]).all(axis=1)
-                    blocks.loc[is_next & is_alike, "size"] = blocks.loc[label, "size"]
+                    blocks.loc[is_next & is_alike, "size"] = size
                 if len(twins):
                     blocks.loc[label, ["born", "died"]] = [twins["born"].min(), twins["died"].max()]
                     blocks.loc[label, "phase"], blocks.loc[label, "call"] = "scatter", call.id

@@ -1,4 +1,4 @@
-"""Finds how much room each GPU has, how much a chunk of any size needs, and the split that fits best."""
+"""Finds how much memory a chunk of any size needs, and the split that fits best."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from dpdoctor.analysis.layers import weight_bytes
 from dpdoctor.analysis.memory.optimizers import state_bytes
 from dpdoctor.analysis.timeline import Blocks, Timeline, joined
 from dpdoctor.analysis.usage import Usage
-from dpdoctor.record.run import Device
 from dpdoctor.record.trace import Transfer
 from dpdoctor.strategies.dp.memory.chunks import is_lasting_workspace, per_batch, per_chunk
 
@@ -22,13 +21,6 @@ from dpdoctor.strategies.dp.memory.chunks import is_lasting_workspace, per_batch
 SAFELY_FULL = 0.9
 # A backward pass adds about this much to what the forward pass saved.
 _BACKWARD_MARGIN = 1.05
-
-
-def room_on(device: Device) -> int:
-    """Return the bytes that the allocator may take."""
-    if device.limit_bytes is not None:
-        return device.limit_bytes
-    return max(1, device.total_bytes - (device.other_programs_bytes or 0) - (device.context_bytes or 0))
 
 
 @dataclass(frozen=True)
