@@ -41,11 +41,11 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         if severity is None:
             continue
         tensor, site = max(inputs, key=lambda found: found[0].bytes)
-        home = tensor.device or 0
+        device = tensor.device or 0
         message = (
             f"The whole batch ({format_shape(tensor.shape.sizes)}, {format_size(tensor.bytes)}) is put on "
-            f"{evidence.gpu(usage, home)} and split from there. That GPU works on "
-            f"{format_size(tensor.bytes * shares(tensor).get(home, 0))} of it and holds all of it. "
+            f"{evidence.gpu(usage, device)} and split from there. That GPU works on "
+            f"{format_size(tensor.bytes * shares(tensor).get(device, 0))} of it and holds all of it. "
             "Given a host tensor, the wrapper copies each chunk straight to its GPU."
         )
         early = blocks[preparation(blocks, usage, usage.typical) & blocks["uploaded"]]

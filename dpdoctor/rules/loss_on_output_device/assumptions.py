@@ -83,13 +83,13 @@ def _checks_of_devices(case: Case, found: Slice, carrier: Carrier) -> Iterator[s
     assert case.usage is not None
     is_chosen = any(b"output_device" in source.content for source in case.sources)
     if is_chosen or case.usage.wrapper.output_device != case.usage.source_device:
-        home = f"{found.source.code(found.call.func)}.src_device_obj"
+        source_device = f"{found.source.code(found.call.func)}.src_device_obj"
         for member in carrier.members:
             code, sight = found.source.code(member.value), case.seen(member.value)
             if sight is not None and sight.kind == "module":
-                yield f"all(buffer.device == {home} for buffer in {code}.buffers())"
+                yield f"all(buffer.device == {source_device} for buffer in {code}.buffers())"
             elif "register_buffer" in member.setup[0]:
-                yield f"({code} is None or {code}.device == {home})"
+                yield f"({code} is None or {code}.device == {source_device})"
 
 
 def doubts(

@@ -31,7 +31,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         )
     if len(rest := stray[~is_loaded]):
         cause = "A rank uses GPU 0 until it calls set_device, and wherever the script names that GPU"
-        yield from _diagnose(evidence, rest, cause, _set_device(_site(rest)), _at_home(own))
+        yield from _diagnose(evidence, rest, cause, _set_device(_site(rest)), _on_own_gpu(own))
     if stray.empty:
         yield from _contexts(evidence, own)
 
@@ -44,13 +44,13 @@ def _site(blocks: Blocks) -> Site:
     return Site(largest["file"], int(largest["line"]))
 
 
-def _at_home(own: _Own) -> Change:
+def _on_own_gpu(own: _Own) -> Change:
     def change(blocks: Blocks) -> Blocks:
-        home = blocks["process"].map({process: devices[0] for process, devices in own.items()})
+        own_device = blocks["process"].map({process: devices[0] for process, devices in own.items()})
         moving = on_other_ranks_gpus(blocks, own) & (blocks["category"] != "checkpoint")
         # What a rank fetched from the other GPU it now has at hand.
         fetched = blocks["from_peer"] & blocks["process"].isin(blocks.loc[moving, "process"]) & ~moving
-        return blocks.assign(device=blocks["device"].mask(moving, home).astype(int))[~fetched]
+        return blocks.assign(device=blocks["device"].mask(moving, own_device).astype(int))[~fetched]
 
     return change
 

@@ -97,15 +97,15 @@ def on_one_gpu(usage: Usage, group: Sequence[Layer]) -> Change:
     multiplies = any(len(layer.weight_shape) == 2 for layer in rest_of(usage.wrapper.layers, group))
 
     def change(blocks: Blocks) -> Blocks:
-        mine, at_home = usage.rows(blocks), usage.rows(blocks, usage.source_device)
+        mine, on_source = usage.rows(blocks), usage.rows(blocks, usage.source_device)
         blocks = scaled(blocks, mine & (blocks["phase"] == "replicate") & blocks["call"].isin(calls), kept)
         sized = sum(blocks["requested"].between(0.9 * x.parameter_bytes, x.parameter_bytes) for x in group) > 0
         weights = mine & (blocks["category"] == "replica-gradient") & sized
-        # At home the gradient is made once and becomes `.grad`, where before it lay beside the reduced one.
+        # On the source device the gradient is made once and becomes `.grad`. Before, it lay beside the reduced one.
         for span in (span for span in usage.trace.spans if span.phase == "reduce"):
-            blocks = freed_by(blocks, weights & at_home & (blocks["born"] < span.start), span.start)
+            blocks = freed_by(blocks, weights & on_source & (blocks["born"] < span.start), span.start)
         # With no matrix product left to them, the other GPUs need no cuBLAS workspace either.
         lasting = mine & is_lasting_workspace(blocks)
-        return blocks[at_home | ~(weights if multiplies else weights | lasting)]
+        return blocks[on_source | ~(weights if multiplies else weights | lasting)]
 
     return change

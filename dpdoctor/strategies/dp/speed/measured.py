@@ -32,7 +32,7 @@ def measured_work(
     run: Run, model: costs.CostModel, spans: Sequence[Span], calls: Sequence[tuple[Usage, Call]]
 ) -> tuple[list[dict[int, Work]], bool]:
     """Return each span's work on each GPU, and whether that explains most of the step."""
-    trace, home = calls[0][0].trace, calls[0][0].source_device
+    trace, source_device = calls[0][0].trace, calls[0][0].source_device
     pinned = any(loader.pin_memory for loader in trace.loaders)
     backward_seconds = sum(span.seconds for span in spans if span.phase == "backward")
     backward = [span for span in spans if span.phase in ("loss-backward", "backward")]
@@ -41,7 +41,7 @@ def measured_work(
     result, unexplained = [], 0.0
     for span in spans:
         # Never zero, so that it can be stretched to the script's own Python.
-        works: dict[int, Work] = defaultdict(Work, {home: Work(host=1e-6)})
+        works: dict[int, Work] = defaultdict(Work, {source_device: Work(host=1e-6)})
         launch = costs.BACKWARD_OP_SECONDS if "backward" in span.phase else costs.FORWARD_OP_SECONDS
         launch = costs.REPLICA_OP_SECONDS if span.phase == "apply" else launch
         for block in trace.blocks[bisect.bisect(births, span.start) : bisect.bisect(births, span.end)]:
@@ -62,15 +62,15 @@ def measured_work(
                 for device, work in _replicas(model, usage, call, backward=True):
                     works[device] += work.scaled(span.seconds / backward_seconds, *HOST_TIMES, *GPU_TIMES)
         if span is first_backward:
-            works[home] += Work(host=costs.BACKWARD_START_SECONDS)
+            works[source_device] += Work(host=costs.BACKWARD_START_SECONDS)
         if span.phase in COPYING_PHASES:
-            works[home] += _copies(model, span, calls, pinned)
+            works[source_device] += _copies(model, span, calls, pinned)
         # On one shared card, only what a single GPU does alone takes as long as it would on several.
         if span.phase in _ONE_GPU_PHASES if run.shares_one_gpu else span.phase != "other":
             unexplained += _fit(works, span)
         result.append(works)
     # Nearly every loop reads its loss.
-    result[-1][home] += Work(syncs=1)
+    result[-1][source_device] += Work(syncs=1)
     # The arithmetic of TorchScript is not counted, nor that of a wrapper that never runs with gradients.
     is_counted = all(any(x.calls for x in usage.wrapper.layers) for usage, _ in calls if usage.wrapper.layers)
     return result, is_counted and unexplained <= sum(span.seconds for span in spans) / 4

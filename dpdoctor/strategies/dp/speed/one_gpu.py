@@ -37,9 +37,9 @@ def batch_that_pays(run: Run, step: Step) -> int | None:
 
 
 def fits_one_gpu(run: Run, step: Step) -> bool:
-    home, *others = _devices(run, step)
+    source_device, *others = _devices(run, step)
     added = min(_activations(step) * (1 - 1 / step.replicas), sum(gpu.peak_allocated_bytes for gpu in others))
-    return added < _spare(home) and not any(trace.out_of_memory for trace in run.processes)
+    return added < _spare(source_device) and not any(trace.out_of_memory for trace in run.processes)
 
 
 def _all_inside(stage: Stage, replicas: int) -> Stage:
