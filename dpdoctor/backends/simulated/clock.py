@@ -23,23 +23,24 @@ class Clock:
         if in_backward:
             if not self._threads:
                 self.spend(device, costs.BACKWARD_START_SECONDS)
-            work += Work(host=work.ops * costs.BACKWARD_OP_SECONDS)
-            queued = self._threads[device] = self._thread(device) + work.host_seconds
+            host = work.host + work.ops * costs.BACKWARD_OP_SECONDS
+            queued = self._threads[device] = self._thread(device) + host
         elif self.replicas:
-            work += Work(host=work.ops * costs.REPLICA_OP_SECONDS)
+            host = work.host + work.ops * costs.REPLICA_OP_SECONDS
             # An op waits at the GIL for one op of each other replica. Planning needs no GIL.
-            queued = self._threads[device] = self._thread(device) + self.replicas * work.host + work.planning
+            queued = self._threads[device] = self._thread(device) + self.replicas * host + work.planning
         else:
-            work += Work(host=work.ops * costs.FORWARD_OP_SECONDS)
+            host = work.host + work.ops * costs.FORWARD_OP_SECONDS
             self.join()
-            queued = self.host = self.host + work.host_seconds
+            queued = self.host = self.host + host + work.planning
         self._devices[device] = max(self._devices[device], queued) + work.gpu_seconds
         self._work[device] += work
+        self._work[device].host += host - work.host
 
     def spend(self, device: int, seconds: float) -> None:
         """Charge host time that launches no kernel."""
         self.host = (self.host if self.replicas else self._slowest_thread()) + seconds
-        self._work[device] += Work(host=seconds)
+        self._work[device].host += seconds
 
     def join(self) -> None:
         """Make the host wait for the GPUs' threads."""
@@ -58,7 +59,7 @@ class Clock:
             self._threads[device] = self.reached(device)
         else:
             self.host = self.reached(device)
-        self._work[device] += Work(syncs=1)
+        self._work[device].syncs += 1
 
     def reached(self, device: int) -> float:
         return max(self._thread(device), self._devices[device])
