@@ -15,7 +15,7 @@ class SplitTensor:
     # Such as `args[0]` or `kwargs['mask']`.
     path: str
     shape: Shape
-    # The size of the piece that each replica got. They add up to less than the whole where rows were dropped.
+    # The size of the chunk that each replica got. They add up to less than the whole where rows were dropped.
     chunks: list[int] = field(default_factory=list)
     # The previous pass from this line was given the very same tensor.
     reused: bool = False

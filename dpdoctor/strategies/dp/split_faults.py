@@ -150,16 +150,16 @@ def _explains_crash(inspected: InspectedPass, tensor: SplitTensor) -> bool:
     if is_device_error(crash.message) or (tensor is batch and len(inspected.record.tensors) == 1):
         return False
     if not crash.replicas:
-        # Torch found that the arguments came in different numbers of pieces.
+        # Torch found that the arguments came in different numbers of chunks.
         return len(tensor.chunks) < len(batch.chunks)
     if kind == "state":
         return rows in named and batch.chunks[0] in named
     if rows == inspected.rows(batch) and (kind != "pairwise" or named.count(tensor.chunks[0]) + named.count(rows) < 3):
         return False
-    # Small numbers turn up in any message, so it must show the piece, or compare nothing else.
-    piece = inspected.chunk_shape(tensor)
-    runs = {tuple(named[start : start + len(piece)]) for start in range(len(named))}
-    if kind == "other" and runs.isdisjoint({piece, piece[::-1]}) and not set(named) <= {rows, *tensor.chunks}:
+    # Small numbers turn up in any message, so it must show the chunk's shape, or compare nothing else.
+    shape = inspected.chunk_shape(tensor)
+    runs = {tuple(named[start : start + len(shape)]) for start in range(len(named))}
+    if kind == "other" and runs.isdisjoint({shape, shape[::-1]}) and not set(named) <= {rows, *tensor.chunks}:
         return False
     return tensor.chunks[0] < rows and rows in named and not set(tensor.chunks).isdisjoint(named)
 
