@@ -1,1 +1,0 @@
-"""Writes cures as code in the script's own names."""
