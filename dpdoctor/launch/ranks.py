@@ -1,4 +1,4 @@
-"""Run as a program: starts one copy of a script for each rank, and exits when all have ended or one has failed."""
+"""Starts one copy of a script for each rank, and exits when all have ended or one has failed. It is a program."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The tracker's hooks into torch. Each watches one thing and tells the session.
+"""Installs the tracker's hooks in torch. Each watches one thing and reports to the session.
 
 Only `short_epochs` changes a result. `base` says how their errors are kept from the script.
 """
