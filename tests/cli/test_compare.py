@@ -60,7 +60,7 @@ def test_three_arms_reach_the_same_weights_with_no_option(backend, tmp_path):
     first, second = (device["peak_allocated_bytes"] for device in result["runs"]["ddp"]["devices"])
     assert first == pytest.approx(second, rel=0.01) and len(result["runs"]["single"]["devices"]) == 1
     assert result["verdict"].startswith("Stay on one GPU")
-    assert any("batch_size=4, sampler" in step for step in result["port"])
+    assert any("in batches of 4 samples" in step for step in result["port"])
 
 
 OWN_BATCHES = """

@@ -121,7 +121,7 @@ def test_names_the_part_to_wrap_in_a_sequential_a_loose_module_and_an_embedding(
     found = sorted((found for found in run.findings if found.rule == RULE), key=lambda found: found.line)
     assert [one.line for one in found] == [line_of(path, f"{name} = nn") for name in ("chain", "loose", "ranker")]
     chain, loose, ranker = (prose(one.fix) for one in found)
-    assert "all of Sequential but `5`" in chain and "all of Loose but `fc`" in loose and "Wrap only `mlp`" in ranker
+    assert "Replace `5` with" in chain and "Replace `fc` with" in loose and "Wrap only `mlp`" in ranker
 
 
 def test_heads_for_every_token_tied_embeddings_and_even_stacks_are_left_alone(tmp_path):

@@ -79,8 +79,11 @@ def _fix(run: Run, usage: Usage, group: list[Layer]) -> str:
     wrapper = usage.wrapper
     if wrapper.kind != "DataParallel" or under_trainer(usage.trace):
         return f"# This wrapper takes the whole model. DDP sends no weights.\n{port_code(run, usage)}"
-    if body := _holder(left_out.rest_of(left_out.running_layers(usage), group), group):
+    rest = left_out.rest_of(left_out.running_layers(usage), group)
+    if body := _holder(rest, group):
         prose = f"Wrap only `{body}`"
+    elif group[-1].gives_result and group[0].type == "Linear" and (head := _holder(group, rest)):
+        prose = f"Replace `{head}` with nn.Identity() and call it after the model. Wrap only what remains"
     else:
         paths = ", ".join(f"`{layer.path}`" for layer in group)
         prose = f"Put all of {wrapper.module_type} but {paths} in one submodule, and wrap only that"

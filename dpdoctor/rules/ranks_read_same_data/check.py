@@ -8,13 +8,10 @@ from dpdoctor.analysis.fix_text import at, with_example
 from dpdoctor.record.trace import Loader
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.repeats import once_a_line
+from dpdoctor.strategies.ddp.port import LOAD, SET_EPOCH
 from dpdoctor.strategies.ddp.record import Feed, RankObservations
 
-_SAMPLER_EXAMPLE = """\
-sampler = torch.utils.data.DistributedSampler(dataset)
-loader = torch.utils.data.DataLoader(dataset, batch_size, sampler=sampler)
-# At the start of each epoch:
-sampler.set_epoch(epoch)"""
+_SAMPLER_EXAMPLE = f"{LOAD.format(samples='batch_size')}\n# At the start of each epoch:\n{SET_EPOCH}"
 _SET_EPOCH_EXAMPLE = "loader.sampler.set_epoch(epoch)"
 _ITERABLE_EXAMPLE = """\
 def __iter__(self):

@@ -22,9 +22,10 @@ _SHARD = """\
 from torch.distributed.optim import ZeroRedundancyOptimizer
 optimizer = ZeroRedundancyOptimizer(
     optimizer.param_groups, type(optimizer), lr=optimizer.defaults["lr"])"""
-_LOAD = """\
+LOAD = """\
 sampler = torch.utils.data.DistributedSampler(dataset)
 loader = torch.utils.data.DataLoader(dataset, batch_size={samples}, sampler=sampler)"""
+SET_EPOCH = "sampler.set_epoch(epoch)"
 _SAVE = """\
 if torch.distributed.get_rank() == 0:
     torch.save([model.state_dict(), optimizer.state_dict()], "checkpoint.pt")"""
@@ -115,11 +116,11 @@ def _data_steps(usage: Usage, batch: int | None) -> Iterator[_Step]:
     ranks, loader = usage.replicas, next(iter(usage.trace.loaders), None)
     if loader and loader.samples is not None and loader.batch_size:
         yield _Step(
-            f"Give each rank 1/{ranks} of the data and of the batch. Keep the other arguments of the loader"
-            f"{at(loader.built_at)}, except `shuffle`, which the sampler does:",
-            _LOAD.format(samples=_share(loader.batch_size, ranks)),
+            f"Give each rank 1/{ranks} of the data and of the batch. If the loader{at(loader.built_at)} has its own "
+            "sampler, have that yield the rank's share. If not, keep its other arguments, except `shuffle`:",
+            LOAD.format(samples=_share(loader.batch_size, ranks)),
         )
-        yield _Step("Reshuffle at the start of each epoch:", "sampler.set_epoch(epoch)")
+        yield _Step("Reshuffle at the start of each epoch:", SET_EPOCH)
     else:
         size = f"{_share(batch, ranks)} samples" if batch else f"1/{ranks} of the samples"
         yield _Step(
