@@ -61,7 +61,8 @@ class AsRanks(Conversion):
         from dpdoctor.strategies.dp.hooks import routing
 
         routing.keep_to_one_gpu()
-        routing.install(session, wrapping.ModuleWrapper(rank, self.ranks, rendezvous, self.is_tolerant).wrapped)
+        options = tolerant_options(str(session.trace.torch)) if self.is_tolerant else {}
+        routing.install(session, wrapping.ModuleWrapper(rank, self.ranks, rendezvous, options).wrapped)
         if self.shards_loaders:
             sharding.install(rank, self.ranks)
 

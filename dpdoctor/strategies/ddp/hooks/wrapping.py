@@ -7,13 +7,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dpdoctor.strategies.ddp.conversion import tolerant_options
-
 
 class ModuleWrapper:
-    def __init__(self, rank: int, ranks: int, rendezvous: str, is_tolerant: bool) -> None:
-        self._rank, self._ranks, self._rendezvous = rank, ranks, rendezvous
-        self._options = tolerant_options(torch.__version__) if is_tolerant else {}
+    def __init__(self, rank: int, ranks: int, rendezvous: str, options: dict[str, bool]) -> None:
+        self._rank, self._ranks, self._rendezvous, self._options = rank, ranks, rendezvous, options
         self._wrappers: dict[int, DistributedDataParallel] = {}
         self._synchronized: set[int] = set()
 
