@@ -55,17 +55,15 @@ def check_platform() -> None:
         )
 
 
-def make_plan(
-    options: Options, target: Target, physical_gpus: list[PhysicalGpu] | None, build: TorchBuild | None
-) -> Plan:
-    """Return the plan for a run. `physical_gpus` are those that CUDA shows, in its order, or None without NVML.
+def make_plan(options: Options, target: Target, shown: list[PhysicalGpu] | None, build: TorchBuild | None) -> Plan:
+    """Return the plan for a run. `shown` are the GPUs that CUDA shows, in its order, or None without NVML.
 
     `build` is None if the script's torch cannot be known beforehand.
     """
     gpus = _gpus_asked_for(options)
     asked_model = find_model(options.gpu_model) if options.gpu_model else None
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = physical_gpus or []
+    visible = shown or []
     real_model = match_model(visible[0].name) if visible else None
 
     reason = None
@@ -92,12 +90,9 @@ def make_plan(
     if build is not None:
         check_torch(build.version, settings.backend)
     if settings.backend == "cuda":
-        _check_measurable(options, gpus, physical_gpus, build, asked_model, real_model)
-        return Plan(
-            settings,
-            _show_only(gpus, variable, None if physical_gpus is None else len(visible)),
-            gpus=gpus or len(visible) or 1,
-        )
+        _check_measurable(options, gpus, shown, build, asked_model, real_model)
+        environment = _show_only(gpus, variable, None if shown is None else len(visible))
+        return Plan(settings, environment, gpus=gpus or len(visible) or 1)
 
     settings.gpus = gpus or (len(visible) if len(visible) > 1 else DEFAULT_SIMULATED_GPUS)
     settings.gpus_are_fixed, settings.visible_at_launch = gpus is not None, variable

@@ -46,7 +46,8 @@ def unused_graphs(trace: Trace) -> list[UnusedGraphs]:
     last_step = trace.spans[-1].step if trace.spans else 0
     earlier = {span.call for span in trace.spans if span.step < last_step}
     passes = Counter(graphs.site for graphs in found for _ in range(graphs.passes))
-    trained = training_sites(trace)
+    trained = {call.site for call in trace.calls if is_trained(call)}
+    trained |= {site_of_call(trace, call.id) for call in trace.direct_calls if call.graphs_used}
 
     def was_never_to_be_used(graphs: UnusedGraphs) -> bool:
         """Return whether the graph was not meant for a backward pass, which in a step cut short may have been next."""
@@ -54,11 +55,6 @@ def unused_graphs(trace: Trace) -> list[UnusedGraphs]:
         return graphs.call in earlier or (looks_like_validation and (passes[graphs.site] > 1 or died_of_memory(trace)))
 
     return list(filter(was_never_to_be_used, found))
-
-
-def training_sites(trace: Trace) -> set[Site | None]:
-    sites = {call.site for call in trace.calls if is_trained(call)}
-    return sites | {site_of_call(trace, call.id) for call in trace.direct_calls if call.graphs_used}
 
 
 def ends_of_passes(trace: Trace, calls: Collection[int]) -> list[int]:
