@@ -40,7 +40,9 @@ class Patch:
     # The step by which the patched code has run.
     step: int = 1
     # Given what the proof ran: why the patch may go wrong later. The first reason makes it unsafe.
-    doubts: Callable[[Coverage], Iterable[str]] = lambda coverage: ()
+    doubts: Callable[[Coverage], Iterable[str]] = lambda coverage: [
+        "Nothing checks it against the code that did not run."
+    ]
     # The script's calls of modules still return the same, so those results are compared too.
     keeps_outputs: bool = True
     # It joins the chunks' losses, so the proof makes the chunks unequal.
