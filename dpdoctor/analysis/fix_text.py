@@ -6,7 +6,8 @@ import textwrap
 
 from dpdoctor.record.basics import Site
 
-_WIDTH = 88
+# With its indent and its mark, a line fits a terminal of 80 columns.
+_WIDTH = 74
 
 
 def comment(prose: str) -> str:

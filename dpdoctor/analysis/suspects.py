@@ -55,7 +55,8 @@ def _too_few_gpus(run: Run, error: ScriptError) -> Suspect | None:
     options, asked_for_more = run.setup.options, _NO_SUCH_GPU.search(error.message)
     if options is None or not (options.gpus_given or run.backend == "simulated") or not asked_for_more:
         return None
-    advice = f"The script asked for a GPU that is not among the {options.gpus} that dpdoctor gave it. Raise --gpus."
+    advice = f"The script asked for a GPU that is not among the {options.gpus} that dpdoctor gave it. Raise --gpus, "
+    advice += "or have the script use fewer."
     return Suspect("gpus", "the number of GPUs", advice)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dpdoctor.analysis.fix_text import comment
 from dpdoctor.analysis.usage import is_trained
 from dpdoctor.record.run import Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
@@ -36,8 +37,10 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     fix, saving = port_code(evidence.run, usage), step.saving(ddp)
     if needs_one_gpu_only and step.gain(ddp) < WORTHWHILE:
-        fix += f"\n# Or run it with CUDA_VISIBLE_DEVICES={usage.source_device}: "
-        fix += "at this batch, one GPU is about as fast as DDP."
+        fix += "\n" + comment(
+            "At this batch one GPU is about as fast as DDP. For that, give the wrapper only that GPU "
+            f"or, if the script names no GPUs, run it with CUDA_VISIBLE_DEVICES={usage.source_device}."
+        )
     yield Diagnosis(severity, usage.wrapper.site, _message(step), fix, saves_seconds=saving, basis="estimated")
 
 

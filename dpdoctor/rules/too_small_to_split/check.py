@@ -63,7 +63,8 @@ def _fix(usage: Usage) -> str:
     if under_trainer(usage.trace):
         return comment(f"{one_gpu}, and multiply per_device_train_batch_size by {usage.replicas} to keep the batch.")
     if usage.wrapper.kind != "DataParallel":
-        return comment(f"{one_gpu}.")
+        # A script that names its GPUs would fail if it were shown only one.
+        return comment(f"Give device_ids=[{usage.source_device}] to the call{at(usage.wrapper.site)}.")
     return comment(
         f"Give device_ids=[{usage.source_device}] to the wrapper{at(usage.wrapper.site)}, and to any other around the "
         "same weights. It then splits nothing, and checkpoints keep their keys. The loss must be on that GPU too."
