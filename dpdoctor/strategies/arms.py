@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import Run
@@ -13,6 +14,9 @@ from dpdoctor.strategies.base import Conversion
 @dataclass
 class StrategyArm:
     """Runs the script under one strategy, and works out the figures that only that strategy knows."""
+
+    # It starts several copies of the script.
+    has_ranks: ClassVar[bool] = False
 
     # The run of the script as it is written.
     original: Run

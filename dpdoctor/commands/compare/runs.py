@@ -41,7 +41,7 @@ def compare(request: Request, options: Options, choices: Choices, progress: Prog
         raise BadInput(f"--batch and {BATCH} go together.", f"For example: compare --batch 32 train.py --batch {BATCH}")
     arm_modules = modules_named("compare")
     chosen = [name for name in arm_modules if choices.strategies is None or name in choices.strategies]
-    if options.allow_writes and "ddp" in chosen and not choices.ddp_script:
+    if options.allow_writes and any(arm_modules[name].Arm.has_ranks for name in chosen) and not choices.ddp_script:
         raise BadInput("Under DDP every rank would write the same files at once.", "Leave out --allow-writes or --ddp.")
     if choices.ddp_script:
         parse_target([choices.ddp_script])

@@ -20,6 +20,7 @@ _NEEDS_TOLERANCE = re.compile("Expected to have finished reduction|modified by a
 
 
 class Arm(StrategyArm):
+    has_ranks = True
     _needed_tolerance = False
 
     def run(self) -> Run:
