@@ -97,13 +97,14 @@ class Coverage:
     def was_called(self, function: cst.CSTNode) -> bool:
         return any(found is function and number in self._reached for number, (_, found) in self._functions.items())
 
-    def callees(self, source: Source, node: cst.CSTNode, in_wrapper: bool | None = None) -> list[Place]:
+    def callees(self, source: Source, node: cst.CSTNode, outside_wrapper: bool = False) -> list[Place]:
         """Return the user's functions that ran beneath the node's lines, through any library, hook or thread.
 
-        `in_wrapper` keeps only those that ran inside a DataParallel's call, or only those that ran outside.
+        `outside_wrapper` leaves out those that ran inside a DataParallel's call. There is no way to ask for only those:
+        on one GPU the wrapper's own code does not run, and an empty answer would raise no doubt.
         """
         seen = (found for line in source.lines(node) for found in self._beneath[source.path, line])
-        numbers = {number for number, inside in seen if in_wrapper in (None, inside)}
+        numbers = {number for number, inside in seen if not (outside_wrapper and inside)}
         functions = (self._functions[number] for number in sorted(numbers))
         return [
             (other, function)

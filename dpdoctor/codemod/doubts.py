@@ -15,7 +15,7 @@ from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.flow import Place
 from dpdoctor.codemod.syntax.origins import origins
-from dpdoctor.codemod.syntax.source import Loop, Source, expressions_in, key_of, last_name, root_of, walk
+from dpdoctor.codemod.syntax.source import Loop, Source, expressions_in, key_of, keyword, last_name, root_of, walk
 from dpdoctor.record.basics import Site
 
 # Whether code is right with the patch whatever values it meets, so that it need not have run.
@@ -23,6 +23,11 @@ Harmless = Callable[[Source, cst.CSTNode], bool]
 
 _PICKS = {"getattr", "get", "choice", "next", "pop", "eval"}
 _PRINTS = {"print", "format", "item", "len", "str", "round", "float", "int", "warn"}
+# Calls that set an attribute, each with the place of its name.
+_SETTERS = {"setattr": 1} | dict.fromkeys(
+    "__setattr__ add_module register_module set_submodule register_buffer register_parameter".split(), 0
+)
+_ATTRIBUTE_TABLES = {"__dict__", "_modules", "_buffers", "_parameters"}
 _READ_ONLY = {"True", "False", "None"}
 
 
@@ -46,10 +51,10 @@ class Doubts:
         self._sources, self._coverage, self._harmless = sources, coverage, harmless
         self._run = coverage.run_name
 
-    def with_callees(self, code: Iterable[Place], in_wrapper: bool | None = None) -> list[Place]:
+    def with_callees(self, code: Iterable[Place]) -> list[Place]:
         """Return the code, and every function of the user's that ran beneath it."""
         code = list(code)
-        return list(dict.fromkeys([*code, *(f for place in code for f in self._coverage.callees(*place, in_wrapper))]))
+        return list(dict.fromkeys([*code, *(f for place in code for f in self._coverage.callees(*place))]))
 
     def unrun(self, code: Iterable[Place], why: str) -> Iterator[str]:
         """`why` ends the sentence, and says what the patch does to the code."""
@@ -162,6 +167,10 @@ class Doubts:
 
     def _late_entries(self, source: Source, container: cst.CSTNode, why: str) -> Iterator[str]:
         labels = {last_name(part) for part in expressions_in(container) if root_of(part)} - {"self", ""}
+        return self.unrun_changes(labels, why)
+
+    def unrun_changes(self, labels: set[str], why: str) -> Iterator[str]:
+        """Yield the code that did not run, and can set an attribute of one of these names or change its entries."""
         for other in self._sources:
             adding = (call for call in other.calls if last_name(call) in flow.ADDERS)
             changed: list[tuple[cst.CSTNode, cst.CSTNode]]
@@ -191,13 +200,12 @@ class Doubts:
                     yield f"{_named(source, node)} did not run in {self._run}, and {why}."
 
     def late_stores(self, labels: set[str]) -> Iterator[Place]:
-        """Yield the statements outside constructors that store an attribute of one of these names, on any object."""
-        for source in self._sources:
+        """Yield the statements that can set an attribute of one of these names, on any object that exists already."""
+        for source in self._sources if labels else ():
             stores: list[cst.CSTNode] = [n for n in source.attributes if n.attr.value in labels and source.is_stored(n)]
-            for call in (call for call in source.calls if last_name(call) in ("setattr", "register_buffer")):
-                names = [text.raw_value for text in walk(call, cst.SimpleString)]
-                stores += [call] * bool(labels.intersection(names))
-            yield from ((source, source.statement_of(store)) for store in stores if not _constructor_of(source, store))
+            for node, name in _stores_by_name(source):
+                stores += [node] * (name in labels if name else not self._coverage.ran(source, node))
+            yield from ((source, source.statement_of(store)) for store in stores if not _builds_self(source, store))
 
     def other_state(self, code: list[Place]) -> Iterator[str]:
         """Yield the stores that did not run, to what the code reads from outside. A number is no harm."""
@@ -264,6 +272,33 @@ def hooks_in(source: Source) -> Iterator[cst.CSTNode]:
         if last_name(call).startswith("register_") and last_name(call).endswith("_hook"):
             yield from [call] * any(word in last_name(call) for word in ("forward", "backward"))
     yield from (node for node in source.attributes if node.attr.value == "forward" and source.is_stored(node))
+
+
+def _stores_by_name(source: Source) -> Iterator[tuple[cst.CSTNode, str | None]]:
+    """Yield the code that sets an attribute without spelling `a.b =`, with the name if that is written out."""
+    for call in source.calls:
+        if (place := _SETTERS.get(last_name(call))) is not None:
+            name = keyword(call, "name", place)
+            yield call, name.value.raw_value if name and isinstance(name.value, cst.SimpleString) else None
+    tables: list[cst.CSTNode] = [node for node in source.attributes if node.attr.value in _ATTRIBUTE_TABLES]
+    for table in (*tables, *(call for call in source.calls if last_name(call) == "vars")):
+        use = source.parent(table)
+        if isinstance(use, cst.Subscript) and source.is_stored(use):
+            yield use, key if isinstance(key := key_of(use), str) else None
+        elif last_name(use) in flow.ADDERS:
+            yield use, None
+
+
+def _builds_self(source: Source, store: cst.CSTNode) -> bool:
+    """Return whether the store is a constructor's, on its own object or on a part of the module that it builds."""
+    constructor = _constructor_of(source, store)
+    if constructor is None:
+        return False
+    owners = [store.args[0].value] if isinstance(store, cst.Call) and last_name(store) == "setattr" else []
+    owner = [*owners, getattr(getattr(store, "func", store), "value", store)][0]
+    has_forward = any(found.name.value == "forward" for found in walk(source.parent(constructor), cst.FunctionDef))
+    names = [name.value for name in walk(owner, cst.Name) if name.value not in _ATTRIBUTE_TABLES]
+    return names[:1] == ["self"] and (has_forward or len(names) == 1)
 
 
 def _begins_at(source: Source, function: cst.CSTNode, line: int) -> bool:

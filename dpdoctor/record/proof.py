@@ -70,6 +70,8 @@ class ValueInfo:
     code_at: Site | None = None
     # That code stores or reports something. Of a wrapper: it has hooks, or its own way to split or join.
     does_more: bool = False
+    # Of a wrapper: the names of its attributes, of its modules', and of the objects that those hold.
+    attributes: list[str] = field(default_factory=list)
 
     @property
     def short_name(self) -> str:

@@ -286,6 +286,25 @@ class Forces(nn.Module):
     "padding_later": (VECTOR, "ignore_index = 1", loop(
         inside("self.criterion(out, labels)"), "model.module.criterion.ignore_index = 1", JOIN
     )),
+    "criterion_swapped_by_a_helper": (VECTOR, "nn.CrossEntropyLoss(weights)", loop(
+        [*inside("self.criterion(out, labels)"), "def reweight(m):", "    m.criterion = nn.CrossEntropyLoss(weights)"],
+        "reweight(model.module)", JOIN,
+    )),
+    "set_by_a_computed_name": (VECTOR, "setattr(model.module, name", loop(
+        [*inside("self.criterion(out, labels)"), 'name = "criterion"'], "setattr(model.module, name, F.nll_loss)", JOIN
+    )),
+    "read_only_by_a_library": (VECTOR, "inner.log_target = True", loop(
+        [*inside("self.criterion(out, out.detach().exp())"), "inner = model.module.criterion = nn.KLDivLoss()"],
+        "inner.log_target = True", JOIN,
+    )),
+    "set_by_another_constructor": (VECTOR, "m.criterion = F.nll_loss", loop(
+        [*inside("self.criterion(out, labels)"), "class Swap:\n def __init__(self, m):\n  m.criterion = F.nll_loss"],
+        "Swap(model.module)", JOIN,
+    )),
+    "branch_in_another_type": (AUTOCAST, "out.numpy()", loop(
+        inside("out.numpy() if self.is_late else out"), "model.module.is_late = True",
+        [line.replace("model(x)", "model(x, y)") for line in BFLOAT16],
+    )),
     "count_from_the_data": (VECTOR, "divides by a count", loop(
         inside("(out * (labels > 0)[:, None]).sum() / int((labels > 0).sum())"), "y = padded.cuda()", JOIN
     )),

@@ -22,6 +22,7 @@ from dpdoctor.launch.target import parse_target
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import Experiment, ProofConditions
 from dpdoctor.rules.engine import find_rule
+from dpdoctor.strategies.single.conversion import OnOneGpu
 from tests.support import line_of, write_script
 
 # 11 rows make chunks of 3, 3, 3 and 2. The last chunk of `padded` is all padding.
@@ -64,8 +65,16 @@ class Workshop:
         self._driver = write_script(folder, _DRIVER)
         files = Files(Project(), {})
         run, _ = self._run({})
-        coverage = Coverage(files.sources(self.paths.values()))
-        coverage.take(self._run({}, marked=coverage.texts({}), conditions=ProofConditions())[1])
+        # As in the proof, where a correctness patch is set beside the script on one GPU.
+        on_one_gpu = {name: find_rule(rule).kind == "correctness" for name, rule in rules.items()}
+        coverages = {}
+        for alone in set(on_one_gpu.values()):
+            names = [name for name in scripts if on_one_gpu[name] == alone]
+            coverage = coverages[alone] = Coverage(files.sources(self.paths[name] for name in names))
+            conversion = OnOneGpu() if alone else None
+            coverage.take(
+                self._run({}, 4, coverage.texts({}), ProofConditions(), names=names, conversion=conversion)[1]
+            )
         survey = Survey(run, files)
         survey.take(self._run({}, marked=survey.texts)[1])
         self.patches, self.doubts, self.refusals = {}, {}, {}
@@ -77,7 +86,7 @@ class Workshop:
                 for patch in find_rule(rules[name]).load_codemod()(
                     Case(own, site, usage, files, files.sources([path]), survey)
                 ):
-                    doubt = next(iter(patch.doubts(coverage)), None)
+                    doubt = next(iter(patch.doubts(coverages[on_one_gpu[name]])), None)
                     self.patches[name], self.doubts[name] = patch, doubt and doubt.replace(f"{folder}/", "")
                     if doubt is None or not patch.has_narrower:
                         break
@@ -86,12 +95,12 @@ class Workshop:
         self._changes = {path: text for patch in self.patches.values() for path, text in patch.changes.items()}
         self._results = {}
 
-    def _run(self, changes, gpus=4, marked=None, conditions=None, steps=1):
+    def _run(self, changes, gpus=4, marked=None, conditions=None, steps=1, names=None, conversion=None):
         options = Options("simulated", gpus, steps="all", real_values=True, allow_writes=True)
-        target = parse_target([str(self._driver), str(steps), str(self._folder), *self._names])
+        target = parse_target([str(self._driver), str(steps), str(self._folder), *(names or self._names)])
         runner = Runner.prepare(target, options, lambda text: None)
         experiment = Experiment(texts_of(changes), marked or {}, conditions)
-        run, answers = runner.experiment(runner.job(target, "discard", experiment=experiment))
+        run, answers = runner.experiment(runner.job(target, "discard", experiment=experiment, conversion=conversion))
         assert run.script.ending == "finished", run.script
         return run, answers
 

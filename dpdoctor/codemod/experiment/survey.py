@@ -95,6 +95,19 @@ def _describe_wrapper(wrapper: nn.DataParallel[nn.Module], sight: ValueInfo) -> 
     _describe_code([wrapper.module.forward], sight)
     below = itertools.takewhile(lambda kind: kind is not nn.DataParallel, type(wrapper).__mro__)
     sight.does_more = _has_hooks(wrapper) or any(name in vars(kind) for kind in below for name in _WRAPPERS_WORK)
+    sight.attributes = sorted(
+        {name for part in wrapper.modules() for name in _attributes(part) if isinstance(name, str)}
+    )
+
+
+def _attributes(module: nn.Module) -> Iterator[object]:
+    """Yield the names by which a script can change what the module computes, also where a library's code reads them."""
+    for kind in itertools.takewhile(lambda kind: kind is not nn.Module, type(module).__mro__):
+        yield from vars(kind)
+    for name, value in vars(module).items():
+        yield name
+        # Submodules, buffers and parameters are kept in dicts.
+        yield from value if isinstance(value, dict) else getattr(value, "__dict__", ())
 
 
 def _has_hooks(module: nn.Module) -> bool:

@@ -52,9 +52,7 @@ def _doubts(case: Case, base: str, coverage: Coverage) -> Iterator[str]:
     judge = Doubts(case.sources, coverage)
     source = case.files.source(case.site.file)
     calls = [call for call in source.calls_at(case.site.line) if case.calls_wrapper(call)]
-    forward = [
-        place for call in calls or source.calls_at(case.site.line) for place in coverage.callees(source, call, True)
-    ]
+    forward = [place for call in calls or source.calls_at(case.site.line) for place in coverage.callees(source, call)]
     yield from judge.unrun(forward, "with the patch it computes in another type")
     yield from judge.other_callees([*((source, call) for call in calls), *forward])
 

@@ -110,14 +110,16 @@ class _Joiner:
     def doubts(self, coverage: Coverage) -> Iterator[str]:
         """The way of joining rests on the graphs of this run, so nothing that makes the losses may change."""
         source, judge = self.edit.source, Doubts(self._case.sources, coverage)
-        forward = coverage.callees(source, self._call, in_wrapper=True)
+        forward = coverage.callees(source, self._call)
         entry = self._case.steady_entry(source, self._call)
         yield from judge.other_paths(forward, entry, "another way through it may need another joining")
         yield from self._unsafe
         yield from judge.other_callees([(source, self._call), *forward])
         yield from judge.other_settings(forward)
         yield from judge.other_state(forward)
-        yield from judge.unrun(judge.late_stores({"module"}), "it can put another model in the wrapper")
+        wrapper = self._case.seen(self._call.func)
+        assert wrapper is not None
+        yield from judge.unrun_changes(set(wrapper.attributes), "it can change how the model computes its loss")
         yield from judge.unrun(self._readers_of_vectors(coverage), "it may expect one loss for each GPU")
         if self._joins_a_metric:
             yield from _doubts_about_metrics(forward)

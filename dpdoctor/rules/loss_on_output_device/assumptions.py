@@ -99,14 +99,15 @@ def doubts(
     calls = list(_calls_inside(found, carrier))
     own = [call for call in calls if (sight := case.seen(call.func)) and sight.code_at is not None]
     # The model's forward is not among them: it runs in the replicas as it did.
-    callees = [place for call in own for place in coverage.callees(source, call, in_wrapper=False)]
+    callees = [place for call in own for place in coverage.callees(source, call, outside_wrapper=True)]
     moved: list[Place] = [*((source, part) for part in found.code), *dict.fromkeys(callees)]
     why = "the patch has each GPU run it on its own chunk"
+    for call in own:
+        functions = coverage.callees(source, call, outside_wrapper=True)
+        yield from judge.other_paths(functions, case.steady_entry(source, call), why)
     for part in found.code:
         missed = (node for node in coverage.missed(source, part) if carrier.is_inside(node))
         yield from judge.unrun(((source, node) for node in missed), why)
-    for call in own:
-        yield from judge.other_paths(coverage.callees(source, call, False), case.steady_entry(source, call), why)
     yield from filter(None, (term.unsafe for term in terms.values()))
 
     unchecked = [(source, call) for call in calls if not _is_checked(case, call)]
