@@ -24,7 +24,10 @@ class Agreement:
 
 
 def has_substance(processes: Sequence[Values]) -> bool:
-    """Two runs that compute only zeros or NaNs agree, and prove nothing."""
+    """Return whether any gradient shows something.
+
+    Two runs that compute only zeros or NaNs agree, and prove nothing.
+    """
     gradients = [digest for values in processes for found in values.gradients for digest in found.values()]
     outputs = [digest for values in processes for digest in values.outputs]
     return any(any(digest.sketch) and not digest.not_finite for digest in gradients or outputs)

@@ -1,4 +1,4 @@
-"""What a patch is, and what its author is given."""
+"""What a patch is, and what its codemod is given."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Patch:
     # It joins the chunks' losses, so the proof makes the chunks unequal.
     joins_chunks: bool = False
     witnessed: Witnessed | None = None
-    # The author's next patch affects less code, so it is worth trying if this one is unsafe.
+    # The codemod's next patch affects less code, so it is worth trying if this one is unsafe.
     has_narrower: bool = False
 
 
@@ -85,20 +85,20 @@ class Case:
         return source, calls[0]
 
     def calls_wrapper(self, call: cst.CSTNode) -> bool:
-        sight = self.seen(call.func) if isinstance(call, cst.Call) else None
-        return sight is not None and sight.kind == "wrapper"
+        info = self.seen(call.func) if isinstance(call, cst.Call) else None
+        return info is not None and info.kind == "wrapper"
 
     def steady_entry(self, source: Source, call: cst.Call) -> Site | None:
         """Return where the called function begins, unless the call gives it an argument that is None only at times."""
         for arg in (arg for arg in call.args if last_name(arg.value) != "None"):
-            sight = self.seen(arg.value)
-            is_none = sight is not None and sight.name == "builtins.NoneType"
+            info = self.seen(arg.value)
+            is_none = info is not None and info.name == "builtins.NoneType"
             given = (last_name(origin) for _, origin in origins(self.sources, source, arg.value))
             if arg.star or is_none or not {"None", "get"}.isdisjoint(given):
                 return None
-        sight = self.seen(call.func)
-        return sight.code_at if sight else None
+        info = self.seen(call.func)
+        return info.code_at if info else None
 
 
 # Yields patches to try in turn, or raises NoPatch.
-Author = Callable[[Case], Iterator[Patch]]
+Codemod = Callable[[Case], Iterator[Patch]]

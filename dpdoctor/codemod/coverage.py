@@ -69,7 +69,7 @@ class Coverage:
                     self._beneath[line].add((number, caller.in_wrapper))
 
     def ran(self, source: Source, node: cst.CSTNode) -> bool:
-        """Whether the run reached the node. A parameter counts as reached."""
+        """Return whether the run reached the node. A parameter counts as reached."""
         for outer in (node, *source.around(node)):
             if outer in self._numbers:
                 return self._numbers[outer] in self._reached
@@ -141,7 +141,7 @@ def _conditional_parts(node: cst.CSTNode) -> Sequence[cst.CSTNode]:
 
 
 def _must_come_first(line: _Line) -> bool:
-    """Whether it is a docstring or a `__future__` import, which a mark before it would spoil."""
+    """Return whether it is a docstring or a `__future__` import, which a mark before it would spoil."""
     match line.body:
         case [cst.Expr(value=cst.SimpleString() | cst.ConcatenatedString()), *_]:
             return True
@@ -151,7 +151,10 @@ def _must_come_first(line: _Line) -> bool:
 
 
 def _cannot_be_marked(node: cst.CSTNode) -> bool:
-    """Numba compiles a function's bytecode, and `f"{x=}"` prints its own text."""
+    """Return whether a mark would change the node.
+
+    Numba compiles a function's bytecode, and `f"{x=}"` prints its own text.
+    """
     if isinstance(node, cst.FunctionDef):
         return any(last_name(found.decorator).endswith(("jit", "vectorize")) for found in node.decorators)
     return isinstance(node, cst.FormattedStringExpression) and node.equal is not None

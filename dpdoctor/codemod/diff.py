@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 
 def folder_for(paths: Iterable[str]) -> str:
-    """Where the diff applies: the working folder, or else the one that holds all these files."""
+    """Return the folder where the diff applies: the working one, or else the one that holds all these files."""
     here, folders = os.path.realpath(os.getcwd()), [os.path.dirname(path) for path in paths]
     return here if os.path.commonpath([here, *folders]) == here else os.path.commonpath(folders)
 
 
 def unified_diff(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> str:
-    """Bytes that are not UTF-8 are kept as `surrogateescape` keeps them."""
+    """Return the diff of the new files. Bytes that are not UTF-8 are kept as `surrogateescape` keeps them."""
     folder = folder_for(new)
     return "".join(line for path in sorted(new) for line in _lines(os.path.relpath(path, folder), old[path], new[path]))
 
@@ -31,7 +31,7 @@ def _split(content: bytes) -> list[str]:
 
 
 def _quoted(name: str) -> str:
-    """As git writes names."""
+    """Return the name as git writes it."""
     if name.isprintable() and not {'"', "\\"}.intersection(name):
         return name + "\t" * (" " in name)
     return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in os.fsencode(name)) + '"'

@@ -32,7 +32,7 @@ _READ_ONLY = {"True", "False", "None"}
 
 
 def only_reports(source: Source, node: cst.CSTNode) -> bool:
-    """Whether the line does no more than print or raise."""
+    """Return whether the line does no more than print or raise."""
     if not isinstance(node, cst.SimpleStatementLine | cst.SimpleStatementSuite):
         return (
             isinstance(node, cst.BaseExpression)
@@ -57,7 +57,10 @@ class Doubts:
         return list(dict.fromkeys([*code, *(f for place in code for f in self._coverage.callees(*place))]))
 
     def unrun(self, code: Iterable[Place], why: str) -> Iterator[str]:
-        """`why` ends the sentence, and says what the patch does to the code."""
+        """Yield the parts of the code that did not run.
+
+        `why` ends the sentence, and says what the patch does to the code.
+        """
         for source, node in code:
             for part in self._coverage.missed(source, node):
                 if not self._harmless(source, part):
@@ -134,7 +137,10 @@ class Doubts:
             yield from self._late_entries(source, node.value, why)
 
     def _unrun_choices(self, source: Source, origin: cst.CSTNode, why: str) -> Iterator[str]:
-        """An object that is built once has all its arguments for good."""
+        """Yield the parts of a value's origin that did not run.
+
+        An object that is built once has all its arguments for good.
+        """
         if not isinstance(origin, cst.Call):
             yield from self._unrun_stores([(source, origin)], why)
         elif _may_run_again(source, origin):
@@ -144,7 +150,7 @@ class Doubts:
         return "reach the patched code" if self._coverage.ran(source, origin) else "run"
 
     def _is_picked(self, code: list[Place], source: Source, origin: cst.CSTNode) -> bool:
-        """Whether it is one of several values, which a key or a loop chooses without any branch."""
+        """Return whether it is one of several values, which a key or a loop chooses without any branch."""
 
         def is_within(node: cst.CSTNode) -> bool:
             return any(other is source and source.holds(outer, node) for other, outer in code)
@@ -182,11 +188,11 @@ class Doubts:
         yield from self._unrun_stores(self.late_stores(labels), why)
 
     def _unrun_stores(self, lines: Iterable[Place], why: str) -> Iterator[str]:
-        """Such a line may be harmless in itself, and still store a function that is not."""
+        """Yield the lines that did not run, even harmless ones, which may still store a function that is not."""
         return Doubts(self._sources, self._coverage).unrun(lines, why)
 
     def _other_methods(self, source: Source, call: cst.Call) -> Iterator[str]:
-        """Where one class's method ran, another's of the same name can take its place."""
+        """Yield the ways in which another class's method of the same name can take the place of the one that ran."""
         receiver = cst.ensure_type(call.func, cst.Attribute).value
         is_variable = root_of(receiver) and last_name(receiver) != "self" and not source.imported_name(receiver)
         if is_variable and any(self._coverage.was_called(found) for _, found in flow.definitions(self._sources, call)):
@@ -261,7 +267,7 @@ class Doubts:
                 yield f"It suits the loss as it was here, but {_named(source, arg.value)} can choose another way."
 
     def _is_in_unused_constructor(self, source: Source, node: cst.CSTNode) -> bool:
-        """No object of that class exists, and the line that would make one is judged by itself."""
+        """Return whether the node is in a constructor that never ran. A line that calls it is judged by itself."""
         constructor = _constructor_of(source, node)
         return constructor is not None and not self._coverage.was_called(constructor)
 
@@ -302,7 +308,7 @@ def _builds_self(source: Source, store: cst.CSTNode) -> bool:
 
 
 def _begins_at(source: Source, function: cst.CSTNode, line: int) -> bool:
-    """Python counts a function's decorators among its lines."""
+    """Return whether the function begins at this line. Python counts a function's decorators among its lines."""
     return any(source.lines(part)[0] == line for part in (function, *getattr(function, "decorators", ())))
 
 
@@ -332,7 +338,7 @@ def _loop_that_binds(source: Source, node: cst.CSTNode) -> cst.For | cst.CompFor
 
 
 def _may_run_again(source: Source, node: cst.CSTNode) -> bool:
-    """False for what sets the script up: code outside loops in a constructor, in `main` or at the top level."""
+    """Return False for set-up code: outside loops in a constructor, in `main` or at the top level."""
     body = source.body_of(node)
     sets_up = body is source.module or (isinstance(body, cst.FunctionDef) and body.name.value in ("__init__", "main"))
     return not sets_up or any(isinstance(outer, Loop | cst.BaseComp) for outer in source.around_in_body(node))

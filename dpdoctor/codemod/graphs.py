@@ -52,7 +52,7 @@ def backward_passes(case: Case, start: Source, statement: cst.CSTNode) -> Iterat
 
 
 def carries_over(case: Case, source: Source, line: cst.BaseStatement) -> bool:
-    """Whether a result of the line can reach a backward pass through a total that outlasts the loop's turn."""
+    """Return whether a result of the line can reach a backward pass through a total that outlasts the loop's turn."""
     totals: list[Place] = []
     for other, node in _readers(case, [(source, call) for call in walk(line, cst.Call)]):
         parent, target = other.parent(node), flow.partner(other, node)
@@ -114,7 +114,7 @@ def _is_plain(source: Source, call: cst.Call) -> bool:
 
 def doubts(case: Case, blocks: list[Block], coverage: Coverage) -> Iterator[str]:
     def harmless(source: Source, node: cst.CSTNode) -> bool:
-        """Whether the code, and each function that it names, calls only what is known to need no graph."""
+        """Return whether the code, and each function that it names, calls only what is known to need no graph."""
         calls = (
             (other, call)
             for other, part in _with_named_callees(case, [(source, node)])
@@ -149,7 +149,7 @@ def doubts(case: Case, blocks: list[Block], coverage: Coverage) -> Iterator[str]
 
 
 def _reader_doubts(case: Case, judge: Doubts, coverage: Coverage, source: Source, call: cst.Call) -> Iterator[str]:
-    """The call is given a result that no longer has a graph."""
+    """Yield the doubts about a call that is given a result with no graph."""
     if _is_plain(source, call) or _is_followed(case, call):
         return
     if not coverage.ran(source, call):

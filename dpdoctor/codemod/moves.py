@@ -13,7 +13,7 @@ def is_move(node: cst.CSTNode) -> bool:
 
 
 def unmoved(node: cst.BaseExpression) -> cst.BaseExpression:
-    """`x` of `x.cuda()`. Anything else is returned as it is."""
+    """Return `x` of `x.cuda()`. Anything else is returned as it is."""
     return (
         node.func.value
         if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and is_move(node)
@@ -22,7 +22,7 @@ def unmoved(node: cst.BaseExpression) -> cst.BaseExpression:
 
 
 def without_device(move: cst.Call) -> cst.BaseExpression:
-    """What is left of `x.to(device, ...)`: a cast, or just `x`."""
+    """Return what is left of `x.to(device, ...)`: a cast, or just `x`."""
     assert isinstance(move.func, cst.Attribute)
     dropped = [keyword(move, "device", 0), keyword(move, "non_blocking", 1 if last_name(move) == "cuda" else None)]
     rest = [arg for arg in move.args if not any(arg is other for other in dropped)]

@@ -9,7 +9,7 @@ from dpdoctor.codemod.syntax.source import NoPatch, Source, key_of
 
 
 def unpacked(source: Source, call: cst.Call) -> list[cst.Name] | None:
-    """The variables of `a, b = call`, or of `a, *b = call`."""
+    """Return the variables of `a, b = call`, or of `a, *b = call`."""
     target = flow.partner(source, call)
     if not isinstance(target, cst.Tuple | cst.List):
         return None
@@ -20,7 +20,10 @@ def unpacked(source: Source, call: cst.Call) -> list[cst.Name] | None:
 
 
 def parts_read(source: Source, call: cst.Call) -> dict[cst.Subscript | cst.Attribute, int | str]:
-    """Each `outputs[0]`, `outputs["loss"]` or `outputs.loss`, with its key. The whole must not be used otherwise."""
+    """Return each `outputs[0]`, `outputs["loss"]` or `outputs.loss`, with its key.
+
+    The whole must not be used otherwise.
+    """
     target = flow.partner(source, call)
     wholes: list[cst.BaseExpression] = [*flow.readers(source, target)] if isinstance(target, cst.Name) else [call]
     parts: dict[cst.Subscript | cst.Attribute, int | str] = {}

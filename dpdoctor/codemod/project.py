@@ -75,7 +75,7 @@ class Files:
         return self._parsed[path]
 
     def sources(self, files: Iterable[str]) -> list[Source]:
-        """Those that can be patched."""
+        """Return the parsed files, without those that cannot be patched."""
         found = []
         for file in files:
             with contextlib.suppress(NoPatch):

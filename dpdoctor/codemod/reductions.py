@@ -14,7 +14,7 @@ DEPENDS_ON_DATA = (
 
 
 def ways_to_join(case: Case, terms: list[Reduction]) -> list[Reduction] | None:
-    """The likeliest first. None if no one weight for each chunk is right for all data."""
+    """Return the ways to join the chunks' losses, the likeliest first. None if no weighting is always right."""
     kinds = {term.kind for term in terms}
     ignored = {term.ignored_target for term in terms if term.kind == "targets"}
     if kinds == {"targets"} and len(ignored) == 1:
@@ -34,7 +34,7 @@ def without_targets(case: Case, term: Reduction) -> Reduction:
 
 
 def _may_ignore_targets(case: Case) -> bool:
-    """Torch's default is in play only where the script, or a library of text models, writes it into the targets."""
+    """Return whether the script, or a library of text models, may write torch's `ignore_index` into the targets."""
     seen = (
         result.ignored_target
         for trace in case.run.processes

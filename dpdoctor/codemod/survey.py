@@ -27,9 +27,9 @@ _LEFT_ALONE = (
 
 class Survey:
     def __init__(self, run: Run, files: Files) -> None:
-        """It covers the functions that lead to a module's call or hold a finding, and those that load something."""
+        """Mark the functions that lead to a module's call or hold a finding, and those that load something."""
         self._numbers: dict[cst.CSTNode, int] = {}
-        self._sights: dict[int, ValueInfo] = {}
+        self._value_infos: dict[int, ValueInfo] = {}
         self._lines = _lines_of_interest(run, files)
         self.marks: dict[cst.CSTNode, Replacement] = {}
         for source, wanted in self._lines.items():
@@ -55,13 +55,13 @@ class Survey:
         )
 
     def take(self, answers: Sequence[Answers]) -> None:
-        """Where ranks differ, the first counts."""
+        """Keep what the marked run saw. Where ranks differ, the first counts."""
         for found in reversed(answers):
-            self._sights |= found.sights
+            self._value_infos |= found.value_infos
 
     def __call__(self, node: cst.CSTNode) -> ValueInfo | None:
-        """None if it never ran."""
-        return self._sights.get(self._numbers.get(node, -1))
+        """Return what the expression's value was, or None if it never ran."""
+        return self._value_infos.get(self._numbers.get(node, -1))
 
 
 def _lines_of_interest(run: Run, files: Files) -> dict[Source, set[int]]:

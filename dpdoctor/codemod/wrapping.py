@@ -33,7 +33,7 @@ def {name}(wrapper, module):
 
 
 def construction(case: Case, site: Site | None) -> tuple[Source, cst.Call] | None:
-    """The call that builds a wrapper, where the script itself makes it."""
+    """Return the call that builds a wrapper, where the script itself makes it."""
     for source in case.files.sources([site.file] if site else []):
         calls = source.calls_at(site.line if site else 0)
         return next(((source, call) for call in calls if "DataParallel" in last_name(call)), None)
@@ -41,7 +41,10 @@ def construction(case: Case, site: Site | None) -> tuple[Source, cst.Call] | Non
 
 
 def is_always_wrapped(case: Case, source: Source, call: cst.Call) -> bool:
-    """Many scripts wrap only where they see several GPUs, or choose DDP by a flag. A patch must suit those runs too."""
+    """Return whether the called model is a DataParallel on every path.
+
+    Many scripts wrap only where they see several GPUs, or choose DDP by a flag. A patch must suit those runs too.
+    """
     found = [origin for _, origin in origins(case.sources, source, call.func) if last_name(origin) != "None"]
     names = {last_name(origin) if isinstance(origin, cst.Call) else "" for origin in found}
     return len(names) == 1 and all(name.endswith("DataParallel") and "Distributed" not in name for name in names)
@@ -76,20 +79,20 @@ def plainness(edit: Edit, user: cst.CSTNode, module: str, kind: str, **settings:
 
 def wrapper_class(case: Case, edit: Edit, call: cst.Call) -> str:
     """Return the file's name for the class of the wrapper that `call` calls."""
-    source, sight = edit.source, case.seen(call.func)
-    assert sight is not None
-    if sight.name.startswith("torch."):
+    source, info = edit.source, case.seen(call.func)
+    assert info is not None
+    if info.name.startswith("torch."):
         return f"{edit.library('torch.nn')}.DataParallel"
-    if not any(name.value == sight.short_name and source.is_global(name) for name in source.variables):
-        raise NoPatch(f"The wrapper at {source.where(call)} is a {sight.short_name}, which that file does not import.")
-    return sight.short_name
+    if not any(name.value == info.short_name and source.is_global(name) for name in source.variables):
+        raise NoPatch(f"The wrapper at {source.where(call)} is a {info.short_name}, which that file does not import.")
+    return info.short_name
 
 
 def rewrapped(case: Case, edit: Edit, call: cst.Call, helper: Helper, model: str) -> tuple[str, str]:
     """Define the helper. Return the code of the check that `model` may be replaced, and of what replaces it."""
-    source, sight = edit.source, case.seen(call.func)
-    assert sight is not None and case.usage is not None
-    if sight.does_more:
+    source, info = edit.source, case.seen(call.func)
+    assert info is not None and case.usage is not None
+    if info.does_more:
         raise NoPatch(f"The wrapper called at {source.where(call)} has hooks or methods of its own.")
     if root_of(call.func) is None:
         raise NoPatch(f"The wrapper called at {source.where(call)} has no name.")

@@ -96,7 +96,7 @@ class Fixer:
         return _Version(patched, run, Files(self._project, patched))
 
     def _attempt(self, version: _Version, finding: Finding) -> tuple[Attempt, _Version | None]:
-        """Tries the finding's patches until one is proved. Otherwise the first that is not refused is taken."""
+        """Try the finding's patches until one is proved. Otherwise take the first that is not refused."""
         excerpt = version.run.excerpt(Site(finding.file or "", finding.line or 0))
         key = finding.rule, finding.file, excerpt and excerpt.text
         if (settled := self._settled.get(key)) is not None:

@@ -63,7 +63,7 @@ class Prover:
         self._done: list[tuple[_Trial, Run, list[Answers]]] = []
 
     def prove(self, old: Original, new: dict[str, str], patch: Patch, run: Run, against_one_gpu: bool) -> Verdict:
-        """`run` is whichever version's profile is the heavier, and ran through."""
+        """Compare the values of both versions. `run` is whichever version's profile is the heavier, and ran through."""
         if obstacle := self._too_costly(run, patch.step):
             return Verdict("unverified", obstacle)
         self._runner.progress("running both versions with real values")
@@ -153,7 +153,7 @@ class Prover:
 
 
 def failure_of(run: Run) -> str:
-    """To follow "the script"."""
+    """Return how the run failed, in words that follow "the script"."""
     error = run.script.error or next((trace.obstacle for trace in run.processes if trace.obstacle), None)
     if error is None:
         return "runs out of time" if run.script.ending == "timed-out" else "uses no GPU"

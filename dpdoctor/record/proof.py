@@ -119,7 +119,7 @@ class Answers:
     """What one process found."""
 
     rank: int | None = None
-    sights: dict[int, ValueInfo] = field(default_factory=dict)
+    value_infos: dict[int, ValueInfo] = field(default_factory=dict)
     # Every file of the user's that was imported.
     files: list[str] = field(default_factory=list)
     read_stdin: bool = False

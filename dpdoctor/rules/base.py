@@ -22,7 +22,7 @@ from dpdoctor.strategies.dp.speed.step import Step
 from dpdoctor.units import MIB
 
 if TYPE_CHECKING:
-    from dpdoctor.codemod.base import Author
+    from dpdoctor.codemod.base import Codemod
 
 _MIN_FOR_A_NOTE = 16 * MIB
 
@@ -105,7 +105,7 @@ class Rule:
     def has_codemod(self) -> bool:
         return (self.folder / "fix.py").exists()
 
-    def load_codemod(self) -> Author:
+    def load_codemod(self) -> Codemod:
         """Return the `patches` function of the rule's fix.py. It is imported late, since LibCST is slow to load."""
-        codemod: Author = importlib.import_module(f"dpdoctor.rules.{self.folder.name}.fix").patches
+        codemod: Codemod = importlib.import_module(f"dpdoctor.rules.{self.folder.name}.fix").patches
         return codemod

@@ -1,7 +1,7 @@
-"""Tries an author of patches on many small scripts, at the cost of a few runs.
+"""Tries a codemod on many small scripts, at the cost of a few runs.
 
 Each script is a module, and one driver runs them all. The patched modules must then leave the same numbers.
-A script may loop over `STEPS`, of which the author and the proof see one and the whole run has four.
+A script may loop over `STEPS`, of which the codemod and the proof see one and the whole run has four.
 """
 
 import dataclasses
@@ -59,7 +59,7 @@ for name in sys.argv[2:]:
 
 class Workshop:
     def __init__(self, folder, rules, scripts):
-        """Both are by name. A comment `# here` marks the line of a script's finding, where the author needs one."""
+        """Both are by name. A comment `# here` marks the line of a script's finding, where the codemod needs one."""
         self._folder, self._names = folder, list(scripts)
         self.paths = {n: write_script(folder, _PRELUDE + textwrap.dedent(s), f"{n}.py") for n, s in scripts.items()}
         self._driver = write_script(folder, _DRIVER)

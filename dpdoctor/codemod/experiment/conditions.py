@@ -30,7 +30,7 @@ def impose(conditions: ProofConditions, values: Values) -> None:
 
 
 def _hold_weights() -> None:
-    """Training amplifies rounding, so that after a few updates equal scripts could not be told from unequal ones."""
+    """Set the learning rate to zero, since training amplifies rounding until it hides a real difference."""
 
     @wrap(Optimizer, "profile_hook_step")
     def at_no_rate(original: Any, step: Any) -> Any:
@@ -49,7 +49,7 @@ def _hold_weights() -> None:
 
 
 def uneven_chunks(rows: int, gpus: int) -> list[int] | None:
-    """Torch's chunks, with about half of the last given to the first. None if there are too few rows."""
+    """Return torch's chunks, with about half of the last given to the first. None if there are too few rows."""
     each = -(-rows // gpus)
     last = rows - each * (gpus - 1)
     if gpus < 2 or last < 2:
@@ -58,7 +58,7 @@ def uneven_chunks(rows: int, gpus: int) -> list[int] | None:
 
 
 def _watch_chunks(uneven: bool, values: Values) -> None:
-    """Equal chunks hide a loss that weighs the replicas wrongly."""
+    """Make the chunks unequal if asked to. Equal chunks hide a loss that weighs the replicas wrongly."""
 
     @wrap(comm, "scatter")
     def scatter(
@@ -105,7 +105,7 @@ def _watch_dropout(turn_off: bool, values: Values) -> None:
 
 
 def _use_running_statistics(values: Values) -> None:
-    """A batch's statistics depend on how it is split."""
+    """Make BatchNorm use its running statistics. A batch's statistics depend on how it is split."""
 
     @wrap(functional, "batch_norm")
     def normalise(

@@ -70,7 +70,7 @@ def _looks_across_samples(node: Any) -> bool:
 
 
 def _works_along_the_batch(node: Any) -> bool:
-    """As a Dice loss over the whole batch does. With no dimension given, it works along all."""
+    """Return whether the op works along the batch, as a Dice loss does. With no dimension, it works along all."""
     if op_of(node) not in _ALONG_A_DIMENSION:
         return False
     dims = getattr(node, "_saved_dim", None)

@@ -76,7 +76,7 @@ class _Script:
 
 
 def _run_script(namespace: dict[str, Any]) -> None:
-    """Undoes all that tells a zip file's `__main__` from a script."""
+    """Run the script, after undoing all that tells a zip file's `__main__` from one."""
     path = namespace["__file__"]
     sys.path_importer_cache.pop(path, None)
     sys.path[0] = os.path.dirname(os.path.realpath(path))

@@ -13,4 +13,4 @@ def begin(experiment: Experiment, answers: Answers) -> None:
         conditions.impose(experiment.conditions, answers.values)
         values.record(answers.values)
     elif experiment.marked:
-        survey.install(answers.sights)
+        survey.install(answers.value_infos)

@@ -31,18 +31,18 @@ _STORES = {"STORE_ATTR", "STORE_GLOBAL"}
 _EFFECTS = {"print", "log", "info", "add_scalar", "update", "copy_", "add_", "lerp_", "item", "tolist", "backward"}
 
 
-def install(sights: dict[int, ValueInfo]) -> None:
+def install(value_infos: dict[int, ValueInfo]) -> None:
     looks: Counter[int] = Counter()
 
     def saw(number: int, value: Any) -> Any:
         looks[number] += 1
         if looks[number] <= _MAX_LOOKS and not torch.compiler.is_compiling():
             try:
-                if number not in sights:
-                    sights[number] = _describe(value)
-                sights[number].varies |= _name_of(value) != sights[number].name
+                if number not in value_infos:
+                    value_infos[number] = _describe(value)
+                value_infos[number].varies |= _name_of(value) != value_infos[number].name
             except Exception:
-                sights[number] = ValueInfo("other", "", varies=True)
+                value_infos[number] = ValueInfo("other", "", varies=True)
         return value
 
     vars(builtins)[SURVEYOR] = saw
@@ -54,25 +54,25 @@ def _name_of(value: Any) -> str:
 
 
 def _describe(value: Any) -> ValueInfo:
-    sight = ValueInfo("other", _name_of(value))
+    info = ValueInfo("other", _name_of(value))
     if isinstance(value, nn.DataParallel):
-        _describe_wrapper(value, sight)
+        _describe_wrapper(value, info)
     elif isinstance(value, nn.Module):
-        sight.kind = "module"
-        sight.reduction = value.reduction if isinstance(value, nn.modules.loss._Loss) else None
-        sight.depends_on_split = any(isinstance(part, _DEPEND_ON_SPLIT) for part in value.modules())
-        _describe_code([part.forward for part in value.modules()], sight)
-        sight.does_more |= _has_hooks(value)
+        info.kind = "module"
+        info.reduction = value.reduction if isinstance(value, nn.modules.loss._Loss) else None
+        info.depends_on_split = any(isinstance(part, _DEPEND_ON_SPLIT) for part in value.modules())
+        _describe_code([part.forward for part in value.modules()], info)
+        info.does_more |= _has_hooks(value)
     elif inspect.ismodule(value):
-        sight.kind = "library"
+        info.kind = "library"
     elif callable(value):
-        sight.kind = "callable"
-        _describe_code([value], sight)
+        info.kind = "callable"
+        _describe_code([value], info)
     elif _is_plain(value):
-        sight.kind = "plain"
+        info.kind = "plain"
     else:
-        _describe_tensors(value, sight)
-    return sight
+        _describe_tensors(value, info)
+    return info
 
 
 def _is_plain(value: Any) -> bool:
@@ -81,21 +81,21 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, numbers.Number | str | torch.dtype | torch.device)
 
 
-def _describe_tensors(value: Any, sight: ValueInfo) -> None:
+def _describe_tensors(value: Any, info: ValueInfo) -> None:
     if isinstance(value, torch.Tensor):
-        sight.kind, sight.shape, sight.device = "tensor", shape_of(value), gpu_of(value)
-        sight.requires_grad = value.requires_grad
+        info.kind, info.shape, info.device = "tensor", shape_of(value), gpu_of(value)
+        info.requires_grad = value.requires_grad
     for path, tensor in itertools.islice(tensors_in(value), _MAX_TENSORS):
         if tensor.grad_fn is not None and tensor.numel() <= _MAX_GPUS:
-            sight.reductions[path] = reductions_of(tensor.grad_fn)
+            info.reductions[path] = reductions_of(tensor.grad_fn)
 
 
-def _describe_wrapper(wrapper: nn.DataParallel[nn.Module], sight: ValueInfo) -> None:
-    sight.kind, sight.device = "wrapper", next(iter(wrapper.device_ids), None)
-    _describe_code([wrapper.module.forward], sight)
+def _describe_wrapper(wrapper: nn.DataParallel[nn.Module], info: ValueInfo) -> None:
+    info.kind, info.device = "wrapper", next(iter(wrapper.device_ids), None)
+    _describe_code([wrapper.module.forward], info)
     below = itertools.takewhile(lambda kind: kind is not nn.DataParallel, type(wrapper).__mro__)
-    sight.does_more = _has_hooks(wrapper) or any(name in vars(kind) for kind in below for name in _WRAPPERS_WORK)
-    sight.attributes = sorted(
+    info.does_more = _has_hooks(wrapper) or any(name in vars(kind) for kind in below for name in _WRAPPERS_WORK)
+    info.attributes = sorted(
         {name for part in wrapper.modules() for name in _attributes(part) if isinstance(name, str)}
     )
 
@@ -114,14 +114,14 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def _describe_code(functions: list[Any], sight: ValueInfo) -> None:
+def _describe_code(functions: list[Any], info: ValueInfo) -> None:
     seen: set[CodeType] = set()
     for code in (code for function in functions for code in _users_code(function, seen)):
-        sight.code_at = sight.code_at or frames.first_user_site([(code.co_filename, code.co_firstlineno)])
+        info.code_at = info.code_at or frames.first_user_site([(code.co_filename, code.co_firstlineno)])
         stores = any(instruction.opname in _STORES for instruction in dis.get_instructions(code))
-        sight.does_more |= stores or not _EFFECTS.isdisjoint(code.co_names) or _appends_outside(code)
+        info.does_more |= stores or not _EFFECTS.isdisjoint(code.co_names) or _appends_outside(code)
     if not any(_users_code(functions[0], set())):
-        sight.code_at = None
+        info.code_at = None
 
 
 def _appends_outside(code: CodeType) -> bool:
@@ -130,7 +130,7 @@ def _appends_outside(code: CodeType) -> bool:
 
 
 def _users_code(function: Any, seen: set[CodeType]) -> Iterator[CodeType]:
-    """A function's own code, and that of the user's functions and methods which it names."""
+    """Yield a function's own code, and that of the user's functions and methods which it names."""
     owner = getattr(function, "__self__", None)
     function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
     if not inspect.isroutine(function) and not inspect.isclass(function):

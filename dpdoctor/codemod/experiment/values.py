@@ -26,7 +26,7 @@ _READS = ("item", "tolist", "cpu", "__float__", "__int__", "__format__", "__repr
 
 
 def digest(label: str, tensor: torch.Tensor) -> Digest:
-    """The values in rows of 64, added up with signs that are random but the same in every run."""
+    """Return the values in rows of 64, added up with signs that are random but the same in every run."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         flat = tensor.detach().cpu()
         flat = flat.to_dense() if flat.layout != torch.strided else flat
@@ -91,7 +91,10 @@ class _Recorder:
 
 
 def _uses_tf32() -> bool:
-    """It keeps as many digits as float16. Torch refuses to say once its two ways of setting it were mixed."""
+    """Return whether TF32 is on.
+
+    It keeps as many digits as float16. Torch refuses to say once its two ways of setting it were mixed.
+    """
     try:
         return torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
     except RuntimeError:

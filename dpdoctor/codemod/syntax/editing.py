@@ -41,7 +41,10 @@ def replaced(node: cst.CSTNode, changes: Mapping[cst.CSTNode, Replacement]) -> A
 
 
 def with_arguments(call: cst.Call, arguments: Sequence[cst.Arg]) -> cst.Call:
-    """The last argument keeps whatever closed the list, and new ones are laid out like the old."""
+    """Return the call with these arguments.
+
+    The last argument keeps whatever closed the list, and new ones are laid out like the old.
+    """
     if not arguments or not call.args:
         return call.with_changes(args=arguments)
     *others, last = arguments
@@ -60,7 +63,7 @@ def with_arguments(call: cst.Call, arguments: Sequence[cst.Arg]) -> cst.Call:
 
 
 def with_keyword(call: cst.Call, name: str, code: str) -> cst.Call:
-    """With `name=code` as its last argument, in place of any of that name."""
+    """Return the call with `name=code` as its last argument, in place of any of that name."""
     tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
     others = [arg for arg in call.args if arg.keyword is None or arg.keyword.value != name]
     return with_arguments(call, [*others, cst.Arg(cst.parse_expression(code), cst.Name(name), tight)])
@@ -86,7 +89,7 @@ class Edit:
         self._quote = "'" if quotes["'"] > quotes['"'] else '"'
 
     def name(self, wanted: str) -> str:
-        """A name that the file does not use."""
+        """Return a name that the file does not use."""
         self._taken.add(name := unused_name(wanted, self._taken))
         return name
 
@@ -96,7 +99,7 @@ class Edit:
         return ascii(value)
 
     def library(self, module: str) -> str:
-        """How the file spells `torch`, `torch.nn` or `copy.copy`. It is imported if need be."""
+        """Return how the file spells `torch`, `torch.nn` or `copy.copy`. It is imported if need be."""
         top = module.partition(".")[0]
         spellings = dict(self._imports())
         if module in spellings or top in spellings:
@@ -125,7 +128,10 @@ class Edit:
                     yield f"{self.source.code(statement.module)}.{name}", alias.evaluated_alias or name
 
     def _add_import(self, module: str) -> None:
-        """Torch goes last, since a script may set its environment first. The rest go in order among the first."""
+        """Add an import.
+
+        Torch goes last, since a script may set its environment first. The rest go in order among the first.
+        """
         lines = self._import_lines()
         if not lines:
             raise NoPatch(f"{self.source.shown} imports nothing at its top, so the patch's import has no place.")
@@ -154,14 +160,14 @@ class Edit:
         self._after[statement] += new
 
     def insert_under_comments(self, statement: cst.CSTNode, new: cst.BaseStatement) -> None:
-        """Before the statement, for code that the comments above it still describe."""
+        """Insert code before the statement, for code that the comments above it still describe."""
         self._under_comments[statement] = new
 
     def remove(self, statement: cst.CSTNode, keep: Kept = "all") -> None:
         self._removed[statement] = keep
 
     def forget(self, deleted: Iterable[cst.Name]) -> None:
-        """Takes variables that no longer exist out of `del` statements."""
+        """Take variables that no longer exist out of `del` statements."""
         gone = set(deleted)
         for line in {self.source.own_line(name) for name in gone}:
             (statement,) = line.body
@@ -174,7 +180,7 @@ class Edit:
                 self.remove(line)
 
     def define(self, definition: cst.BaseStatement, used_by: cst.CSTNode) -> None:
-        """At the top level: right above the function that uses it, or else below the definitions and imports."""
+        """Add a top-level definition right above the function that uses it, or below the others and the imports."""
         user = next(found for found in (used_by, *self.source.around(used_by)) if found in self.source.module.body)
         earlier, imports = self.source.siblings(user)[0], self._import_lines()
         anchors = [
@@ -201,11 +207,11 @@ class Edit:
         return self._helpers[code]
 
     def result(self) -> dict[str, bytes]:
-        """The file's new content, by its path."""
+        """Return the file's new content, by its path."""
         return self._made(self._changes, self._after)
 
     def marked(self, function: str, nodes: Iterable[cst.CSTNode], after: Mapping[cst.CSTNode, str]) -> dict[str, bytes]:
-        """The result, with these expressions passed through a function, and some code too after these statements."""
+        """Return the result, with these expressions, and some code after these lines, passed through a function."""
         changes = dict(self._changes)
         for node in nodes:
             change = changes.get(node, lambda same: same)

@@ -14,7 +14,7 @@ ADDERS = {"append", "extend", "add", "insert", "update", "setdefault", "put"}
 
 
 def readers(source: Source, binding: cst.Name) -> list[cst.Name]:
-    """The mentions that may meet the value which `binding` stores. `del x` and `x += y` count."""
+    """Return the mentions that may meet the value which `binding` stores. `del x` and `x += y` count."""
     for call in filter(_reads_names_by_text, source.calls):
         sees_it = source.body_of(call) is source.body_of(binding) or last_name(call) == "globals"
         lookup = source.parent(call)
@@ -33,7 +33,7 @@ def _reads_names_by_text(call: cst.Call) -> bool:
 
 
 def meets(source: Source, binding: cst.Name, read: cst.Name) -> bool:
-    """Looks back from the read, for the binding or for another that surely comes between."""
+    """Return whether the read may get the value that the binding stores, with no other surely between."""
     inner: cst.CSTNode = read
     for outer in source.around(read):
         if isinstance(outer, Block):
@@ -54,7 +54,7 @@ def meets(source: Source, binding: cst.Name, read: cst.Name) -> bool:
 
 
 def _may_follow(source: Source, outer: cst.CSTNode, binding: cst.Name) -> bool:
-    """Whether one part of a statement can run after the part that has the binding."""
+    """Return whether one part of a statement can run after the part that has the binding."""
     if isinstance(outer, cst.If):
         return source.holds(outer.test, binding)
     if isinstance(outer, cst.With):
@@ -87,7 +87,7 @@ def targets_of(statement: cst.CSTNode) -> list[cst.BaseExpression]:
 
 
 def partner(source: Source, value: cst.CSTNode) -> cst.BaseExpression | None:
-    """What the value is assigned to, as it is: `x` of `x = value`, or of `x, y = value, other`."""
+    """Return what the value is assigned to, as it is: `x` of `x = value`, or of `x, y = value, other`."""
     parent = source.parent(value)
     if len(targets := targets_of(parent)) == 1 and targets[0] is not value:
         return targets[0]
@@ -99,7 +99,7 @@ def partner(source: Source, value: cst.CSTNode) -> cst.BaseExpression | None:
 
 
 def stores_to(source: Source, reference: cst.CSTNode) -> list[cst.CSTNode]:
-    """Every place that may give a reference, or something on the way to it, another value."""
+    """Find every place that may give a reference, or something on the way to it, another value."""
     root = root_of(reference)
     assert root is not None
     found: list[cst.CSTNode] = [name for name in source.mentions(root) if source.is_stored(name)]
@@ -112,7 +112,7 @@ def stores_to(source: Source, reference: cst.CSTNode) -> list[cst.CSTNode]:
 
 
 def changes_to(source: Source, reference: cst.CSTNode) -> Iterator[cst.CSTNode]:
-    """Mentions that may change its value in place: `x[0] = 1`, `x.add_(1)`, or `f(x)` as a statement."""
+    """Find mentions that may change its value in place: `x[0] = 1`, `x.add_(1)`, or `f(x)` as a statement."""
     for name in source.mentions(reference) if isinstance(reference, cst.Name) else ():
         for outer in source.around(name):
             if source.is_stored(outer) or last_name(outer).endswith("_"):
@@ -124,7 +124,7 @@ def changes_to(source: Source, reference: cst.CSTNode) -> Iterator[cst.CSTNode]:
 
 
 def callers(sources: Iterable[Source], function: cst.FunctionDef, home: Source) -> Iterator[tuple[Source, cst.Call]]:
-    """By name, which errs on the side of too many. `home` is the function's own file."""
+    """Find the function's calls by name, which errs on the side of too many. `home` is the function's own file."""
     name = _called_as(home, function)
     return ((source, call) for source in sources for call in source.calls if last_name(call) == name)
 
@@ -142,7 +142,7 @@ def _called_as(source: Source, function: cst.FunctionDef) -> str:
 
 
 def spread(sources: list[Source], start: Place, stops: Callable[[Source, cst.CSTNode], bool]) -> Iterator[Place]:
-    """Every expression that the value may become part of: through variables, attributes, arguments and returns."""
+    """Yield every expression that the value may become part of, through variables, attributes and calls."""
     pending, seen = [start], {start[1]}
     while pending:
         source, node = pending.pop()

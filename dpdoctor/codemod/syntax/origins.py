@@ -18,7 +18,7 @@ def origins(
     node: cst.CSTNode,
     through: Callable[[Source, cst.CSTNode], bool] = lambda source, node: True,
 ) -> list[flow.Place]:
-    """The expressions, definitions and imports that may have made it: back through variables, arguments and returns.
+    """Return the expressions, definitions and imports that may have made it, through variables and calls.
 
     Only the code that `through` accepts is followed.
     """
@@ -64,7 +64,7 @@ def _steps_back(sources: list[Source], source: Source, node: cst.CSTNode) -> Ite
 
 
 def _lasts(source: Source, store: cst.CSTNode, read: cst.CSTNode | None = None) -> bool:
-    """False if its own block goes on to store another value, before the read if one is given."""
+    """Return False if its own block goes on to store another value, before the read if one is given."""
     for later in source.siblings(source.statement_of(store))[1]:
         if read is not None and source.holds(later, read):
             break

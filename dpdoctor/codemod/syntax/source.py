@@ -26,7 +26,7 @@ class HarmfulFix(NoPatch):
 
 
 def walk(node: cst.CSTNode, kind: type[N]) -> Iterator[N]:
-    """In the order of the text."""
+    """Yield the nodes of this kind in the order of the text."""
     pending = [node]
     while pending:
         found = pending.pop()
@@ -40,13 +40,13 @@ def expressions_in(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
 
 
 def last_name(node: cst.CSTNode) -> str:
-    """`c` of `a.b.c`, or of `a.b.c(...)`."""
+    """Return `c` of `a.b.c`, or of `a.b.c(...)`."""
     node = node.func if isinstance(node, cst.Call) else node
     return node.attr.value if isinstance(node, cst.Attribute) else node.value if isinstance(node, cst.Name) else ""
 
 
 def key_of(node: cst.CSTNode) -> int | str | None:
-    """The literal in `x[0]` or `x["loss"]`."""
+    """Return the literal in `x[0]` or `x["loss"]`."""
     match node:
         case cst.Subscript(
             slice=[cst.SubscriptElement(slice=cst.Index(value=cst.Integer() | cst.SimpleString() as k))]
@@ -56,7 +56,7 @@ def key_of(node: cst.CSTNode) -> int | str | None:
 
 
 def root_of(node: cst.CSTNode) -> cst.Name | None:
-    """The name that a reference starts from. None for what computes, and so may differ when evaluated again."""
+    """Return the name that a reference starts from. None for what computes, and so may differ when evaluated again."""
     if isinstance(node, cst.Attribute) or (isinstance(node, cst.Subscript) and key_of(node) is not None):
         return root_of(node.value)
     return node if isinstance(node, cst.Name) else None
@@ -111,7 +111,7 @@ class Source:
         return self._parents[node]
 
     def around(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-        """From its parent out to the module."""
+        """Yield what encloses the node, from its parent out to the module."""
         while node is not self.module:
             yield (node := self._parents[node])
 
@@ -119,7 +119,7 @@ class Source:
         return outer is inner or any(found is outer for found in self.around(inner))
 
     def body_of(self, node: cst.CSTNode) -> cst.CSTNode:
-        """The function that it runs in, or the module."""
+        """Return the function that it runs in, or the module."""
         return next(found for found in self.around(node) if isinstance(found, Body))
 
     def around_in_body(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
@@ -134,14 +134,14 @@ class Source:
         return next(found for found in statements if isinstance(self._parents[found], Block))
 
     def own_line(self, node: cst.CSTNode) -> cst.SimpleStatementLine:
-        """Its statement, which must be one that can be moved or replaced whole."""
+        """Return its statement, which must be one that can be moved or replaced whole."""
         statement = self.statement_of(node)
         if not isinstance(statement, cst.SimpleStatementLine) or len(statement.body) > 1:
             raise NoPatch(f"The code at {self.where(node)} shares its line with another statement.")
         return statement
 
     def siblings(self, statement: cst.CSTNode) -> tuple[Sequence[cst.BaseStatement], Sequence[cst.BaseStatement]]:
-        """The statements of its block that stand before it, and those after it."""
+        """Return the statements of its block that stand before it, and those after it."""
         block = self._parents[statement]
         assert isinstance(block, Block)
         place = next(place for place, found in enumerate(block.body) if found is statement)
@@ -156,7 +156,7 @@ class Source:
 
     @cached_property
     def variables(self) -> list[cst.Name]:
-        """Every name that is not an attribute's or a keyword's."""
+        """Return every name that is not an attribute's or a keyword's."""
         return [name for name in walk(self.module, cst.Name) if not self._is_label(name)]
 
     def _is_label(self, name: cst.Name) -> bool:
@@ -170,7 +170,7 @@ class Source:
         return self._wrapper.resolve(metadata.ExpressionContextProvider).get(node) is metadata.ExpressionContext.DEL
 
     def owner(self, name: cst.Name) -> metadata.Scope | None:
-        """The scope that the variable lives in."""
+        """Return the scope that the variable lives in."""
         scope = self._wrapper.resolve(metadata.ScopeProvider).get(name)
         return next((found.scope for found in scope[name.value]), None) if scope is not None else None
 
@@ -187,6 +187,6 @@ class Source:
         return min((found.name for found in names), default="")
 
     def mentions(self, name: cst.Name) -> list[cst.Name]:
-        """Of the same variable."""
+        """Return the mentions of the same variable."""
         owner = self.owner(name)
         return [other for other in self.variables if other.value == name.value and self.owner(other) is owner]

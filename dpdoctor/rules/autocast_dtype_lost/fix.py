@@ -57,8 +57,8 @@ def _doubts(case: Case, base: str, coverage: Coverage) -> Iterator[str]:
     yield from judge.other_callees([*((source, call) for call in calls), *forward])
 
     def stops(source: Source, node: cst.CSTNode) -> bool:
-        sight = case.seen(node) if isinstance(node, cst.Call) else None
-        is_wide = sight is not None and sight.shape is not None and "float16" not in sight.shape.dtype
+        info = case.seen(node) if isinstance(node, cst.Call) else None
+        is_wide = info is not None and info.shape is not None and "float16" not in info.shape.dtype
         return is_wide or last_name(node) in _HAVE_THEIR_OWN_TYPE
 
     names = {source.code(call.func) for call in calls}

@@ -27,7 +27,7 @@ _MIX_DEVICES = {"max", "min", "float", "int", "round", "format", "print"}
 def patches(case: Case) -> Iterator[Patch]:
     source = case.files.source(case.site.file)
     seen = ((call, case.seen(call.func)) for call in source.calls_at(case.site.line))
-    loads = [call for call, sight in seen if sight and sight.name == "torch.serialization.load"]
+    loads = [call for call, info in seen if info and info.name == "torch.serialization.load"]
     if not loads or any(arg.star for call in loads for arg in call.args):
         raise NoPatch(f"At {case.site.file}:{case.site.line} it is not the script that says where the checkpoint goes.")
     edit = Edit(source)
@@ -60,16 +60,16 @@ def _readers(case: Case, start: Source, load: cst.Call) -> list[flow.Place]:
             return True
         # A variable may have been seen with another value than the one that is followed.
         is_variable = isinstance(node, cst.Name | cst.Attribute) and not _is_loop_variable(source, node)
-        sight = None if is_variable else case.seen(node)
-        if sight is None and key_of(node) is not None:
+        info = None if is_variable else case.seen(node)
+        if info is None and key_of(node) is not None:
             twins = (found for found in walk(source.body_of(node), cst.Subscript) if found.deep_equals(node))
-            sight = next(filter(None, map(case.seen, twins)), None)
-        if sight is None or sight.kind == "callable":
+            info = next(filter(None, map(case.seen, twins)), None)
+        if info is None or info.kind == "callable":
             return isinstance(node, cst.FormattedString) or last_name(node) in ("shape", "dtype")
-        if sight.shape is not None and not sight.shape.sizes and not sight.varies:
+        if info.shape is not None and not info.shape.sizes and not info.varies:
             numbers.append((source, node))
             return True
-        return sight.kind == "plain" and not sight.varies
+        return info.kind == "plain" and not info.varies
 
     def takes_a_number(source: Source, node: cst.CSTNode) -> bool:
         is_arithmetic = isinstance(node, cst.BinaryOperation | cst.Comparison | cst.FormattedString)

@@ -35,7 +35,10 @@ def patches(case: Case) -> Iterator[Patch]:
 
 
 def _doubts(case: Case, source: Source, call: cst.Call, moves: list[cst.Call], coverage: Coverage) -> Iterator[str]:
-    """The move made a copy. Without it, a change to the host's tensor before the call would reach the model."""
+    """Yield the doubts about leaving the batch on the host.
+
+    The move made a copy. Without it, a change to the host's tensor before the call would reach the model.
+    """
     for move in moves:
         host, target = root_of(unmoved(move)), flow.partner(source, move)
         if host is not None and (target is None or source.code(target) != host.value):
@@ -62,7 +65,7 @@ class _Rewriter:
             self._rewrite_line(line, [move for move in self._uploads.needless if self._source.holds(line, move)])
 
     def _line_of(self, move: cst.Call) -> _Line:
-        """Its statement, which may stand on the line of an `if`."""
+        """Return its statement, which may stand on the line of an `if`."""
         suite = next((o for o in self._source.around_in_body(move) if isinstance(o, cst.SimpleStatementSuite)), None)
         if suite is not None and len(suite.body) == 1 and not self._uploads.unsure:
             return suite
@@ -119,17 +122,15 @@ class _Rewriter:
             pair = f"{code(whole.key)}, {code(left)}" if isinstance(whole, cst.DictComp) else None
             if pair == code(loop.target) and last_name(loop.iter) == "items":
                 mapping: cst.BaseExpression = loop.iter.func.value  # type: ignore[attr-defined]
-                sight = self._case.seen(mapping)
+                info = self._case.seen(mapping)
                 # A wrapper does not split other mappings.
                 return (
-                    mapping
-                    if sight and sight.name == "builtins.dict"
-                    else cst.parse_expression(f"dict({code(mapping)})")
+                    mapping if info and info.name == "builtins.dict" else cst.parse_expression(f"dict({code(mapping)})")
                 )
         return replaced(whole, {move: left})  # type: ignore[no-any-return]
 
     def _remove(self, line: _Line, leaves_something: bool) -> None:
-        """An `if` that held nothing else goes with it."""
+        """Remove the line. An `if` that held nothing else goes with it."""
         source = self._source
         is_suite = isinstance(line, cst.SimpleStatementSuite)
         block = line if is_suite else source.parent(line)

@@ -63,13 +63,13 @@ class Uploads:
         hides_a_cast = before.shape.dtype != after.shape.dtype and not isinstance(without_device(call), cst.Call)
         target = keyword(call, "device", 0)
         hides_a_cast |= (
-            target is not None and (sight := self._case.seen(target.value)) is not None and sight.kind == "tensor"
+            target is not None and (info := self._case.seen(target.value)) is not None and info.kind == "tensor"
         )
         return before.device is None and after.device is not None and not hides_a_cast
 
     def _is_small(self, node: cst.CSTNode) -> bool:
-        sight = self._case.seen(node)
-        return sight is not None and sight.shape is not None and math.prod(sight.shape.sizes) * _SMALL < self._largest
+        info = self._case.seen(node)
+        return info is not None and info.shape is not None and math.prod(info.shape.sizes) * _SMALL < self._largest
 
     def comprehension(self, move: cst.Call) -> cst.BaseComp | None:
         parent = self._source.parent(move)
@@ -103,13 +103,13 @@ class Uploads:
         self.late.update(dict.fromkeys(late, move))
 
     def _calls_a_wrapper(self, source: Source, call: cst.Call) -> bool:
-        """Whether its function was a wrapper in this run, here or where the same function mentions it again."""
+        """Return whether its function was a wrapper in this run, here or where the same function mentions it again."""
         alike = (node for node in expressions_in(source.body_of(call)) if node.deep_equals(call.func))
-        was_one = any((sight := self._case.seen(node)) and sight.kind == "wrapper" for node in alike)
+        was_one = any((info := self._case.seen(node)) and info.kind == "wrapper" for node in alike)
         return was_one or is_always_wrapped(self._case, source, call)
 
     def _can_check(self, move: cst.Call, source: Source, call: cst.Call) -> bool:
-        """Whether the call's function has the same value at the move as at the call."""
+        """Return whether the call's function has the same value at the move as at the call."""
         if source is not self._source or source.body_of(move) is not source.body_of(call):
             return False
         first, last = source.start(move), source.start(call)
@@ -119,7 +119,10 @@ class Uploads:
         return is_on_the_way and not any(first < source.start(change) < last for change in changes)
 
     def _ends(self, source: Source, node: cst.CSTNode, late: list[cst.CSTNode] | None) -> Iterator[flow.Place]:
-        """What takes the value in, past variables, views and casts. `late` is given while it is still a container."""
+        """Find what takes the value in, past variables, views and casts.
+
+        `late` is given while it is still a container.
+        """
         if (node, late is None) in self._followed:
             return
         self._followed.add((node, late is None))
@@ -161,11 +164,14 @@ class Uploads:
             yield source, user
 
     def _may_index_from_a_gpu(self, node: cst.Subscript) -> bool:
-        """A tensor on the host takes no index from a GPU, and an index that did not run may be one."""
+        """Return whether the index may be on a GPU.
+
+        A tensor on the host takes no index from a GPU, and an index that did not run may be one.
+        """
         for index in (part.slice.value for part in node.slice if isinstance(part.slice, cst.Index)):
-            sight = self._case.seen(index)
+            info = self._case.seen(index)
             is_written_out = all(name.value == "None" for name in walk(index, cst.Name))
-            if not is_written_out and (sight is None or sight.device is not None):
+            if not is_written_out and (info is None or info.device is not None):
                 return True
         return False
 

@@ -42,8 +42,8 @@ def patches(case: Case) -> Iterator[Patch]:
     passes = [each for each in inspected_passes(case.run) if each.record.replicas > 1 and _numbers(each)]
     each = max(passes, key=lambda each: each.record.call)
     source, call = case.wrapper_call(each.record.site)
-    sight = case.seen(call)
-    reductions = sight.reductions if sight else {}
+    info = case.seen(call)
+    reductions = info.reductions if info else {}
     step = max(found.step for found in each.trace.calls)
     # Where a graph does not settle how a loss joins its samples, the proof does.
     for attempt in range(2):
@@ -59,7 +59,10 @@ def _numbers(each: InspectedPass) -> list[ReplicaOutput]:
 
 
 def _doubts_about_metrics(forward: list[flow.Place]) -> Iterator[str]:
-    """A metric has no graph to read. A plain mean or sum is taken on trust, but not one over some of the samples."""
+    """Yield the doubts about a joined metric.
+
+    A metric has no graph to read. A plain mean or sum is taken on trust, but not one over some of the samples.
+    """
     for source, function in forward:
         for node in expressions_in(function):
             divisor = (
@@ -108,7 +111,10 @@ class _Joiner:
             self._join_parts(results)
 
     def doubts(self, coverage: Coverage) -> Iterator[str]:
-        """The way of joining rests on the graphs of this run, so nothing that makes the losses may change."""
+        """Yield what can change how the losses are made.
+
+        The way of joining rests on the graphs of this run, so nothing that makes the losses may change.
+        """
         source, judge = self.edit.source, Doubts(self._case.sources, coverage)
         forward = coverage.callees(source, self._call)
         entry = self._case.steady_entry(source, self._call)
@@ -148,7 +154,7 @@ class _Joiner:
                 self._join_in_place(part, result)
 
     def _join_each_entry(self, results: dict[str, ReplicaOutput]) -> None:
-        """A dict of losses, which the script may add up without naming them."""
+        """Join a dict of losses, which the script may add up without naming them."""
         try:
             self._join_parts(results)
         except NoPatch:
@@ -212,7 +218,7 @@ class _Joiner:
         return self._argument(integers[-1].path) if integers else None
 
     def _argument(self, path: str) -> str | None:
-        """Code that names the tensor at such a path as `args[0]['image']`."""
+        """Return code that names the tensor at such a path as `args[0]['image']`."""
         found = re.fullmatch(r"(?:args\[(\d+)\]|kwargs\['(\w+)'\])(.*)", path)
         if found is None:
             return None

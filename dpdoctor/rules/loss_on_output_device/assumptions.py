@@ -35,8 +35,8 @@ _RANDOM = ("rand", "dropout", "bernoulli", "normal_", "multinomial", "gumbel")
 def checks(case: Case, edit: Edit, found: Slice, carrier: Carrier) -> list[str]:
     """Return the conditions on which the loss may be split, besides that on the wrapper."""
     for call in _calls_inside(found, carrier):
-        sight = case.seen(call.func)
-        if sight is not None and sight.code_at is not None and sight.does_more:
+        info = case.seen(call.func)
+        if info is not None and info.code_at is not None and info.does_more:
             raise HarmfulFix(f"The function called at {found.source.where(call)} keeps or reports something.")
     return list(
         dict.fromkeys([*_checks_of_values(case, edit, found, carrier), *_checks_of_devices(case, found, carrier)])
@@ -48,21 +48,21 @@ def _checks_of_values(case: Case, edit: Edit, found: Slice, carrier: Carrier) ->
     source, dim = found.source, case.usage.wrapper.dim
     inputs = (unmoved(arg.value) for arg in found.call.args)
     batch = next((node for node in inputs if root_of(node) and (s := case.seen(node)) and carrier.is_batch(s)), None)
-    for node, sight in carrier.values.items():
+    for node, info in carrier.values.items():
         code = source.code(node := unmoved(node))
-        if sight.reduction is not None and sight.name.startswith("torch."):
-            kind = f"{edit.library('torch.nn')}.{sight.short_name}"
-            yield plainness(edit, found.call, code, kind, reduction=sight.reduction)
-            if sight.short_name.startswith("BCE"):
+        if info.reduction is not None and info.name.startswith("torch."):
+            kind = f"{edit.library('torch.nn')}.{info.short_name}"
+            yield plainness(edit, found.call, code, kind, reduction=info.reduction)
+            if info.short_name.startswith("BCE"):
                 # Its weights may be one for each sample, and would not be split.
                 rank = max((len(s.shape.sizes) for s in _arguments_of(case, source, node) if s.shape), default=1)
                 yield f"({code}.weight is None or {code}.weight.dim() < {rank} or len({code}.weight) == 1)"
         elif root_of(node) is None or not _has_several_origins(case, source, node):
             continue
-        elif sight.kind == "plain":
+        elif info.kind == "plain":
             # A tensor would be split like a batch, or stay on the first GPU.
             yield f"not {edit.library('torch')}.is_tensor({code})"
-        elif carrier.is_batch(sight) and batch is not None and source.code(batch) != code:
+        elif carrier.is_batch(info) and batch is not None and source.code(batch) != code:
             rows = f".shape[{dim or ''}:{dim + 1}]"
             yield f"{edit.library('torch')}.is_tensor({code}) and {code}{rows} == {source.code(batch)}{rows}"
 
@@ -79,14 +79,17 @@ def _has_several_origins(case: Case, source: Source, node: cst.BaseExpression) -
 
 
 def _checks_of_devices(case: Case, found: Slice, carrier: Carrier) -> Iterator[str]:
-    """Class weights that come later lie on the output device, and a wrapper copies only from its first."""
+    """Yield checks that the criteria are on the first GPU.
+
+    Class weights that come later lie on the output device, and a wrapper copies only from its first.
+    """
     assert case.usage is not None
     is_chosen = any(b"output_device" in source.content for source in case.sources)
     if is_chosen or case.usage.wrapper.output_device != case.usage.source_device:
         source_device = f"{found.source.code(found.call.func)}.src_device_obj"
         for member in carrier.members:
-            code, sight = found.source.code(member.value), case.seen(member.value)
-            if sight is not None and sight.kind == "module":
+            code, info = found.source.code(member.value), case.seen(member.value)
+            if info is not None and info.kind == "module":
                 yield f"all(buffer.device == {source_device} for buffer in {code}.buffers())"
             elif "register_buffer" in member.setup[0]:
                 yield f"({code} is None or {code}.device == {source_device})"
@@ -97,7 +100,7 @@ def doubts(
 ) -> Iterator[str]:
     source, judge = found.source, Doubts(case.sources, coverage)
     calls = list(_calls_inside(found, carrier))
-    own = [call for call in calls if (sight := case.seen(call.func)) and sight.code_at is not None]
+    own = [call for call in calls if (info := case.seen(call.func)) and info.code_at is not None]
     # The model's forward is not among them: it runs in the replicas as it did.
     callees = [place for call in own for place in coverage.callees(source, call, outside_wrapper=True)]
     moved: list[Place] = [*((source, part) for part in found.code), *dict.fromkeys(callees)]
@@ -113,8 +116,8 @@ def doubts(
     unchecked = [(source, call) for call in calls if not _is_checked(case, call)]
     beneath = [(other, call) for other, function in callees for call in walk(function, cst.Call)]
     yield from judge.other_callees(moved, [*unchecked, *beneath])
-    for node, sight in carrier.values.items():
-        is_constant = sight.kind == "tensor" and any(member.value is node for member in carrier.members)
+    for node, info in carrier.values.items():
+        is_constant = info.kind == "tensor" and any(member.value is node for member in carrier.members)
         if is_constant and root_of(unmoved(node)):
             yield from judge.other_values([(source, source.module)], source, unmoved(node))
     yield from judge.other_state(callees)
@@ -136,18 +139,18 @@ def _calls_inside(found: Slice, carrier: Carrier) -> Iterator[cst.Call]:
 
 
 def _is_checked(case: Case, call: cst.Call) -> bool:
-    """Whether it calls one of torch's criteria, which the patch checks, or a tensor's method."""
-    sight = case.seen(call.func)
+    """Return whether it calls one of torch's criteria, which the patch checks, or a tensor's method."""
+    info = case.seen(call.func)
     owner = case.seen(call.func.value) if isinstance(call.func, cst.Attribute) else None
-    is_criterion = sight is not None and sight.reduction is not None and sight.name.startswith("torch.")
+    is_criterion = info is not None and info.reduction is not None and info.name.startswith("torch.")
     return is_criterion or (owner is not None and owner.kind == "tensor")
 
 
 def _depends_on_split(case: Case, found: Slice, source: Source, call: cst.Call) -> bool:
-    """Whether it draws random numbers or works across samples. A weight of zero hides both from the proof."""
+    """Return whether it draws random numbers or works across samples. A weight of zero hides both from the proof."""
     assert case.usage is not None
-    name, sight = last_name(call), case.seen(call.func)
-    if name.startswith(_RANDOM) or (sight is not None and sight.depends_on_split):
+    name, info = last_name(call), case.seen(call.func)
+    if name.startswith(_RANDOM) or (info is not None and info.depends_on_split):
         return True
     if source.imported_name(call.func) in ("builtins.max", "builtins.min"):
         # A choice between tensors that leaves no trace in the graph.
@@ -178,15 +181,15 @@ def _sliced_batches(case: Case, found: Slice) -> Iterator[str]:
     assert case.usage is not None
     dim = case.usage.wrapper.dim
     for node in (node for part in found.code for node in walk(part, cst.Subscript)):
-        sight, index = case.seen(node.value), node.slice[dim].slice if dim < len(node.slice) else None
+        info, index = case.seen(node.value), node.slice[dim].slice if dim < len(node.slice) else None
         is_cut = isinstance(index, cst.Slice) and any((index.lower, index.upper, index.step))
         is_cut = is_cut or (not dim and isinstance(index, cst.Index) and isinstance(index.value, cst.Integer))
-        if is_cut and sight is not None and sight.kind == "tensor" and found.depends_on_outputs(node.value):
+        if is_cut and info is not None and info.kind == "tensor" and found.depends_on_outputs(node.value):
             yield f"{found.source.where(node)} takes part of the batch, and with the patch part of each chunk."
 
 
 def _passed_lines(found: Slice, judge: Doubts) -> Iterator[str]:
-    """The call and the loss come together, so one of them moves past each line that stood between them."""
+    """Yield the doubts about the lines between the call and the loss, which one of them moves past."""
     source, first = found.source, found.lines[0]
     last = source.statement_of(found.terms[-1])
     between = [(source, line) for line in found.lines[1 : found.lines.index(last)] if line not in found.moved]
@@ -205,7 +208,7 @@ def _passed_lines(found: Slice, judge: Doubts) -> Iterator[str]:
 
 
 def _is_fixed(source: Source, manager: cst.BaseExpression) -> bool:
-    """Whether it is a library's context manager with no arguments but constants."""
+    """Return whether it is a library's context manager with no arguments but constants."""
     if not isinstance(manager, cst.Call) or not source.imported_name(manager.func):
         return False
     return all(source.imported_name(arg.value) or not any(walk(arg.value, cst.Name)) for arg in manager.args)

@@ -60,34 +60,34 @@ class Carrier:
             self._carry(part)
 
     def inside(self, node: cst.CSTNode) -> Any:
-        """The code as the helper module runs it."""
+        """Return the code as the helper module runs it."""
         return replaced(node, self._changes)
 
     def is_inside(self, node: cst.CSTNode) -> bool:
-        """Whether this part of the moved code runs in the replicas, and is not worked out by the caller."""
+        """Return whether this part of the moved code runs in the replicas, and is not worked out by the caller."""
         return not any(outer in self._changes for outer in (node, *self._source.around(node)))
 
     def local(self, *wanted: str) -> str:
-        """The first of these names that is free in the helper's `forward`."""
+        """Reserve the first of these names that is free in the helper's `forward`."""
         self._taken.add(name := unused_name(next((n for n in wanted if n not in self._taken), wanted[0]), self._taken))
         return name
 
     def _rows_of_outputs(self) -> int | None:
-        """In the surveyed call, which need not have had the largest batch."""
+        """Return the rows in the surveyed call, which need not have had the largest batch."""
         first = next(call for call in self._usage.calls if call.site == self._usage.typical.site)
         return next((sum(tensor.chunks.values()) for tensor in first.inputs), None)
 
     def _stays(self, name: cst.Name) -> bool:
-        sight = self._case.seen(name)
-        return self._source.is_global(name) and (sight is None or sight.kind not in ("tensor", "module", "wrapper"))
+        info = self._case.seen(name)
+        return self._source.is_global(name) and (info is None or info.kind not in ("tensor", "module", "wrapper"))
 
     def _carry(self, node: cst.CSTNode) -> None:
         if node is self._slice.call:
             self._carry_call(self._slice.call)
         elif isinstance(node, cst.Lambda | cst.NamedExpr | cst.Yield | cst.Await):
             raise NoPatch(f"The code at {self._source.where(node)} cannot move into another function.")
-        elif isinstance(node, cst.Arg) and (sight := self._per_class(node)):
-            self._add_member(node.value, last_name(node.keyword or node), sight)
+        elif isinstance(node, cst.Arg) and (info := self._per_class(node)):
+            self._add_member(node.value, last_name(node.keyword or node), info)
         elif isinstance(node, cst.Arg) and self._counts_all_rows(node):
             self._changes[node.value] = cst.parse_expression("-1")
         elif isinstance(node, cst.BaseExpression) and self._is_free(node) and self._carry_value(node):
@@ -97,26 +97,26 @@ class Carrier:
                 self._carry(child)
 
     def _note_value(self, node: cst.BaseExpression) -> None:
-        source, sight = self._source, self._case.seen(node)
-        assert sight is not None
-        self.values[node] = sight
+        source, info = self._source, self._case.seen(node)
+        assert info is not None
+        self.values[node] = info
         around = [outer for outer in source.around_in_body(node) if source.holds(source.statement_of(node), outer)]
         if not self.is_inside(node) and root_of(node) is None and any(isinstance(o, MAY_NOT_RUN) for o in around):
             raise NoPatch(f"`{source.code(node)}` at {source.where(node)} is worked out only on a condition.")
 
     def _per_class(self, arg: cst.Arg) -> ValueInfo | None:
-        """Class weights, also where this run had none."""
-        sight = self._case.seen(arg.value)
-        if sight is None or last_name(arg.keyword or arg) not in _PER_CLASS or not self._is_free(arg.value):
+        """Return the value if the argument is class weights, also where this run had none."""
+        info = self._case.seen(arg.value)
+        if info is None or last_name(arg.keyword or arg) not in _PER_CLASS or not self._is_free(arg.value):
             return None
         if last_name(arg.keyword or arg) == "weight" and "binary" in last_name(self._source.parent(arg)):
             return None
-        is_per_sample = sight.shape is not None and len(sight.shape.sizes) > 1 and self.is_batch(sight)
+        is_per_sample = info.shape is not None and len(info.shape.sizes) > 1 and self.is_batch(info)
         is_named = root_of(arg.value) is not None and last_name(arg.value) != "None"
-        return sight if (sight.kind == "tensor" or is_named) and not is_per_sample else None
+        return info if (info.kind == "tensor" or is_named) and not is_per_sample else None
 
     def _is_free(self, node: cst.CSTNode) -> bool:
-        """It reads nothing that the moved code makes."""
+        """Return whether it reads nothing that the moved code makes."""
         names = (name for name in walk(node, cst.Name) if name in self._variables)
         own = any(self._source.is_stored(name) or self._is_comprehension_variable(name) for name in names)
         return not own and not self._slice.depends_on_outputs(node)
@@ -128,8 +128,8 @@ class Carrier:
         self._changes[call.func] = cst.parse_expression("self.model")
         for place, arg in enumerate(call.args):
             if any(walk(arg.value, cst.Name)) and last_name(arg.value) not in ("True", "False", "None"):
-                sight, code = self._case.seen(arg.value), self._source.code(arg.value)
-                if arg.star and not (sight and sight.name in ("builtins.dict", "builtins.list", "builtins.tuple")):
+                info, code = self._case.seen(arg.value), self._source.code(arg.value)
+                if arg.star and not (info and info.name in ("builtins.dict", "builtins.list", "builtins.tuple")):
                     # A wrapper splits only these.
                     code = f"{'dict' if arg.star == '**' else 'list'}({code})"
                 self._add_argument(
@@ -137,10 +137,10 @@ class Carrier:
                 )
 
     def _carry_value(self, node: cst.BaseExpression) -> bool:
-        """False if its parts must be looked at."""
-        sight, source = self._case.seen(node), self._source
+        """Pass a value to the replicas. False if its parts must be looked at."""
+        info, source = self._case.seen(node), self._source
         root = root_of(node)
-        if sight is None:
+        if info is None:
             if (
                 isinstance(node, cst.Name)
                 and node in self._variables
@@ -148,58 +148,58 @@ class Carrier:
             ):
                 raise NoPatch(f"Part of the loss at {source.where(node)} did not run, so it cannot be checked.")
             return False
-        if self.is_batch(sight):
+        if self.is_batch(info):
             self._add_argument(node, "targets", source.code(node))
             return True
-        if self._is_flattened_batch(node, sight):
+        if self._is_flattened_batch(node, info):
             self._add_flattened_batch(node)
             return True
-        if self._sums_up_the_batch(node, sight):
-            if sight.kind == "tensor":
-                self._add_member(node, "statistic", sight)
+        if self._sums_up_the_batch(node, info):
+            if info.kind == "tensor":
+                self._add_member(node, "statistic", info)
             else:
                 self._add_argument(node, "statistic", source.code(node))
             return True
         plain = unmoved(node)
-        if sight.reduction is not None and root_of(plain) is None:
+        if info.reduction is not None and root_of(plain) is None:
             # The check evaluates it too, so it may only look a criterion up or build one.
             if any(not self._source.imported_name(call.func).startswith("torch.") for call in walk(plain, cst.Call)):
                 raise NoPatch(f"The criterion at {self._source.where(node)} has no name.")
-            self._add_member(node, "criterion", sight)
+            self._add_member(node, "criterion", info)
             return True
         if root_of(plain) is None or any(self._is_data(part) for part in expressions_in(plain) if part is not plain):
             return False
-        if sight.kind in ("tensor", "module", "wrapper"):
-            self._add_member(node, "constant", sight)
+        if info.kind in ("tensor", "module", "wrapper"):
+            self._add_member(node, "constant", info)
         elif root is None:
             return False
         elif self._stays(root):
             pass
-        elif sight.kind == "plain":
+        elif info.kind == "plain":
             self._add_argument(node, "option", source.code(node))
         else:
-            self._add_member(node, "function", sight)
+            self._add_member(node, "function", info)
         return True
 
-    def _sums_up_the_batch(self, node: cst.BaseExpression, sight: ValueInfo) -> bool:
-        """Such as `mask.mean()`, which must be taken outside, of the whole batch."""
-        if not isinstance(node, cst.Call) or sight.kind not in ("tensor", "plain"):
+    def _sums_up_the_batch(self, node: cst.BaseExpression, info: ValueInfo) -> bool:
+        """Return whether it sums up the batch, as `mask.mean()` does, and so must be taken outside."""
+        if not isinstance(node, cst.Call) or info.kind not in ("tensor", "plain"):
             return False
         function = self._case.seen(node.func)
         reduces = last_name(node) in _STATISTICS or (function is not None and function.code_at is not None)
-        sizes = sight.shape.sizes if sight.shape else ()
-        return reduces and any(map(self._is_data, expressions_in(node))) and not (sizes and self._has_whole_rows(sight))
+        sizes = info.shape.sizes if info.shape else ()
+        return reduces and any(map(self._is_data, expressions_in(node))) and not (sizes and self._has_whole_rows(info))
 
     def _is_data(self, node: cst.CSTNode) -> bool:
-        sight = self._case.seen(node)
-        return sight is not None and sight.kind == "tensor"
+        info = self._case.seen(node)
+        return info is not None and info.kind == "tensor"
 
-    def is_batch(self, sight: ValueInfo) -> bool:
+    def is_batch(self, info: ValueInfo) -> bool:
         dim = self._usage.wrapper.dim
-        return sight.shape is not None and sight.shape.sizes[dim : dim + 1] == (self._rows,)
+        return info.shape is not None and info.shape.sizes[dim : dim + 1] == (self._rows,)
 
     def _counts_all_rows(self, arg: cst.CSTNode) -> bool:
-        """As the first size in `view(batch * length, classes)` does. In a replica it must be -1."""
+        """Return whether it counts all rows, as in `view(batch * length, classes)`. In a replica it must be -1."""
         view = self._source.parent(arg)
         if not (isinstance(view, cst.Call) and last_name(view) in ("view", "reshape") and arg in view.args[:1]):
             return False
@@ -208,13 +208,16 @@ class Carrier:
         has_no_free_size = "-1" not in (self._source.code(other.value) for other in view.args)
         return is_number and has_no_free_size and self._has_whole_rows(result) and self._is_free(arg)
 
-    def _has_whole_rows(self, sight: ValueInfo | None) -> bool:
-        sizes = sight.shape.sizes if sight and sight.shape else ()
+    def _has_whole_rows(self, info: ValueInfo | None) -> bool:
+        sizes = info.shape.sizes if info and info.shape else ()
         return bool(sizes and self._rows and sizes[0] % self._rows == 0 and not self._usage.wrapper.dim)
 
-    def _is_flattened_batch(self, node: cst.BaseExpression, sight: ValueInfo) -> bool:
-        """As after `mask = mask.view(-1)`. A constant of such a length is told apart by being made outside the step."""
-        if not (sight.shape and len(sight.shape.sizes) == 1 and self._has_whole_rows(sight) and root_of(node)):
+    def _is_flattened_batch(self, node: cst.BaseExpression, info: ValueInfo) -> bool:
+        """Return whether it is a flattened batch.
+
+        As after `mask = mask.view(-1)`. A constant of such a length is told apart by being made outside the step.
+        """
+        if not (info.shape and len(info.shape.sizes) == 1 and self._has_whole_rows(info) and root_of(node)):
             return False
         source = self._source
         around = source.around(self._slice.call)
@@ -223,7 +226,7 @@ class Carrier:
 
     def _add_flattened_batch(self, node: cst.BaseExpression) -> None:
         named = (given for _, given in self.arguments.values() if root_of(unmoved(given)))
-        batch = next((given for given in named if (sight := self._case.seen(given)) and self.is_batch(sight)), None)
+        batch = next((given for given in named if (info := self._case.seen(given)) and self.is_batch(info)), None)
         if batch is None:
             raise NoPatch(f"`{self._source.code(node)}` is flat, so the wrapper cannot split it by samples.")
         rows = f"{self._source.code(unmoved(batch))}.size(0)"
@@ -233,15 +236,15 @@ class Carrier:
     def _name_for(self, node: cst.BaseExpression, otherwise: str) -> str:
         while isinstance(node, cst.Call | cst.Subscript) and not isinstance(key_of(node), str):
             inner = node.value if isinstance(node, cst.Subscript) else getattr(node.func, "value", None)
-            sight = self._case.seen(inner) if isinstance(inner, cst.BaseExpression) else None
-            if sight is None or sight.kind != "tensor" or not isinstance(inner, cst.BaseExpression):
+            info = self._case.seen(inner) if isinstance(inner, cst.BaseExpression) else None
+            if info is None or info.kind != "tensor" or not isinstance(inner, cst.BaseExpression):
                 return otherwise
             node = inner
         word = str(key_of(node) or last_name(node)).lstrip("_")
         return word if re.fullmatch(r"[A-Za-z]\w*", word, re.ASCII) else otherwise
 
     def _identity(self, node: cst.BaseExpression) -> object:
-        """The same for two expressions that surely have the same value."""
+        """Return a key that is the same for two expressions that surely have the same value."""
         plain = node
         while (
             isinstance(plain, cst.Call) and isinstance(plain.func, cst.Attribute) and last_name(plain) in _CONVERSIONS
@@ -256,18 +259,18 @@ class Carrier:
             is_rebound = isinstance(node, cst.Name) and wanted in self._bound and wanted not in self.arguments
             self._names[key] = wanted if is_rebound else self.local(wanted, otherwise)
             self.arguments[self._names[key]] = code, node
-            sight = self._case.seen(node)
-            if self.batch is None and not is_rebound and sight is not None and self.is_batch(sight):
+            info = self._case.seen(node)
+            if self.batch is None and not is_rebound and info is not None and self.is_batch(info):
                 self.batch = self._names[key]
         self._changes[node] = cst.Name(self._names[key], node.lpar, node.rpar)
 
-    def _add_member(self, node: cst.BaseExpression, otherwise: str, sight: ValueInfo) -> None:
-        if sight.kind == "tensor" and sight.device != self._usage.source_device:
+    def _add_member(self, node: cst.BaseExpression, otherwise: str, info: ValueInfo) -> None:
+        if info.kind == "tensor" and info.device != self._usage.source_device:
             raise NoPatch(f"The loss reads `{self._source.code(node)}`, which is not on the wrapper's first GPU.")
         if (key := ("member", self._identity(node))) not in self._names:
             taken = {*_OF_A_MODULE, *(member.name for member in self.members)}
             name = self._names[key] = unused_name(self._name_for(node, otherwise), taken)
-            is_buffer = (sight.kind == "tensor" or otherwise in _PER_CLASS) and not sight.name.endswith(".Parameter")
+            is_buffer = (info.kind == "tensor" or otherwise in _PER_CLASS) and not info.name.endswith(".Parameter")
             setup = (
                 f"self.register_buffer({self._edit.literal(name)}, {name})" if is_buffer else f"self.{name} = {name}"
             )

@@ -126,7 +126,7 @@ def _choice(source: Source, checks: list[str], split: list[str], whole: list[cst
 
 
 def _prefix(source: Source, term: cst.Call) -> str:
-    """`aux_` for `aux_loss = term`."""
+    """Return `aux_` for `aux_loss = term`."""
     target = flow.partner(source, term)
     stem = last_name(target).replace("loss", "").strip("_") if target else ""
     return f"{stem}_" if stem.isidentifier() else ""
@@ -142,7 +142,7 @@ def _joined(edit: Edit, term: Term) -> tuple[list[str], str]:
 
 
 def _place_of_call(found: Slice) -> cst.BaseStatement:
-    """The first statement at which everything that the replicas read has the value that it had where it stood."""
+    """Return the first statement at which all that the replicas read has the value that it had where it stood."""
     source, lines = found.source, found.lines
     uses = [use for part in found.code for use in _references(source, part)]
     # By their places among the lines: where a value is read, and where it is changed by code that stays.

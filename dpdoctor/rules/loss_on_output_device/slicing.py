@@ -27,7 +27,7 @@ class Slice:
 
     @property
     def code(self) -> list[cst.SimpleStatementLine | cst.Call]:
-        """All that runs in the replicas, in order."""
+        """Return all that runs in the replicas, in order."""
         return sorted([*self.moved, *self.terms], key=self.source.start)
 
     def depends_on_outputs(self, node: cst.CSTNode) -> bool:
@@ -49,7 +49,7 @@ def slice_loss(case: Case, source: Source, call: cst.Call) -> Slice:
 
 
 def _following(source: Source, statement: cst.BaseStatement) -> list[cst.BaseStatement]:
-    """Into and out of `with` blocks, which always run."""
+    """Return the statements that follow, into and out of `with` blocks, which always run."""
     lines = [line for later in source.siblings(statement)[1] for line in _flattened(later)]
     block = source.parent(statement)
     outer = source.parent(block) if isinstance(block, cst.IndentedBlock) else None
@@ -72,8 +72,8 @@ def _absorb(case: Case, found: Slice, node: cst.BaseExpression) -> None:
     enclosing = [outer for outer in source.around_in_body(node) if source.holds(line, outer)]
     term = next((outer for outer in enclosing if _is_a_number(case, outer)), None)
     if term is not None:
-        sight = case.seen(term)
-        if sight is None or not sight.requires_grad:
+        info = case.seen(term)
+        if info is None or not info.requires_grad:
             raise feeds_others
         if not isinstance(term, cst.Call) or any(
             isinstance(o, MAY_NOT_RUN) and source.holds(o, term) for o in enclosing
@@ -102,5 +102,5 @@ def _absorb(case: Case, found: Slice, node: cst.BaseExpression) -> None:
 
 
 def _is_a_number(case: Case, node: cst.CSTNode) -> bool:
-    sight = case.seen(node)
-    return sight is not None and sight.shape is not None and not sight.shape.sizes
+    info = case.seen(node)
+    return info is not None and info.shape is not None and not info.shape.sizes

@@ -53,30 +53,33 @@ class Terms:
         self._term = Term("", "")
 
     def of(self, call: cst.Call, prefix: str) -> Term:
-        sight = self._case.seen(call.func)
-        assert sight is not None
-        if sight.varies and sight.reduction is None:
+        info = self._case.seen(call.func)
+        assert info is not None
+        if info.varies and info.reduction is None:
             raise NoPatch(f"The loss at {self._source.where(call)} is not always the same.")
         self._term = Term(prefix, self._carrier.local(f"{prefix}loss"))
-        library, _, name = sight.name.rpartition(".")
+        library, _, name = info.name.rpartition(".")
         if library in ("torch.nn.functional", "torch.nn.modules.loss") and name in _CLASSIFYING | _ELEMENTWISE:
-            self._torch_loss(call, sight, name)
-        elif name in ("mean", "sum") and sight.code_at is None and library != "builtins":
+            self._torch_loss(call, info, name)
+        elif name in ("mean", "sum") and info.code_at is None and library != "builtins":
             self._mean_or_sum(call, name)
-        elif sight.code_at is not None or sight.kind == "module" or library == "torch.nn.functional":
-            self._whole_function(call, sight)
+        elif info.code_at is not None or info.kind == "module" or library == "torch.nn.functional":
+            self._whole_function(call, info)
         else:
             raise NoPatch(f"`{last_name(call)}` at {self._source.where(call)} is not a mean or a sum over the samples.")
         return self._term
 
     def _code(self, node: cst.BaseExpression, bare: bool = False) -> str:
-        """`bare` leaves out its parentheses, unless they hold its lines together."""
+        """Return the code as a replica runs it.
+
+        `bare` leaves out its parentheses, unless they hold its lines together.
+        """
         inside = self._carrier.inside(node)
         is_bare = bare and len(self._source.lines(node)) == 1
         return self._source.code(inside.with_changes(lpar=[], rpar=[]) if is_bare else inside)
 
     def _named(self, node: cst.BaseExpression, *wanted: str) -> cst.BaseExpression:
-        """Evaluated once, for a value that the count needs too."""
+        """Return a name for a value that the count needs too, so that it is evaluated once."""
         inside: cst.BaseExpression = self._carrier.inside(node)
         if root_of(inside):
             return inside
@@ -105,9 +108,9 @@ class Terms:
             code = self._source.code(self._named(values, "losses"))
             self._set(f"{code}.sum()", self._number(f"{code}.numel()"))
 
-    def _torch_loss(self, call: cst.Call, sight: ValueInfo, name: str) -> None:
-        is_object = sight.kind == "module"
-        reduction = sight.reduction if is_object else "mean"
+    def _torch_loss(self, call: cst.Call, info: ValueInfo, name: str) -> None:
+        is_object = info.kind == "module"
+        reduction = info.reduction if is_object else "mean"
         if given := keyword(call, "reduction"):
             if not isinstance(given.value, cst.SimpleString):
                 raise NoPatch(f"The reduction of the loss at {self._source.where(call)} is not written out.")
@@ -115,8 +118,8 @@ class Terms:
         scores, targets = keyword(call, "input", 0), keyword(call, "target", 1)
         is_plain = not any(arg.star for arg in call.args) and not any(keyword(call, old) for old in _OLD_ARGUMENTS)
         is_plain = is_plain and not (name in _WEIGHTED_MEANS and keyword(call, "weight"))
-        if scores is None or targets is None or not is_plain or keyword(call, "", 3) or sight.does_more:
-            self._whole_function(call, sight)
+        if scores is None or targets is None or not is_plain or keyword(call, "", 3) or info.does_more:
+            self._whole_function(call, info)
             return
         if reduction == "sum":
             self._set(self._code(call), None)
@@ -156,8 +159,8 @@ class Terms:
         count = self._edit.helper("count_targets", _COUNT_TARGETS, call, torch=self._edit.library("torch"))
         return f"{count}({', '.join([targets, *settings])})"
 
-    def _whole_function(self, call: cst.Call, sight: ValueInfo) -> None:
-        """A loss that is not taken apart. Its graph says what it is a mean over."""
+    def _whole_function(self, call: cst.Call, info: ValueInfo) -> None:
+        """Write a loss that is not taken apart. Its graph says what it is a mean over."""
         where, result = self._source.where(call), self._case.seen(call)
         ways = ways_to_join(self._case, result.reductions.get("", []) if result else [])
         self._term.is_inferred = True

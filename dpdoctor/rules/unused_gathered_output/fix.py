@@ -44,7 +44,7 @@ def patches(case: Case) -> Iterator[Patch]:
 
 
 def _largest_unused(call: Call) -> str:
-    """The first key on the way to it."""
+    """Return the first key on the way to the largest unused output."""
     path = max((output for output in call.outputs if not output.got_gradient), key=lambda output: output.bytes).path
     return re.sub(r"^\['?(.*?)'?\].*", r"\1", path)
 
@@ -65,7 +65,10 @@ def _by_place(edit: Edit, call: cst.Call, names: list[cst.Name], typical: Call) 
 
 
 def _keeping_places(places: list[int]) -> list[str]:
-    """The others become None. Whatever else the model may come to return is passed on as it is."""
+    """Return code that keeps the outputs at these places.
+
+    The others become None. Whatever else the model may come to return is passed on as it is.
+    """
     is_kept = f"place == {places[0]}" if len(places) == 1 else f"place in {tuple(places)}"
     return [
         "if not isinstance(outputs, (tuple, list)):\n    return outputs",
@@ -74,9 +77,12 @@ def _keeping_places(places: list[int]) -> list[str]:
 
 
 def _by_key(case: Case, edit: Edit, call: cst.Call, typical: Call) -> list[str]:
-    """What is left keeps its keys and places, since another call may feed the same lines."""
+    """Return code that drops the unread outputs.
+
+    What is left keeps its keys and places, since another call may feed the same lines.
+    """
     source, large = edit.source, _largest_unused(typical)
-    parts, sight = outputs.parts_read(source, call), case.seen(call)
+    parts, info = outputs.parts_read(source, call), case.seen(call)
     for part, key in parts.items():
         if str(key) == large:
             raise HarmfulFix(f"`{source.code(part)}` feeds other code, at {source.where(part)}.")
@@ -84,7 +90,7 @@ def _by_key(case: Case, edit: Edit, call: cst.Call, typical: Call) -> list[str]:
     if places and all(isinstance(key, int) for key in parts.values()):
         # Hugging Face's model outputs are dicts that can be read by place.
         to_tuple = f"if hasattr(outputs, {edit.literal('to_tuple')}):\n    outputs = outputs.to_tuple()"
-        is_builtin = sight is not None and sight.name.startswith("builtins.")
+        is_builtin = info is not None and info.name.startswith("builtins.")
         return [*[to_tuple] * (not is_builtin), *_keeping_places(places)]
     if places or large.isdigit():
         raise NoPatch(f"The outputs of {source.where(call)} are read both by name and by place.")

@@ -76,12 +76,12 @@ def _statement_at(source: Source, site: Site) -> cst.SimpleStatementLine:
 
 
 def _suspends(statement: cst.CSTNode) -> bool:
-    """Other code would run while gradients are off."""
+    """Return whether the statement yields or awaits, which would run other code without gradients."""
     return any(walk(statement, cst.Yield)) or any(walk(statement, cst.Await))
 
 
 def _as_backward_is(case: Case, site: Site) -> graphs.Block | None:
-    """One loop serves both phases, so gradients go by the condition that its backward pass has."""
+    """Return a block with the condition of the backward pass, where one loop serves both phases."""
     source = case.files.source(site.file)
     try:
         line = _statement_at(source, site)
@@ -104,7 +104,7 @@ def _as_backward_is(case: Case, site: Site) -> graphs.Block | None:
 
 
 def _as_flag(source: Source, test: cst.BaseExpression) -> str:
-    """`set_grad_enabled` takes nothing but a bool."""
+    """Return the test as a bool. `set_grad_enabled` takes nothing but a bool."""
     is_flag = isinstance(test, cst.Comparison) or (
         isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not)
     )
