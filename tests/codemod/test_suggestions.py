@@ -15,7 +15,7 @@ from dpdoctor.launch.process import is_fed_by_a_pipe
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.files import load_run
 from dpdoctor.reports.markdown import markdown
-from tests.support import CASES, MIB, dpdoctor, environment, finding, line_of, write_script
+from tests.support import CASES, MIB, SPLITGPU, dpdoctor, environment, finding, line_of, write_script
 
 TEMPTING = CASES / "tempting"
 LOSS = "loss-on-output-device"
@@ -66,6 +66,15 @@ def test_every_format_has_the_codemods_diff_and_the_mask_stays_a_mask(tmp_path):
     subprocess.run(["git", "apply"], input=patch.diff, text=True, cwd=tmp_path, check=True)
     assert "tokens, keep.cuda().to(torch.bool), targets.cuda()" in script.read_text()
     assert "def forward(self, tokens, keep, targets):" in script.read_text()
+
+
+@pytest.mark.gpu
+def test_real_gpus_give_the_same_diff_as_simulated_ones(tmp_path):
+    script, saved = TEMPTING / "cast_in_loss.py", tmp_path / "run.json"
+    done = dpdoctor("profile", "--backend", "cuda", "--json", saved, script, before=[SPLITGPU, 4])
+    assert done.returncode == 0, done.stderr
+    patch = finding(load_run(saved), LOSS).patch
+    assert patch.status == "unproved" and patch == finding(profiled(script)[0], LOSS).patch
 
 
 def test_a_fix_that_would_stop_training_is_withheld_even_where_the_script_runs_only_once():
