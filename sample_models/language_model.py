@@ -15,7 +15,7 @@ VOCABULARY, WIDTH, LENGTH = 32000, 256, 256
 
 
 class WithLoss(nn.Module):
-    """The cure: each GPU turns its own logits into one number, and only the numbers are gathered."""
+    """The fix: each GPU turns its own logits into one number, and only the numbers are gathered."""
 
     def __init__(self, net):
         super().__init__()

@@ -23,7 +23,7 @@ clip = torch.rand(3, 16, 224, 224)
 
 for clips, labels in DataLoader([(clip, index % 7) for index in range(8 * args.batch)], args.batch):
     if not args.cured:
-        # The cure is to leave this out: given a host tensor, the wrapper sends each GPU its own chunk.
+        # The fix is to leave this out: given a host tensor, the wrapper sends each GPU its own chunk.
         clips = clips.cuda()
     optimizer.zero_grad()
     loss = F.cross_entropy(model(clips), labels.cuda())

@@ -1,4 +1,4 @@
-"""Records the CUDA allocator's history of a script, as test data for the cuda back end and the allocator model.
+"""Records the CUDA allocator's history of a script, as test data for the cuda backend and the allocator model.
 
 Usage: splitgpu N python record_history.py OUT.json.gz SCRIPT [ARGS...]
 """

@@ -178,11 +178,11 @@ def _growth(run: Run, baseline: Run, limits: Limits) -> Iterator[Violation]:
 
 
 def _cause(run: Run, top: Device, others: list[Device]) -> _Cause:
-    cures = [finding for finding in run.findings if finding.kind == "memory" and finding.saves_bytes]
-    if not cures:
+    fixes = [finding for finding in run.findings if finding.kind == "memory" and finding.saves_bytes]
+    if not fixes:
         return _excess(top, others, "than the others" if others else "")
-    best = max(cures, key=lambda finding: finding.saves_bytes or 0)
-    return f"{best.rule}: its cure frees {format_size(best.saves_bytes or 0)}.", best.file, best.line
+    best = max(fixes, key=lambda finding: finding.saves_bytes or 0)
+    return f"{best.rule}: its fix frees {format_size(best.saves_bytes or 0)}.", best.file, best.line
 
 
 def _excess(device: Device, references: list[Device], against: str) -> _Cause:

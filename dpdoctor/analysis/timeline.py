@@ -1,4 +1,4 @@
-"""Holds the run's blocks as a table that can be changed and replayed, to see what a cure would do."""
+"""Holds the run's blocks as a table that can be changed and replayed, to see what a fix would do."""
 
 from __future__ import annotations
 

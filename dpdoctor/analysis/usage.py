@@ -75,7 +75,7 @@ def site_of_call(trace: Trace, call: int) -> Site | None:
 
 
 def under_trainer(trace: Trace) -> bool:
-    """Return whether Hugging Face's Trainer builds the wrapper and runs the loop. A cure must then be in its terms."""
+    """Return whether Hugging Face's Trainer builds the wrapper and runs the loop. A fix must then be in its terms."""
     return "transformers" in trace.frameworks
 
 
@@ -88,6 +88,6 @@ def gathered_rows(blocks: Blocks, usage: Usage, call: Call, outputs: list[Transf
         alike = [other for other in call.outputs if other.bytes == output.bytes]
         place = next(place for place, other in enumerate(alike) if other is output)
         matches = made.index[(made["requested"] == output.bytes) & (made["device"] == output.device)]
-        # Another cure may have taken some of them out already.
+        # Another fix may have taken some of them out already.
         labels += list(matches[place : place + 1] if len(matches) >= len(alike) else matches[-1:])
     return pd.Series(blocks.index.isin(labels), blocks.index)

@@ -66,8 +66,8 @@ def fit(request: Request, options: Options, progress: Progress) -> Fit:
     best = search.best
     run = runs[best or 1]
     runner.diagnose(run, runner.job(request.target(options, (best or 1) * gpus), "discard"))
-    cured = _cured_batch(runs, search)
-    return Fit(FORMAT, best and best * gpus, run, trials, cured and cured * gpus, search.unbounded)
+    larger = _batch_after_fixes(runs, search)
+    return Fit(FORMAT, best and best * gpus, run, trials, larger and larger * gpus, search.unbounded)
 
 
 def exit_code_of(result: Fit) -> ExitCode:
@@ -90,17 +90,17 @@ def _fullness(run: Run) -> Fullness:
     )
 
 
-def _cured_batch(runs: dict[int, Run], search: BatchSearch) -> int | None:
-    """Estimate the largest batch after the cures, from the fixed and the per-sample parts of the cured peak."""
+def _batch_after_fixes(runs: dict[int, Run], search: BatchSearch) -> int | None:
+    """Estimate the largest batch after the fixes, from the constant and the per-sample parts of the new peak."""
     if search.best is None or (run := runs[search.best]).outlook is None:
         return None
     top = highest(run)
     if len({room_on(device) // GIB for device in run.devices}) > 1:
-        # A cure moves memory between GPUs, so among unequal ones the highest peak does not tell the limit.
+        # A fix moves memory between GPUs, so among unequal ones the highest peak does not tell the limit.
         return None
     fixed = sum(row.bytes for row in top.at_peak if row.category in ("parameter", "buffer", "workspace", "gradient"))
     if not any(f.rule == "optimizer-state-on-gpu0" and f.severity == "warning" for f in run.findings):
         fixed += sum(row.bytes for row in top.at_peak if row.category == "optimizer-state")
     growing = run.outlook.peak_allocated_bytes - fixed
-    cured = int(search.best * (run.highest_peak - fixed) / growing) if growing > 0 else 0
-    return cured if cured > search.best else None
+    larger = int(search.best * (run.highest_peak - fixed) / growing) if growing > 0 else 0
+    return larger if larger > search.best else None

@@ -223,7 +223,7 @@ def _diagnose(run: Run, unlimited: Run | None) -> None:
     if unlimited is None:
         diagnose(run)
         return
-    # A cure is judged on the whole step, not on the part that fitted.
+    # A fix is judged on the whole step, not on the part that fitted.
     for device, roomy in zip(run.devices, unlimited.devices, strict=True):
         device.needed_bytes = roomy.needed_bytes = roomy.peak_allocated_bytes
         roomy.limit_bytes = device.limit_bytes

@@ -64,7 +64,7 @@ class Fit:
     # At that batch; or else the run that failed.
     run: Run
     trials: list[Trial] = field(default_factory=list)
-    # An estimate, for once the run's memory warnings are cured.
+    # An estimate, for once the run's memory warnings are fixed.
     cured_batch: int | None = None
     # Memory hardly grows with the batch, so no limit was found.
     unbounded: bool = False

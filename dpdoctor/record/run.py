@@ -171,7 +171,7 @@ class Finding:
 
 @dataclass
 class Outlook:
-    """What remains once every finding's first cure is made."""
+    """What remains once every finding's first fix is made."""
 
     peak_allocated_bytes: int
     imbalance: float | None

@@ -64,5 +64,5 @@ def _answer(fit: Fit) -> list[str]:
         f"{format_size(top.limit_bytes or top.total_bytes)}, mostly {mostly}.",
     ]
     if fit.cured_batch:
-        lines.append(f"With the memory warnings above cured, up to about {fit.cured_batch:,} would fit (estimated).")
+        lines.append(f"With the memory warnings above fixed, up to about {fit.cured_batch:,} would fit (estimated).")
     return lines

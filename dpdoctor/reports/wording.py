@@ -67,10 +67,10 @@ def has_figures(run: Run) -> bool:
 
 
 def heading(run: Run) -> list[str]:
-    cards = Counter(device.name.removeprefix("NVIDIA ") for device in run.devices)
-    hardware = " + ".join(f"{count} × {name}" for name, count in cards.items())
+    models = Counter(device.name.removeprefix("NVIDIA ") for device in run.devices)
+    hardware = " + ".join(f"{count} × {name}" for name, count in models.items())
     if run.shares_one_gpu:
-        hardware = f"one {next(iter(cards))} shown as {len(run.devices)}"
+        hardware = f"one {next(iter(models))} shown as {len(run.devices)}"
     basis = "MEASURED on" if run.backend == "cuda" else "PREDICTED for"
     parts = [f"{basis} {hardware}", shlex.join(run.script.argv), counted(run.steps, "step")]
     if chunks := main_chunks(run):
@@ -81,7 +81,7 @@ def heading(run: Run) -> list[str]:
 def time_basis(run: Run) -> str:
     if run.backend == "simulated":
         return f"ESTIMATED, over {run.setup.link}"
-    return "measured on one shared card: not multi-GPU times" if run.shares_one_gpu else "measured"
+    return "measured on one shared GPU: not multi-GPU times" if run.shares_one_gpu else "measured"
 
 
 def time_basis_key(run: Run) -> str:
@@ -185,7 +185,7 @@ def closing(run: Run) -> str | None:
     balance = f", and the imbalance {run.outlook.imbalance:.2f}" if run.outlook.imbalance else ""
     peak = format_size(run.outlook.peak_allocated_bytes)
     scope = "" if is_whole(run) or highest(run).needed_bytes else " of the part that ran"
-    return f"With the memory warnings cured, the highest peak{scope} would be {peak}{balance}."
+    return f"With the memory warnings fixed, the highest peak{scope} would be {peak}{balance}."
 
 
 def card_needed(run: Run) -> str | None:
@@ -193,4 +193,4 @@ def card_needed(run: Run) -> str | None:
     if top.context_bytes is None or not is_whole(run):
         return None
     total = top.peak_reserved_bytes + top.context_bytes
-    return f"With its cache and context, {gpu_label(run, top)} needs a card of {-(-total * 10 // GIB) / 10:.1f} GiB."
+    return f"With its cache and context, {gpu_label(run, top)} needs a GPU of {-(-total * 10 // GIB) / 10:.1f} GiB."

@@ -78,8 +78,8 @@ class Diagnosis:
     site: Site | None
     message: str
     fix: str
-    # What the first cure does to the timeline. Its saving is worked out from this.
-    cure: Change | None = None
+    # What the first fix does to the timeline. Its saving is worked out from this.
+    what_if: Change | None = None
     saves_seconds: float | None = None
     # If it is not the run's own: "estimated" for whatever rests on the cost model.
     basis: Basis | None = None

@@ -1,4 +1,4 @@
-"""Runs every rule on a run, ranks the findings, and works out what remains once all are cured."""
+"""Runs every rule on a run, ranks the findings, and works out what remains once all are fixed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from dpdoctor.rules.silencing import ignored_in
 from dpdoctor.strategies.dp.speed.one_gpu import fits_one_gpu
 
 _SEVERITIES = ("error", "warning", "note")
-_SHARED_CARD = "These are not multi-GPU times: they are scaled to a step that was measured on one shared card."
+_SHARED_GPU = "These are not multi-GPU times: they are scaled to a step that was measured on one shared GPU."
 
 
 def all_rules() -> list[Rule]:
@@ -49,14 +49,14 @@ def usage_of(run: Run, finding: Finding) -> Usage | None:
 def diagnose(run: Run) -> None:
     """Fills in the run's findings, its outlook and its speed-up."""
     evidence = evidence_of(run)
-    cures: list[tuple[bool, Change]] = []
+    what_ifs: list[tuple[bool, Change]] = []
     for rule in sorted(all_rules(), key=lambda rule: rule.runs_last):
         with _noting_failure(run, f"The rule {rule.name}"):
             for diagnosis in rule.check(evidence):
                 silenced = _is_silenced(run, rule, diagnosis)
                 (run.silenced if silenced else run.findings).append(_finding(rule, diagnosis, evidence))
-                if diagnosis.cure and diagnosis.severity != "note" and rule.kind == "memory" and not silenced:
-                    cures.append((bool(rule.ports_to), diagnosis.cure))
+                if diagnosis.what_if and diagnosis.severity != "note" and rule.kind == "memory" and not silenced:
+                    what_ifs.append((bool(rule.ports_to), diagnosis.what_if))
     step = run.step_seconds or 1.0
 
     def rank(finding: Finding) -> tuple[int, float]:
@@ -66,9 +66,9 @@ def diagnose(run: Run) -> None:
     run.findings.sort(key=rank)
     with _noting_failure(run, "The estimate of the speed-up"):
         run.speed_up, run.one_gpu_seconds = _against_one_gpu(evidence)
-    with _noting_failure(run, "The replay of all cures together"):
-        if cures:
-            peaks = evidence.timeline.peaks(*(cure for _, cure in sorted(cures, key=lambda pair: pair[0])))
+    with _noting_failure(run, "The replay of all fixes together"):
+        if what_ifs:
+            peaks = evidence.timeline.peaks(*(what_if for _, what_if in sorted(what_ifs, key=lambda pair: pair[0])))
             run.outlook = Outlook(max(peaks), evidence.imbalance_of(peaks))
 
 
@@ -113,9 +113,9 @@ def _finding(rule: Rule, diagnosis: Diagnosis, evidence: Evidence) -> Finding:
         diagnosis.basis or evidence.run.memory_basis,
         file,
         line,
-        f"{diagnosis.message} {_SHARED_CARD}" if is_shared else diagnosis.message,
+        f"{diagnosis.message} {_SHARED_GPU}" if is_shared else diagnosis.message,
         diagnosis.fix,
-        saves_bytes=max(0, evidence.timeline.saving(diagnosis.cure)) if diagnosis.cure else None,
+        saves_bytes=max(0, evidence.timeline.saving(diagnosis.what_if)) if diagnosis.what_if else None,
         saves_seconds=diagnosis.saves_seconds,
         ports_to=rule.ports_to,
     )

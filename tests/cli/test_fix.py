@@ -84,7 +84,7 @@ def fixed(tmp_path_factory, backend):
     return folder, original, done, result
 
 
-def test_one_cure_uncovers_the_next_and_both_are_proved(fixed):
+def test_one_fix_uncovers_the_next_and_both_are_proved(fixed):
     folder, original, done, result = fixed
     assert [(a["rule"], a["outcome"]) for a in result["attempts"]] == [
         ("loss-on-output-device", "proved"),
@@ -230,7 +230,7 @@ def test_patched_text_sees_what_the_file_itself_would(tmp_path, monkeypatch, cap
         ("--steps all pitfalls/validation_graph.py", 200),
     ],
 )
-def test_the_cases_are_cured_on_real_gpus(tmp_path, words, most_mib):
+def test_the_cases_are_fixed_on_real_gpus(tmp_path, words, most_mib):
     folder = shutil.copytree(CASES, tmp_path / "cases")
     done = dpdoctor(
         "fix", "--backend", "cuda", "--write", "--json", "-", *words.split(), cwd=folder, before=[SPLITGPU, 4]

@@ -18,7 +18,7 @@ def shown(text):
     return "".join(part.content for part in inline_parts(text)).replace("\u200b", "")
 
 
-def test_a_run_has_its_verdict_figures_source_and_cure():
+def test_a_run_has_its_verdict_figures_source_and_fix():
     text = markdown(saved_runs.measured())
     assert "MEASURED on one H200 shown as 4" in text
     assert "**GPU 0 peaks at 4,292 MiB, 6.3× the others." in text

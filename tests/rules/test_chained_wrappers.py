@@ -1,4 +1,4 @@
-from tests.rules.curing import assert_cured, line_text, memory_rules, paste, run_source
+from tests.rules.fixing import assert_fixed, line_text, memory_rules, paste, run_source
 from tests.support import finding
 
 RULE = "chained-wrappers"
@@ -22,7 +22,7 @@ def test_one_wrapper_around_both_saves_what_it_says(tmp_path):
     assert line_text(before, found) == "outputs = decoder(features)"
 
     cured = paste(SOURCE.replace("features = encoder(inputs)", ""), found.fix, "# set-up", "outputs =")
-    assert_cured(before, run_source(tmp_path, cured), RULE)
+    assert_fixed(before, run_source(tmp_path, cured), RULE)
 
 
 def test_features_that_are_mixed_across_the_batch_in_between_must_be_gathered(tmp_path):

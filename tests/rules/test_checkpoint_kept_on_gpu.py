@@ -1,4 +1,4 @@
-from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
+from tests.rules.fixing import assert_fixed, line_text, memory_rules, run_source, swap
 from tests.support import finding
 
 RULE = "checkpoint-kept-on-gpu"
@@ -29,7 +29,7 @@ def test_loading_to_the_host_saves_what_it_says(tmp_path):
     assert "torch.load" in line_text(before, found)
     assert "4 tensors (64 MiB)" in found.message
     assert ON_HOST in found.fix
-    assert_cured(before, run_source(tmp_path, SOURCE.replace('"cuda:0"', ON_HOST)), RULE)
+    assert_fixed(before, run_source(tmp_path, SOURCE.replace('"cuda:0"', ON_HOST)), RULE)
 
 
 def test_a_deleted_checkpoint_and_loaded_data_are_not_reported(tmp_path):

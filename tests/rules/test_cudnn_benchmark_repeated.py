@@ -24,7 +24,7 @@ NEAR_MISSES = f"""
 """
 
 
-def test_counts_shapes_not_layers_and_turning_it_off_cures_it(tmp_path):
+def test_counts_shapes_not_layers_and_turning_it_off_fixes_it(tmp_path):
     path, run = write_and_run(tmp_path, SCRIPT)
     found = finding(run, RULE)
     assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))

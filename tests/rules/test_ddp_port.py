@@ -13,7 +13,7 @@ from dpdoctor.record.results import Arm, Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.strategies.ddp.memory import BUCKET_VIEW, ZERO
 from dpdoctor.strategies.ddp.port import launch_comment, port_code, port_steps
-from tests.rules.curing import code_in, paste, printed, run_printed_launch, run_source
+from tests.rules.fixing import code_in, paste, printed, run_printed_launch, run_source
 from tests.support import DATA
 
 # An epoch is one batch, so the sampler's shuffling leaves the global batch the same. No setting is a default.

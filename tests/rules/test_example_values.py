@@ -16,7 +16,7 @@ from dpdoctor.rules.unequal_gpus import check as unequal_gpus
 from dpdoctor.rules.unused_gathered_output import check as unused_gathered_output
 from dpdoctor.rules.validation_with_gradients import check as validation_with_gradients
 from dpdoctor.rules.work_outside_wrapper import check as work_outside_wrapper
-from tests.rules.curing import printed, run_source
+from tests.rules.fixing import printed, run_source
 
 START = """
 from collections import OrderedDict

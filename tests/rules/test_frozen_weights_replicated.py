@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.curing import swap
+from tests.rules.fixing import swap
 from tests.rules.speed_support import speed_rules, write_and_run
 from tests.support import MIB, finding, line_of
 
@@ -21,7 +21,7 @@ SCRIPT = """
 """
 
 
-def test_fires_and_buffers_cure_it(tmp_path):
+def test_fires_and_buffers_fix_it(tmp_path):
     path, run = write_and_run(tmp_path, SCRIPT, 2048, 64)
     found = finding(run, RULE)
     assert (found.severity, found.line) == ("warning", line_of(path, "nn.DataParallel"))

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from dpdoctor.analysis.timeline import Timeline
-from tests.rules.curing import code_in, memory_rules, run_printed_launch, run_source, swap
+from tests.rules.fixing import code_in, memory_rules, run_printed_launch, run_source, swap
 from tests.support import MIB, finding
 
 RULE = "gradients-reduced-on-gpu0"

@@ -1,4 +1,4 @@
-from tests.rules.curing import assert_cured, line_text, memory_rules, prose, run_source, swap
+from tests.rules.fixing import assert_fixed, line_text, memory_rules, prose, run_source, swap
 from tests.support import MIB, finding, profile_file, write_script
 
 RULE = "input-on-gpu0"
@@ -21,7 +21,7 @@ def test_the_inputs_stay_on_the_host_and_the_targets_still_move(tmp_path):
     assert "inputs.to(device)" in line_text(before, found)
     assert "16 × 3 × 1024 × 1024" in found.message
     assert "the wrapper's args[0] on the host" in prose(found.fix) and f"train.py:{found.line}." in found.fix
-    assert_cured(before, run_source(tmp_path, swap(source, "inputs, targets = inputs", found.fix, 2)), RULE)
+    assert_fixed(before, run_source(tmp_path, swap(source, "inputs, targets = inputs", found.fix, 2)), RULE)
 
 
 def test_a_dict_batch_that_is_moved_whole_and_converted(tmp_path):
@@ -38,7 +38,7 @@ def test_a_dict_batch_that_is_moved_whole_and_converted(tmp_path):
     """
     before = run_source(tmp_path, source)
     assert "kwargs['clips']" in finding(before, RULE).fix
-    assert_cured(before, run_source(tmp_path, source.replace("value.cuda()", "value")), RULE)
+    assert_fixed(before, run_source(tmp_path, source.replace("value.cuda()", "value")), RULE)
 
 
 def test_an_input_that_the_loss_needs_on_the_gpu_is_left_alone(tmp_path):

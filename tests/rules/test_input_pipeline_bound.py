@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.rules.curing import prose
+from tests.rules.fixing import prose
 from tests.rules.speed_support import rediagnosed, write_and_run
 from tests.support import finding, line_of
 
@@ -56,7 +56,7 @@ def test_names_the_loader_and_says_where_the_wait_was_timed(faulty):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_cure_runs_with_workers(faulty, tmp_path):
+def test_the_fix_runs_with_workers(faulty, tmp_path):
     _, run = faulty
     arguments = re.search(r"num_workers=\d+, pin_memory=True", prose(finding(run, RULE).fix))[0]
     # The first batch is the slowest by far, so the other workers are done before their batches are asked for.

@@ -4,7 +4,7 @@ import pytest
 
 from dpdoctor.analysis.usage import usages
 from dpdoctor.strategies.dp.speed import left_out
-from tests.rules.curing import prose, swap
+from tests.rules.fixing import prose, swap
 from tests.rules.speed_support import as_if_measured, rediagnosed, run_well, speed_rules, write_and_run
 from tests.support import MIB, finding, line_of, peaks
 
@@ -101,7 +101,7 @@ def test_fires_on_a_measured_step_too(faulty):
     assert speed_rules(rediagnosed(faulty[1], as_if_measured)) == [RULE]
 
 
-def test_the_cure_runs_and_does_to_memory_what_was_said(faulty, tmp_path):
+def test_the_fix_runs_and_does_to_memory_what_was_said(faulty, tmp_path):
     _, run = faulty
     found = finding(run, RULE)
     _, cured = write_and_run(tmp_path, swap(CLASSIFIER, "model =", found.fix))

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.curing import assert_cured, code_in, line_text, memory_rules, paste, printed, prose, run_source
+from tests.rules.fixing import assert_fixed, code_in, line_text, memory_rules, paste, printed, prose, run_source
 from tests.support import finding
 
 RULE = "loss-on-output-device"
@@ -52,7 +52,7 @@ def test_the_example_saves_what_it_says_and_keeps_the_gradients(tmp_path, capfd,
     assert "output_device=1 would only move them" in found.message
 
     after = run_source(tmp_path, paste(source, found.fix, "# set-up", "loss = criterion"), real_values=True)
-    assert_cured(before, after, RULE)
+    assert_fixed(before, after, RULE)
     assert printed(capfd) == pytest.approx(gradients, abs=1e-4 * max(map(abs, gradients)))
     assert finding(after, "mean-of-means") is None
 

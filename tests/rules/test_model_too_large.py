@@ -1,4 +1,4 @@
-from tests.rules.curing import line_text, memory_rules, run_source, swap
+from tests.rules.fixing import line_text, memory_rules, run_source, swap
 from tests.support import MIB, finding
 
 RULE = "model-too-large"

@@ -1,5 +1,5 @@
-from tests.rules.curing import (
-    assert_cured,
+from tests.rules.fixing import (
+    assert_fixed,
     code_in,
     line_text,
     memory_rules,
@@ -34,7 +34,7 @@ def test_the_port_to_a_sharded_optimizer_saves_what_it_says(tmp_path):
     start, wrap, shard, *_saving = code_in(found.fix)
     ported = swap(swap(SOURCE, "model =", f"{start}\n{wrap}"), "# shard", shard).replace("randn(64", "randn(32")
     after = run_printed_launch(tmp_path, ported, found.fix)
-    assert_cured(before, after, RULE)
+    assert_fixed(before, after, RULE)
     assert memory_rules(after) == []
 
 

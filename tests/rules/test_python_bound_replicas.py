@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.curing import code_in, run_printed_launch, swap
+from tests.rules.fixing import code_in, run_printed_launch, swap
 from tests.rules.speed_support import change_times, rediagnosed, speed_rules, write_and_run
 from tests.support import finding, line_of
 
@@ -22,7 +22,7 @@ def faulty(tmp_path_factory):
     return write_and_run(tmp_path_factory.mktemp("deep"), SCRIPT, 32, 64)
 
 
-def test_fires_and_ddp_cures_it(faulty):
+def test_fires_and_ddp_fixes_it(faulty):
     path, run = faulty
     found = finding(run, RULE)
     assert (found.severity, found.basis, found.line) == ("warning", "estimated", line_of(path, "nn.DataParallel"))

@@ -9,7 +9,7 @@ from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Block
 from dpdoctor.rules.engine import diagnose
-from tests.rules.curing import assert_cured, line_text, memory_rules, on_ranks, run_source, swap
+from tests.rules.fixing import assert_fixed, line_text, memory_rules, on_ranks, run_source, swap
 from tests.support import DATA, MIB, finding
 
 RULE = "ranks-use-gpu0"
@@ -46,7 +46,7 @@ def test_a_stray_table_and_a_checkpoint_are_each_blamed_once(tmp_path):
     assert memory_rules(after) == []
     assert abs(before.outlook.peak_allocated_bytes - after.highest_peak) < 4 * MIB
     table.saves_bytes += checkpoint.saves_bytes
-    assert_cured(before, after, RULE)
+    assert_fixed(before, after, RULE)
 
 
 def test_the_saving_is_the_same_whichever_ranks_happened_to_keep_their_first_bucket():

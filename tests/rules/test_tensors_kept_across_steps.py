@@ -1,6 +1,6 @@
 import re
 
-from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
+from tests.rules.fixing import assert_fixed, line_text, memory_rules, run_source, swap
 from tests.support import MIB, finding
 
 RULE = "tensors-kept-across-steps"
@@ -26,7 +26,7 @@ def test_keeping_a_copy_on_the_host_saves_what_it_says(tmp_path):
     assert line_text(before, found).startswith("outputs =")
     assert "grows by 32 MiB a step" in found.message
     cured = swap(source, "kept.append", found.fix)
-    assert_cured(before, run_source(tmp_path, cured), RULE)
+    assert_fixed(before, run_source(tmp_path, cured), RULE)
 
 
 def test_the_step_at_which_memory_runs_out_is_foreseen(tmp_path):

@@ -42,14 +42,14 @@ def test_fires_alone_on_the_wrappers_line(faulty):
     assert run.step_seconds - run.one_gpu_seconds == pytest.approx(found.saves_seconds)
 
 
-def test_one_gpu_cures_it_and_no_rule_asks_for_more(faulty, tmp_path):
+def test_one_gpu_fixes_it_and_no_rule_asks_for_more(faulty, tmp_path):
     argument = re.search(r"device_ids=\[\d\]", finding(faulty[1], RULE).fix)[0]
     _, cured = write_and_run(tmp_path, SCRIPT.replace("[0, 1]", argument), 64)
     assert [found.rule for found in cured.findings if found.severity != "note"] == []
     assert cured.speed_up is None
 
 
-def test_the_batch_that_it_names_cures_it(faulty):
+def test_the_batch_that_it_names_fixes_it(faulty):
     path, run = faulty
     batch = re.search(r"pay at a batch of about ([\d,]+)\.", finding(run, RULE).message)[1].replace(",", "")
     larger = run_well(path, batch)
@@ -71,7 +71,7 @@ def long_apply(run):
 
 def test_a_measured_step_gives_the_same_answer_as_its_ops(faulty):
     run = rediagnosed(faulty[1], as_if_measured)
-    assert speed_rules(run) == [RULE] and "shared card" not in finding(run, RULE).message
+    assert speed_rules(run) == [RULE] and "shared GPU" not in finding(run, RULE).message
     assert run.one_gpu_seconds == pytest.approx(faulty[1].one_gpu_seconds, rel=0.25)
 
 

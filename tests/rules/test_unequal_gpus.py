@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.rules.curing import line_text, memory_rules, run_source, swap
+from tests.rules.fixing import line_text, memory_rules, run_source, swap
 from tests.support import CASES, MIB, finding, peaks, profile_file
 
 RULE = "unequal-gpus"

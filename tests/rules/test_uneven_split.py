@@ -1,4 +1,4 @@
-from tests.rules.curing import assert_cured, memory_rules, prose, run_source
+from tests.rules.fixing import assert_fixed, memory_rules, prose, run_source
 from tests.support import finding
 
 RULE = "uneven-split"
@@ -18,7 +18,7 @@ def test_an_idle_gpu_is_reported_and_a_short_last_batch_is_not(tmp_path):
     assert "4 or 8" in found.message
     assert "a batch of 4 or 8 in place of 5, in the loader at" in prose(found.fix)
 
-    # The cured script's last batch has three rows.
+    # The fixed script's last batch has three rows.
     after = run_source(tmp_path, SOURCE.replace("batch_size=5", "batch_size=4"), gpus=4)
-    assert_cured(before, after, RULE)
+    assert_fixed(before, after, RULE)
     assert memory_rules(after) == []

@@ -1,4 +1,4 @@
-from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
+from tests.rules.fixing import assert_fixed, line_text, memory_rules, run_source, swap
 from tests.support import finding
 
 RULE = "unused-gathered-output"
@@ -25,7 +25,7 @@ def test_dropping_the_output_saves_what_it_says(tmp_path):
     assert memory_rules(before) == [RULE]
     assert "`output[1]` (4096 × 8000, 125 MiB)" in found.message
     assert "model(" in line_text(before, found)
-    assert_cured(before, run_source(tmp_path, swap(SOURCE, "# set-up", found.fix)), RULE)
+    assert_fixed(before, run_source(tmp_path, swap(SOURCE, "# set-up", found.fix)), RULE)
 
 
 def test_a_target_that_the_model_returns_is_needed(tmp_path):

@@ -1,4 +1,4 @@
-from tests.rules.curing import assert_cured, line_text, memory_rules, prose, run_source, swap
+from tests.rules.fixing import assert_fixed, line_text, memory_rules, prose, run_source, swap
 from tests.support import finding
 
 RULE = "validation-with-gradients"
@@ -25,7 +25,7 @@ def test_no_grad_saves_what_it_says_in_a_wrapper_and_outside_one(tmp_path):
     assert line_text(before, found).startswith("model =")
     assert f"train.py:{found.line}, called at" in prose(found.fix) and f"train.py:{found.line + 3}" in found.fix
     assert "6 forward passes" in found.message
-    assert_cured(before, run_source(tmp_path, swap(SOURCE, "outputs =", found.fix)), RULE)
+    assert_fixed(before, run_source(tmp_path, swap(SOURCE, "outputs =", found.fix)), RULE)
 
 
 def test_passes_whose_backward_comes_later_or_is_prevented_by_a_crash_are_not_reported(tmp_path):

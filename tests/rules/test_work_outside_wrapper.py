@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.curing import assert_cured, line_text, memory_rules, run_source, swap
+from tests.rules.fixing import assert_fixed, line_text, memory_rules, run_source, swap
 from tests.support import finding
 
 RULE = "work-outside-wrapper"
@@ -32,7 +32,7 @@ def test_wrapping_the_module_saves_what_it_says(tmp_path, source):
     assert memory_rules(before) == [RULE]
     assert "net(" in line_text(before, found)
     assert "32768 × 64" in found.message
-    assert_cured(before, run_source(tmp_path, swap(source, "# set-up", found.fix)), RULE)
+    assert_fixed(before, run_source(tmp_path, swap(source, "# set-up", found.fix)), RULE)
 
 
 def test_a_heavy_classifier_that_was_left_out_on_purpose_is_not_reported(tmp_path):

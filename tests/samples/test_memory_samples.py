@@ -1,6 +1,6 @@
 """Each sample trains on simulated GPUs, and then the same steps run on the CPU with no wrapper."""
 
-from tests.rules.curing import memory_rules, on_ranks, run_source
+from tests.rules.fixing import memory_rules, on_ranks, run_source
 from tests.support import SAMPLES
 
 COMPARE = """

@@ -11,7 +11,7 @@ from dpdoctor.reports import formats, gate
 from tests.support import ROOT
 
 NO_UPDATE = ROOT / "tests" / "verdicts" / "scripts" / "no_update.py"
-CLEAN = re.compile("needs a card of|balanced\\.|No findings")
+CLEAN = re.compile("needs a GPU of|balanced\\.|No findings")
 
 
 def one_line(text):

@@ -1,1 +1,1 @@
-"""Finds what holds each block, and what a cure would do to the timeline."""
+"""Finds what holds each block, and what a fix would do to the timeline."""

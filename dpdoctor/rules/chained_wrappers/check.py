@@ -32,8 +32,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         links = list(_links(evidence.timeline.blocks, first, second)) if first.process == second.process else []
         if not links:
             continue
-        cure = _joined(first, links)
-        severity = evidence.memory_severity(evidence.timeline.saving(cure))
+        what_if = _joined(first, links)
+        severity = evidence.memory_severity(evidence.timeline.saving(what_if))
         if severity is None:
             continue
         link = max(links, key=lambda link: sum(output.bytes for output in link.outputs))
@@ -44,7 +44,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{format_shape(largest.shape.sizes)}) on {evidence.gpu(first, largest.device or 0)}, and the one around "
             f"{second.wrapper.module_type} sends the same chunks straight back."
         )
-        yield Diagnosis(severity, link.sink.site, message, _fix(link), cure)
+        yield Diagnosis(severity, link.sink.site, message, _fix(link), what_if)
 
 
 def _links(blocks: Blocks, first: Usage, second: Usage) -> Iterator[_Link]:

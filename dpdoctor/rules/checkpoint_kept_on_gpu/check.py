@@ -25,8 +25,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         weights = blocks.loc[blocks["category"].isin(["parameter", "buffer"]), "requested"]
         if kept.loc[kept["requested"].isin(weights), "size"].sum() <= kept["size"].sum() / 2:
             continue
-        cure = loaded_to_host(site)
-        severity = evidence.memory_severity(evidence.timeline.saving(cure))
+        what_if = loaded_to_host(site)
+        severity = evidence.memory_severity(evidence.timeline.saving(what_if))
         if severity is None:
             continue
         fullest = max((group for _, group in kept.groupby(["process", "device"])), key=lambda g: g["size"].sum())
@@ -35,7 +35,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"torch.load put {counted(len(fullest), 'tensor')} ({format_size(fullest['size'].sum())}) on GPU "
             f"{device.index}, and they are still there during training, beside the weights that were copied from them."
         )
-        yield Diagnosis(severity, site, message, load_on_host(site), cure)
+        yield Diagnosis(severity, site, message, load_on_host(site), what_if)
 
 
 def load_on_host(site: Site) -> str:

@@ -31,8 +31,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         frozen = frozen_bytes(layers)
         if frozen < _MIN_BYTES:
             continue
-        cure = _without_zeros(usage, frozen)
-        freed = evidence.timeline.saving(cure)
+        what_if = _without_zeros(usage, frozen)
+        freed = evidence.timeline.saving(what_if)
         slows, saving, about_time = _about_time(evidence.step, usage, frozen)
         severities = slows, evidence.memory_severity(freed)
         if not any(severities):
@@ -48,7 +48,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             message += f" The zeros and their sum also add {format_size(freed)} to the highest peak."
         fix = port_code(evidence.run, usage) if under_trainer(usage.trace) else FIX
         severity: Severity = "warning" if "warning" in severities else "note"
-        yield Diagnosis(severity, usage.wrapper.site, message, fix, cure, saving, "estimated")
+        yield Diagnosis(severity, usage.wrapper.site, message, fix, what_if, saving, "estimated")
 
 
 def _about_time(step: Step | None, usage: Usage, frozen: int) -> tuple[Severity | None, float | None, str]:

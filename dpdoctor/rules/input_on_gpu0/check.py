@@ -36,8 +36,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         inputs = [(tensor, site) for tensor, site in inputs if not _read_by_loss(evidence.run, usage, tensor.path)]
         if not evidence.could_matter(sum(tensor.bytes for tensor, _ in inputs), usage):
             continue
-        cure = inputs_from_host(usage, {site for _, site in inputs})
-        severity = evidence.memory_severity(evidence.timeline.saving(cure))
+        what_if = inputs_from_host(usage, {site for _, site in inputs})
+        severity = evidence.memory_severity(evidence.timeline.saving(what_if))
         if severity is None:
             continue
         tensor, site = max(inputs, key=lambda found: found[0].bytes)
@@ -52,7 +52,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         early = early[early["size"] >= tensor.bytes / 8]
         sites = sorted({site for _, site in inputs} | set(map(Site, early["file"], early["line"])))
         fix = _fix(evidence.run, usage, [tensor.path for tensor, _ in inputs], sites)
-        yield Diagnosis(severity, site, message, fix, cure, usage=usage)
+        yield Diagnosis(severity, site, message, fix, what_if, usage=usage)
 
 
 def _read_by_loss(run: Run, usage: Usage, path: str) -> bool:

@@ -36,14 +36,14 @@ def _diagnose(evidence: Evidence, usage: Usage, step: Step) -> Diagnosis | None:
     severity = time_severity(gpu_time_saved(group), step.untuned().under(FAST_HOST).busy_seconds) if group else None
     if group is None or severity is None:
         return None
-    cure, fixed = left_out.on_one_gpu(usage, group), left_out.without(step, usage, group)
-    message = f"{_about_time(usage, step, group)} {_about_memory(evidence, usage, cure)}"
+    what_if, fixed = left_out.on_one_gpu(usage, group), left_out.without(step, usage, group)
+    message = f"{_about_time(usage, step, group)} {_about_memory(evidence, usage, what_if)}"
     if step.hides(fixed):
         message += " The host's work hides part of the copying, so the step gains less."
     if fixed.untuned().under(FAST_HOST).gain() < 1:
         message += " Even so, one GPU may be as fast."
     fix = _fix(evidence.run, usage, group)
-    return Diagnosis(severity, usage.wrapper.site, message, fix, cure, step.saving(fixed), "estimated")
+    return Diagnosis(severity, usage.wrapper.site, message, fix, what_if, step.saving(fixed), "estimated")
 
 
 def _about_time(usage: Usage, step: Step, group: list[Layer]) -> str:
@@ -62,8 +62,8 @@ def _about_time(usage: Usage, step: Step, group: list[Layer]) -> str:
     )
 
 
-def _about_memory(evidence: Evidence, usage: Usage, cure: Change) -> str:
-    devices, peaks = evidence.run.devices, evidence.timeline.peaks(cure)
+def _about_memory(evidence: Evidence, usage: Usage, what_if: Change) -> str:
+    devices, peaks = evidence.run.devices, evidence.timeline.peaks(what_if)
     other = evidence.timeline.place_of(usage.process, usage.typical.devices[-1])
     after = evidence.imbalance_of(peaks)
     text = (

@@ -47,8 +47,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         gathered, of_loss = loss_rows(blocks, usage, usage.typical)
         if not evidence.could_matter(blocks.loc[gathered | of_loss, "size"].sum(), usage):
             continue
-        cure = loss_inside(usage)
-        severity = evidence.memory_severity(evidence.timeline.saving(cure))
+        what_if = loss_inside(usage)
+        severity = evidence.memory_severity(evidence.timeline.saving(what_if))
         if severity is None:
             continue
         loss = blocks[of_loss]
@@ -63,7 +63,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"{_about_output_device(evidence, usage)}"
         )
         fix = _FOR_TRAINER if under_trainer(usage.trace) else _fix(usage, sites)
-        yield Diagnosis(severity, sites[0] if sites else usage.typical.site, message, fix, cure, usage=usage)
+        yield Diagnosis(severity, sites[0] if sites else usage.typical.site, message, fix, what_if, usage=usage)
 
 
 def _fix(usage: Usage, sites: list[Site]) -> str:

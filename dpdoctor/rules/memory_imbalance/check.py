@@ -9,7 +9,7 @@ from dpdoctor.analysis.imbalance import BALANCED
 from dpdoctor.record.run import Device
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 
-# These findings name a category as the cause, whatever their cure frees.
+# These findings name a category as the cause, whatever their fix frees.
 _NAMED_BY = {
     "optimizer-state-on-gpu0": ("optimizer-state", "optimizer-temporary", "gradient", "reduce-temporary"),
     "gradients-reduced-on-gpu0": ("gradient", "replica-gradient", "reduce-temporary"),

@@ -30,7 +30,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     is_the_cause = imbalance is not None and imbalance.leading.category == "optimizer-state"
     if severity is None and not is_the_cause:
         return
-    # Both rules' cure is the move to DDP, so only one of them speaks.
+    # Both rules' fix is the move to DDP, so only one of them speaks.
     if severity != "warning" and evidence.memory_severity(port.gain_of_buckets(timeline)) == "warning":
         return
     state = sum(found.state_bytes for found in usage.trace.optimizers)

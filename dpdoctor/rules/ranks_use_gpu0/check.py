@@ -55,7 +55,7 @@ def _on_own_gpu(own: _Own) -> Change:
     return change
 
 
-def _like_with_like(cure: Change, evidence: Evidence, device: int) -> Change:
+def _like_with_like(what_if: Change, evidence: Evidence, device: int) -> Change:
     """On real GPUs, chance decides which ranks still hold their first bucket in the second step.
 
     If this GPU's own rank was lucky, the other ranks' bad luck must not eat into the saving.
@@ -65,7 +65,7 @@ def _like_with_like(cure: Change, evidence: Evidence, device: int) -> Change:
     peak_ticks = {process: run.processes[process].gpus[device].peak_tick for process in owners}
 
     def change(blocks: Blocks) -> Blocks:
-        blocks = cure(blocks)
+        blocks = what_if(blocks)
         buckets = blocks["category"] == "ddp-bucket"
         rebuilt = blocks["process"].map(blocks[buckets & (blocks["step"] == 2)].groupby("process")["born"].min())
         lingering = buckets & (blocks["born"] < rebuilt) & blocks["died"].between(rebuilt, NEVER - 1)
@@ -79,18 +79,18 @@ def _context_bytes(evidence: Evidence) -> int:
     return MODELS[evidence.run.setup.gpu_model].context_bytes
 
 
-def _diagnose(evidence: Evidence, stray: Blocks, cause: str, fix: str, cure: Change) -> Iterator[Diagnosis]:
+def _diagnose(evidence: Evidence, stray: Blocks, cause: str, fix: str, what_if: Change) -> Iterator[Diagnosis]:
     stray = max((group for _, group in stray.groupby("device")), key=lambda group: group["size"].sum())
     held = [peak_of(group) for _, group in stray.groupby("process")]
-    cure = _like_with_like(cure, evidence, int(stray["device"].iloc[0]))
+    what_if = _like_with_like(what_if, evidence, int(stray["device"].iloc[0]))
     contexts = len(held) * _context_bytes(evidence)
-    severity = evidence.memory_severity(max(0, evidence.timeline.saving(cure)) + contexts) or "note"
+    severity = evidence.memory_severity(max(0, evidence.timeline.saving(what_if)) + contexts) or "note"
     device = evidence.device(int(stray["process"].iloc[0]), int(stray["device"].iloc[0]))
     message = (
         f"GPU {device.index} holds {format_size(sum(held))} for {counted(len(held), 'other rank')}, and their CUDA "
         f"contexts, about {format_size(contexts)} more that the peak does not include. {cause}."
     )
-    yield Diagnosis(severity, _site(stray), message, fix, cure)
+    yield Diagnosis(severity, _site(stray), message, fix, what_if)
 
 
 def _contexts(evidence: Evidence, own: _Own) -> Iterator[Diagnosis]:

@@ -33,7 +33,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _diagnose(evidence: Evidence, found: list[Leak]) -> Iterator[Diagnosis]:
-    def cure(blocks: Blocks) -> Blocks:
+    def what_if(blocks: Blocks) -> Blocks:
         return without_leaks(blocks, found)
 
     run, rates = evidence.run, Counter[tuple[int, int]]()
@@ -44,7 +44,7 @@ def _diagnose(evidence: Evidence, found: list[Leak]) -> Iterator[Diagnosis]:
         return
     leak = max((leak for leak in found if (leak.process, leak.device) == place), key=lambda leak: leak.bytes_a_round)
     is_open_ended = run.script.ending != "finished" and not leak.evaluating
-    cost = max(evidence.timeline.saving(cure), rate * _STEPS_FORESEEN if is_open_ended else 0)
+    cost = max(evidence.timeline.saving(what_if), rate * _STEPS_FORESEEN if is_open_ended else 0)
     severity = evidence.memory_severity(cost) or (None if leak.evaluating else "note")
     if severity is None:
         return
@@ -56,7 +56,7 @@ def _diagnose(evidence: Evidence, found: list[Leak]) -> Iterator[Diagnosis]:
         f"by {format_size(rate)} a {unit}. If nothing limits it, that GPU's {format_size(room_on(device))} run out at "
         f"about {unit} {last:,}."
     )
-    yield Diagnosis(severity, leak.site, message, _fix(run, leak), cure)
+    yield Diagnosis(severity, leak.site, message, _fix(run, leak), what_if)
 
 
 def _fix(run: Run, leak: Leak) -> str:

@@ -15,7 +15,7 @@ from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.strategies.dp.memory.room import SAFELY_FULL, Demand, Demands, Split, safest_split, split_of
 from dpdoctor.units import format_size
 
-# Rooms closer than this are the same card, give or take a desktop.
+# Rooms closer than this are the same GPU, give or take a desktop.
 _ALIKE = 0.9
 # Where torch itself warns of unequal GPUs.
 _WORTH_A_NOTE = 0.75

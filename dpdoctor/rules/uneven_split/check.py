@@ -29,7 +29,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             continue
         reported.add(rows)
         sizes = [size for size in (rows - rows % gpus, chunks[0] * gpus) if size]
-        cure = with_chunks(usage, batch, dict.fromkeys(devices, sizes[0] // gpus))
+        what_if = with_chunks(usage, batch, dict.fromkeys(devices, sizes[0] // gpus))
         severity: Severity = "warning" if idle or unused >= 0.1 else "note"
         message = f"A batch of {rows} on {counted(gpus, 'GPU')} is cut into {as_sum(chunks)}"
         if idle:
@@ -39,7 +39,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f". The largest chunk sets the peak and the pace, so {unused:.0%} of the GPUs' capacity goes unused. "
             f"A batch of {' or '.join(map(str, sizes))} splits evenly."
         )
-        yield Diagnosis(severity, usage.typical.site, message, _fix(usage.trace, rows, sizes), cure)
+        yield Diagnosis(severity, usage.typical.site, message, _fix(usage.trace, rows, sizes), what_if)
 
 
 def _every_usage(run: Run) -> Iterator[Usage]:

@@ -34,8 +34,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         unused = _unused(evidence.timeline.blocks, usage)
         if not unused:
             continue
-        cure = _not_gathered(usage, {output.path for output in unused})
-        severity = evidence.memory_severity(evidence.timeline.saving(cure))
+        what_if = _not_gathered(usage, {output.path for output in unused})
+        severity = evidence.memory_severity(evidence.timeline.saving(what_if))
         if severity is None:
             continue
         largest = max(unused, key=lambda output: output.bytes)
@@ -45,7 +45,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             f"gathered on {evidence.gpu(usage, largest.device or 0)} in every step and gets no gradient. The loss does "
             "not need it there."
         )
-        yield Diagnosis(severity, usage.typical.site, message, _fix(usage, unused), cure, usage=usage)
+        yield Diagnosis(severity, usage.typical.site, message, _fix(usage, unused), what_if, usage=usage)
 
 
 def _unused(blocks: Blocks, usage: Usage) -> list[Transfer]:

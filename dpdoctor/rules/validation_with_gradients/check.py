@@ -25,12 +25,12 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     if not unused:
         return
 
-    def cure(blocks: Blocks) -> Blocks:
+    def what_if(blocks: Blocks) -> Blocks:
         for process, found in unused.items():
             blocks = without_graphs(blocks, process, run.processes[process], {graphs.call for graphs in found})
         return blocks
 
-    severity = evidence.memory_severity(timeline.saving(cure))
+    severity = evidence.memory_severity(timeline.saving(what_if))
     if severity is None:
         return
     process, found = next(iter(unused.items()))
@@ -50,7 +50,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     )
     if here[0].training is False:
         message += " eval() does not turn gradients off."
-    yield Diagnosis(severity, sites[0], message, _fix(run.processes[process], found, sites), cure)
+    yield Diagnosis(severity, sites[0], message, _fix(run.processes[process], found, sites), what_if)
 
 
 def _fix(trace: Trace, found: list[UnusedGraphs], sites: list[Site | None]) -> str:

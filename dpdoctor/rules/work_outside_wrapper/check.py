@@ -41,7 +41,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
         fewer = [other for other in calls if other is not call]
         if fewer and saving(fewer) >= saving(calls):
             calls = fewer
-    first, cure = calls[0], wrapped(trace, calls, devices)
+    first, what_if = calls[0], wrapped(trace, calls, devices)
     spare = _never_called(trace, first)
     is_alone = not any(wrapper.calls for wrapper in trace.wrappers)
     severity = "warning" if spare and is_alone else evidence.memory_severity(saving(calls))
@@ -53,10 +53,12 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     message += ", and the other GPUs are idle." if is_alone else ", outside any wrapper."
     if spare and spare.site:
         message += f" A wrapper is built around it at line {spare.site.line}, and never called."
-    message += f" Split among {len(devices)} GPUs, the highest peak would be {format_size(max(timeline.peaks(cure)))}"
+    message += (
+        f" Split among {len(devices)} GPUs, the highest peak would be {format_size(max(timeline.peaks(what_if)))}"
+    )
     message += "." if saving(calls) > 0 else ", which is no lower: only speed could gain."
     fix = _fix(trace, calls, devices)
-    yield Diagnosis(severity or "note", site_of_call(trace, first.id), message, fix, cure)
+    yield Diagnosis(severity or "note", site_of_call(trace, first.id), message, fix, what_if)
 
 
 def _candidates(blocks: Blocks, trace: Trace) -> list[DirectCall]:

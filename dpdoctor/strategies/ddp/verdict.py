@@ -15,8 +15,8 @@ from dpdoctor.units import format_size
 RESULTS = ("out-of-memory", "out-of-memory-caught", "script-failed")
 # Less than this is not worth a second GPU, or a port.
 _WORTHWHILE = 1.2
-# Their cures keep DataParallel.
-_CURES = {
+# Their fixes keep DataParallel.
+_FIXES = {
     "loss-on-output-device": "the loss",
     "unused-gathered-output": "the unused output",
     "input-on-gpu0": "the inputs",
@@ -53,28 +53,26 @@ def verdict(comparison: Comparison) -> str:
             f"{'Keep DataParallel' if chosen == 'dp' else 'Stay on one GPU'}: {_why_alone(comparison, chosen, peak)}."
         )
     if "dp" not in runs:
-        if cure := _cure(comparison.runs.get("dp")):
-            return (
-                f"Cure {cure[0]} and keep DataParallel, at {format_size(cure[1])}, or switch to DDP, at {peak['ddp']}."
-            )
+        if fix := _best_fix(comparison.runs.get("dp")):
+            return f"Fix {fix[0]} and keep DataParallel, at {format_size(fix[1])}, or switch to DDP, at {peak['ddp']}."
         return f"Switch to DDP: {_why_alone(comparison, 'ddp', peak)}."
 
     dp, ddp = runs["dp"].highest_peak, runs["ddp"].highest_peak
     faster = pace["ddp"] / pace["dp"] if {"dp", "ddp"} <= pace.keys() else 1.0
-    cure = _cure(runs["dp"])
+    fix = _best_fix(runs["dp"])
     if faster >= _WORTHWHILE:
         change = "rises" if ddp > dp else "falls"
         memory = f"the highest peak {change} from {peak['dp']} to {peak['ddp']}"
         lowest = min(comparison.ddp_options.values(), default=ddp)
         if ddp > dp and lowest < 0.95 * ddp:
             memory += f" ({format_size(lowest)} with the options above)"
-        elif cure and cure[1] < ddp:
-            memory += f"; for memory alone, cure {cure[0]} and keep DataParallel, at {format_size(cure[1])}"
+        elif fix and fix[1] < ddp:
+            memory += f"; for memory alone, fix {fix[0]} and keep DataParallel, at {format_size(fix[1])}"
         how_fast = f"{faster:.1f}× as fast as" if comparison.speed_is_measured else "faster than"
         return f"Switch to DDP: it is {how_fast} DataParallel{basis}, and {memory}."
-    if cure and cure[1] < 1.1 * ddp:
+    if fix and fix[1] < 1.1 * ddp:
         return (
-            f"Cure {cure[0]} and keep DataParallel: that peaks at {format_size(cure[1])} against DDP's {peak['ddp']}, "
+            f"Fix {fix[0]} and keep DataParallel: that peaks at {format_size(fix[1])} against DDP's {peak['ddp']}, "
             f"and DDP is hardly faster{basis}."
         )
     if ddp < 0.9 * dp:
@@ -95,11 +93,11 @@ def _how_it_ended(run: Run) -> str:
     return "fails" if (problem := problem_of(run)) and problem.cause in RESULTS else "could not be tried"
 
 
-def _cure(dp: Run | None) -> tuple[str, int] | None:
-    """Return the best cure that keeps DataParallel, and the highest peak after it."""
-    found = [f for f in dp.findings if f.rule in _CURES and f.severity == "warning" and f.saves_bytes] if dp else []
+def _best_fix(dp: Run | None) -> tuple[str, int] | None:
+    """Return the best fix that keeps DataParallel, and the highest peak after it."""
+    found = [f for f in dp.findings if f.rule in _FIXES and f.severity == "warning" and f.saves_bytes] if dp else []
     if dp is None or not found:
         return None
     best = max(found, key=lambda finding: finding.saves_bytes or 0)
     after = max(map(full_peak, dp.devices)) - (best.saves_bytes or 0)
-    return None if any(after > (device.limit_bytes or after) for device in dp.devices) else (_CURES[best.rule], after)
+    return None if any(after > (device.limit_bytes or after) for device in dp.devices) else (_FIXES[best.rule], after)

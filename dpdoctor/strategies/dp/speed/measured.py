@@ -65,7 +65,7 @@ def measured_work(
             works[source_device] += Work(host=costs.BACKWARD_START_SECONDS)
         if span.phase in COPYING_PHASES:
             works[source_device] += _copies(model, span, calls, pinned)
-        # On one shared card, only what a single GPU does alone takes as long as it would on several.
+        # On one shared GPU, only what a single GPU does alone takes as long as it would on several.
         if span.phase in _ONE_GPU_PHASES if run.shares_one_gpu else span.phase != "other":
             unexplained += _fit(works, span)
         result.append(works)

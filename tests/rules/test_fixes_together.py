@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.curing import memory_rules, run_source
+from tests.rules.fixing import memory_rules, run_source
 
 SOURCE = """
 import io
@@ -36,7 +36,7 @@ for step in range(3):
 """
 
 
-def test_the_outlook_is_the_peak_of_the_script_with_every_cure(tmp_path):
+def test_the_outlook_is_the_peak_of_the_script_with_every_fix(tmp_path):
     before, after = (run_source(tmp_path, SOURCE.format(cured=cured), gpus=4) for cured in (False, True))
     assert set(memory_rules(before)) == {"loss-on-output-device", "input-on-gpu0", "checkpoint-kept-on-gpu"}
     assert memory_rules(after) == []

@@ -1,4 +1,4 @@
-"""Applies a memory finding's printed cure to its script, and compares the two runs."""
+"""Applies a memory finding's printed fix to its script, and compares the two runs."""
 
 import itertools
 import json
@@ -79,8 +79,8 @@ def memory_rules(run):
     return [found.rule for found in run.findings if found.kind == "memory"]
 
 
-def assert_cured(before, after, rule):
-    """The cured script ran, the finding is gone, and the peak fell by what it promised."""
+def assert_fixed(before, after, rule):
+    """The fixed script ran, the finding is gone, and the peak fell by what it promised."""
     found = finding(before, rule)
     assert found.severity == "warning"
     assert after.script.error is None, after.script.error

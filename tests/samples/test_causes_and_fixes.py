@@ -11,7 +11,7 @@ from tests.support import SAMPLES, finding, profile_file
         ("adam_state.py", "optimizer-state-on-gpu0"),
     ],
 )
-def test_a_sample_shows_its_cause_and_its_flag_cures_it(sample, rule):
+def test_a_sample_shows_its_cause_and_its_flag_fixes_it(sample, rule):
     faulty, cured = profile_file(SAMPLES / sample, steps=3), profile_file(SAMPLES / sample, "--cured", steps=3)
     assert finding(faulty, rule).severity == "warning"
     assert finding(cured, rule) is None and cured.script.error is None
