@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from dpdoctor.reports import tables
 from tests.rules.fixing import prose
 from tests.rules.speed_support import rediagnosed, write_and_run
 from tests.support import finding, line_of
@@ -64,6 +65,16 @@ def test_the_fix_runs_with_workers(faulty, tmp_path):
     (loader,) = run.processes[0].loaders
     assert loader.workers >= 4 and loader.pin_memory
     assert finding(run, RULE) is None
+
+
+@pytest.mark.parametrize("factor", [0.8, 3])
+def test_it_quotes_the_wait_of_the_step_table_and_says_what_any_other_is(faulty, factor):
+    run = faulty[1]
+    _, seconds, share, _ = tables.phases(run).rows[0]
+    found = with_waits(run, [factor * run.phases[0].seconds] * 5)
+    assert f"waits {seconds} of that ({share}) for data" in found.message
+    assert found.saves_seconds <= run.phases[0].seconds
+    assert ("its usual wait is" in found.message) == (factor == 3)
 
 
 def test_too_few_workers_show_as_bursts(faulty):

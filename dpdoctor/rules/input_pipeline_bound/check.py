@@ -34,23 +34,25 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     for trace in run.processes:
         for loader in trace.loaders:
             found[loader.site].append((_wait(trace, loader), loader))
-    for ranks in found.values():
-        wait, loader = min(ranks, key=lambda pair: pair[0])
+    waits = [min(ranks, key=lambda pair: pair[0]) for ranks in found.values()]
+    for wait, loader in waits:
         severity = time_severity(wait, wait + _MARGIN * rest)
         if severity is None or wait < _MIN_SECONDS or not rest:
             continue
         workers = _enough_workers(loader, wait, rest)
         how = f"has {counted(loader.workers, 'worker')}" if loader.workers else "loads in the training process"
         # The report's step may fall between two of the workers' bursts, or in one.
-        in_step = min(wait, reported)
+        differs = max(wait, reported) > _MARGIN * min(wait, reported)
+        usually = f" Over all the steps that were seen, its usual wait is {format_seconds(wait)}." * differs
         message = (
-            f"A step takes {format_seconds(run.step_seconds)}, and waits {format_seconds(in_step)} of that for this "
-            f"loader, which {how}. Over all the steps that were seen, the GPUs are idle {wait / (wait + rest):.0%} of "
-            "the time. The wait was timed on the machine that ran dpdoctor, and will differ with other CPUs and disks."
+            f"A step takes {format_seconds(run.step_seconds)}, and waits {format_seconds(reported)} of that "
+            f"({reported / run.step_seconds:.0%}) for data. This loader {how}.{usually} "
+            "The wait was timed on the machine that ran dpdoctor, and will differ with other CPUs and disks."
         )
         left = max(0.0, _loading(loader, wait, rest) / workers - rest)
         fix, site = _fix(run, loader, workers), loader.built_at or loader.site
-        yield Diagnosis(severity, site, message, fix, saves_seconds=in_step * (1 - left / wait), basis="estimated")
+        saving = reported * (wait - left) / sum(each for each, _ in waits)
+        yield Diagnosis(severity, site, message, fix, saves_seconds=saving, basis="estimated")
 
 
 def _wait(trace: Trace, loader: Loader) -> float:
