@@ -115,8 +115,8 @@ def phases(run: Run) -> Table | None:
     ]
     title = f"A step takes {format_seconds(step)} ({wording.time_basis(run)})"
     notes = [f"Estimated speed-up over one GPU: {wording.factor_range(run.speed_up)}."] if run.speed_up else []
-    if notes and any(phase.name in ("data", "other") and phase.seconds >= step / 10 for phase in run.phases):
-        notes[0] += " That leaves out any wait for data."
+    if notes and run.one_gpu_seconds:
+        notes[0] += f" A step there would take about {format_seconds(run.one_gpu_seconds)}."
     return Table(title, [""] * 4, rows, range(1, 3), notes=notes)
 
 

@@ -43,7 +43,7 @@ def numbered_source(run: Run, file: str | None, line: int | None) -> list[tuple[
 
 
 def factor_range(factors: Sequence[float]) -> str:
-    low, high = (f"{factor:.{2 if factor < 0.1 else 1}f}" for factor in (min(factors), max(factors)))
+    low, high = (f"{factor:.{2 if factor < 0.2 else 1}f}" for factor in (min(factors), max(factors)))
     return f"{low}×" if low == high else f"{low} to {high}×"
 
 

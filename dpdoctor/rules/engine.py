@@ -77,7 +77,8 @@ def _against_one_gpu(evidence: Evidence) -> tuple[list[float] | None, float | No
     if step is None:
         return None, None
     is_known = step.is_complete and fits_one_gpu(evidence.run, step)
-    return step.gain_range(), step.on_one_gpu().seconds if is_known else None
+    speed_up = [(step.idle_seconds + gain * step.busy_seconds) / step.seconds for gain in step.gain_range()]
+    return speed_up, step.on_one_gpu().seconds if is_known else None
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ def test_a_measured_step_gives_the_same_answer_as_its_ops(faulty):
 def test_silent_if_the_gpus_did_work_that_was_not_counted(faulty):
     run = rediagnosed(faulty[1], long_apply)
     assert finding(run, RULE) is None
-    assert (run.speed_up, run.one_gpu_seconds) == ([0.5, 2], None)
+    assert run.speed_up == pytest.approx([0.5, 2], rel=0.01) and run.one_gpu_seconds is None
 
 
 def test_times_from_one_shared_card_are_no_evidence_and_the_finding_says_so(faulty):
@@ -90,10 +90,11 @@ def test_times_from_one_shared_card_are_no_evidence_and_the_finding_says_so(faul
     assert "A step takes 50" in message and "not multi-GPU times" in message
 
 
-def test_time_spent_making_batches_is_in_every_step_and_not_in_the_speed_up(faulty):
+def test_time_spent_making_batches_is_in_every_step_and_in_the_speed_up(faulty):
     run = rediagnosed(faulty[1], lambda run: change_times(run, "other", lambda span: setattr(span, "seconds", 1.0)))
     assert finding(run, RULE).saves_seconds == pytest.approx(finding(faulty[1], RULE).saves_seconds, rel=0.2)
-    assert run.one_gpu_seconds > 0.99 and run.speed_up == pytest.approx(faulty[1].speed_up)
+    low, high = run.speed_up
+    assert run.one_gpu_seconds > 0.99 and 0.9 < low < run.one_gpu_seconds / run.step_seconds < high < 1
 
 
 def test_says_that_a_gru_is_held_back_by_its_time_steps():
