@@ -6,8 +6,9 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Device, DevicePhase, Phase, Run
-from dpdoctor.record.trace import Span, Trace
+from dpdoctor.record.trace import Block, Span, Trace
 from dpdoctor.strategies.registry import MODEL_PHASES, PHASES, phases_of
 
 _BEFORE_FORWARD, _AFTER_BACKWARD = phases_of("inputs", "weights", "model", "outputs"), phases_of("gradients")
@@ -18,26 +19,47 @@ _MOVES = phases_of("inputs", "weights", "outputs", "gradients")
 
 def steady_steps(trace: Trace) -> list[list[Span]]:
     """Return the spans of the steps that best show the loop's speed: timed ones if any, and never a partial one."""
+    # A script that never trains has only its other steps to show.
+    steps = training_steps(trace) or ([] if trace.error else _steps(trace))
+    return [spans for spans in steps if spans[0].timed] or steps[1:] or steps
+
+
+def training_steps(trace: Trace) -> list[list[Span]]:
+    """Return the spans of each whole step that trained, without any validation before or after its training."""
+    steps = [spans for spans in _steps(trace) if _trains(spans) and not (trace.error and spans[0].step > trace.steps)]
+    untrained: dict[int | None, object] = {
+        **{call.id: call.id for call in trace.direct_calls if not call.graphs_used},
+        **{x.id: (x.site, x.with_gradients) for x in trace.calls if not any(y.got_gradient for y in x.outputs)},
+    }
+    # A pass that nothing trains on is part of the step if every step has it, as a teacher's is.
+    passes = [{untrained.get(span.call) for span in spans} for spans in steps]
+    validation = {call for call, key in untrained.items() if not all(key in each for each in passes)}
+    fetches = [{span.site for span in spans if span.phase == "data"} for spans in steps]
+    loaders = set.intersection(*fetches) if steps else set()
+    return [_without_validation(spans, validation, loaders) for spans in steps]
+
+
+def _steps(trace: Trace) -> list[list[Span]]:
     by_step: dict[int, list[Span]] = defaultdict(list)
     for span in trace.spans:
         by_step[span.step].append(span)
-    by_step.pop(0, None)
-    training = {step: _without_validation(spans) for step, spans in by_step.items() if _trains(spans)}
-    if trace.error:
-        training = {step: spans for step, spans in training.items() if step <= trace.steps}
-    # A script that never trains has only its other steps to show.
-    steps = list(training.values() if training or trace.error else by_step.values())
-    return [spans for spans in steps if spans[0].timed] or steps[1:] or steps
+    return [spans for step, spans in by_step.items() if step]
 
 
 def _trains(spans: Sequence[Span]) -> bool:
     return any(span.phase in ("backward", "optimizer") for span in spans)
 
 
-def _without_validation(spans: list[Span]) -> list[Span]:
-    last = max(place for place, span in enumerate(spans) if _trains([span]))
+def _without_validation(spans: list[Span], calls: set[int | None], loaders: set[Site | None]) -> list[Span]:
+    updates = [place for place, span in enumerate(spans) if _trains([span])]
     # The span after the last update is the loop's own tail.
-    return spans[: last + 2]
+    head, rest = spans[: updates[0]], spans[updates[0] : updates[-1] + 2]
+    # An epoch's first step opens with the fetch that ended the epoch before, and with that epoch's validation.
+    if passes := [place for place, span in enumerate(head) if span.call in calls]:
+        fetches = {x.site: place for place, x in enumerate(head) if x.phase == "data" and x.site in loaders}.values()
+        start = max(passes[-1] + 1, min(fetches, default=0))
+        head = [x for place, x in enumerate(head) if (place in fetches if x.phase == "data" else place >= start)]
+    return head + rest
 
 
 def lead_process(run: Run) -> Trace:
@@ -101,11 +123,14 @@ class _Summary:
         return max((sum(span.moved_bytes.get(device, 0) for span in step[name]) for step in self._steps), default=0)
 
     def _kept_by(self, name: str) -> Counter[int]:
-        """Return what the model made and still held as it returned: outputs, and activations for backward."""
+        """Return the most that a step's passes had made and still held as one returned: outputs and activations."""
         kept: Counter[int] = Counter()
+        made: list[Block] = []
         for span in self._steps[0][name] if self._steps else ():
-            for block in self.trace.blocks:
-                outlives = block.died is None or block.died > span.end
-                if span.start < block.born < span.end and outlives and block.role != "workspace":
-                    kept[block.device] += block.requested
+            made += (x for x in self.trace.blocks if span.start < x.born < span.end and x.role != "workspace")
+            made = [block for block in made if block.died is None or block.died > span.end]
+            held: Counter[int] = Counter()
+            for block in made:
+                held[block.device] += block.requested
+            kept |= held
         return kept

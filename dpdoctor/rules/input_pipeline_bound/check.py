@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
 from dpdoctor.analysis.fix_text import at, comment
+from dpdoctor.analysis.phases import training_steps
 from dpdoctor.analysis.usage import under_trainer
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Run
@@ -57,10 +59,10 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def _wait(trace: Trace, loader: Loader) -> float:
     """In a training step after the loader's first. One slow fetch, such as a new epoch's, is not a pattern."""
-    trained = {span.step for span in trace.spans if span.phase == "backward"}
+    trained = training_steps(trace)
     by_step: dict[int, float] = defaultdict(float)
-    for span in trace.spans:
-        if span.phase == "data" and span.site == loader.site and span.step in trained:
+    for span in itertools.chain(*trained):
+        if span.phase == "data" and span.site == loader.site:
             by_step[span.step] += span.seconds
     waits = sorted(list(by_step.values())[1:])
     # A validation loader is fetched from in few of the steps.
