@@ -109,15 +109,19 @@ def phases(run: Run) -> Table | None:
     if not step:
         return None
     rows = [
-        [phase.name, format_seconds(phase.seconds), f"{phase.seconds / step:.0%}", _bytes(run, phase)]
+        [phase.name, format_seconds(phase.seconds), _share(phase.seconds / step), _bytes(run, phase)]
         for phase in run.phases
-        if phase.bytes is not None or phase.seconds >= step / 200
+        if phase.name not in ("data", "forward", "other") or phase.bytes or phase.seconds >= step / 200
     ]
     title = f"A step takes {format_seconds(step)} ({wording.time_basis(run)})"
     notes = [f"Estimated speed-up over one GPU: {wording.factor_range(run.speed_up)}."] if run.speed_up else []
     if notes and run.one_gpu_seconds:
         notes[0] += f" A step there would take about {format_seconds(run.one_gpu_seconds)}."
     return Table(title, [""] * 4, rows, range(1, 3), notes=notes)
+
+
+def _share(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction > 0.005 else "<1%"
 
 
 def _bytes(run: Run, phase: Phase) -> str:
