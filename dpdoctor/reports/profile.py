@@ -26,6 +26,7 @@ from dpdoctor.reports.view import (
 )
 
 _UNPROVED_PATCH = "Patch, not yet proved. `dpdoctor fix` proves it, and with --write applies it:"
+_SAVINGS_OVERLAP = "Each saving of time is for that fix alone. They can overlap, so do not add them up."
 _UNSAFE_PATCH = "Patch, not proved and possibly unsafe. `dpdoctor fix` tests it:"
 
 
@@ -129,7 +130,8 @@ def caveats_of(runs: Iterable[Run]) -> Caveats | None:
 def _findings(run: Run, findings: list[Finding]) -> Section | None:
     text = wording.closing(run) or ""
     closing = paragraph(text, style="good" if text == wording.NO_FINDINGS else "plain")
-    parts = present(*(entry(run, finding) for finding in findings), closing)
+    overlap = paragraph(_SAVINGS_OVERLAP) if sum(bool(finding.saves_seconds) for finding in findings) > 1 else None
+    parts = present(*(entry(run, finding) for finding in findings), overlap, closing)
     return Section("Findings", parts) if parts else None
 
 

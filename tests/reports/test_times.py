@@ -1,6 +1,10 @@
 """What a report says of time, on changed copies of a measured record."""
 
-from dpdoctor.reports import tables
+from dataclasses import replace
+
+import pytest
+
+from dpdoctor.reports import profile, tables
 from tests.reports import saved_runs
 
 
@@ -9,3 +13,10 @@ def test_a_long_phase_does_not_push_the_backward_pass_out_of_the_table():
     next(phase for phase in run.phases if phase.name == "apply").seconds = 100.0
     shares = {name: share for name, _, share, _ in tables.phases(run).rows}
     assert [shares[name] for name in ("scatter", "loss", "backward", "optimizer")] == ["<1%"] * 4
+
+
+@pytest.mark.parametrize(("savings", "times_said"), [(1, 0), (3, 1)])
+def test_it_says_once_that_savings_do_not_add_up(savings, times_said):
+    run = saved_runs.predicted()
+    run.findings = [replace(run.findings[0], kind="speed", saves_seconds=0.01)] * savings
+    assert str(profile.for_terminal(run)[-2]).count("do not add them up") == times_said
