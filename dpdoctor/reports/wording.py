@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +23,9 @@ NO_FINDINGS = "No findings."
 _MAX_SOURCE_LINES = 12
 _ABOUT_AS_FAST = 1.15
 _MUCH_FASTER = 1.5
+# Beside news of speed, the headline gives a saving of memory only if the peak is this share of the GPU's memory.
+_NOTABLE_PEAK = 0.1
+_NOTABLE_SAVING = 0.2
 
 
 def place(file: str | None, line: int | None) -> str:
@@ -48,7 +52,8 @@ def factor_range(factors: Sequence[float]) -> str:
 
 
 def peak_moment(device: Device) -> str:
-    return f", in {device.peak_phase} of step {device.peak_step}" if device.peak_step else ""
+    phase = "" if device.peak_phase == "other" else f"the {device.peak_phase} phase of "
+    return f", in {phase}step {device.peak_step}" if device.peak_step else ""
 
 
 def lead(comparison: Comparison) -> Run:
@@ -80,7 +85,8 @@ def heading(run: Run) -> list[str]:
 
 def time_basis(run: Run) -> str:
     if run.backend == "simulated":
-        return f"ESTIMATED, over {run.setup.link}"
+        uses_link = sum(bool(device.peak_allocated_bytes) for device in run.devices) > 1
+        return f"ESTIMATED, over {run.setup.link}" if uses_link else "ESTIMATED"
     return "measured on one shared GPU: not multi-GPU times" if run.shares_one_gpu else "measured"
 
 
@@ -102,19 +108,38 @@ def main_chunks(run: Run) -> list[int]:
 
 def verdict(run: Run) -> str:
     """Return the report's headline."""
-    one_gpu = _about_one_gpu(run)
-    return f"{one_gpu} {_about_memory(run, says_balanced=False)}" if one_gpu else _about_memory(run, says_balanced=True)
+    speed = _about_speed(run)
+    return " ".join([*speed, _about_memory(run, is_alone=not speed)])
+
+
+def _about_speed(run: Run) -> list[str]:
+    """Return how one GPU compares and the largest other saving of time, where they are the most useful news."""
+    if not is_whole(run) or any(finding.severity == "error" for finding in run.findings):
+        return []
+    step, one_gpu = run.step_seconds, _about_one_gpu(run)
+    alone = (one_gpu and run.one_gpu_seconds) or step
+    savings = [
+        (saved, finding.rule)
+        for finding in run.findings
+        if finding.kind == "speed" and finding.severity == "warning" and (saved := finding.saves_seconds)
+        if saved >= _NOTABLE_SAVING * step and not math.isclose(saved, step - alone)
+    ]
+    if not savings:
+        return [one_gpu] if one_gpu else []
+    saved, rule = max(savings)
+    fix = f"Fixing {rule} would save about {saved / step:.0%} of a step."
+    if not one_gpu or step < _ABOUT_AS_FAST * alone:
+        return [fix]
+    return [fix, one_gpu] if saved > step - alone else [one_gpu, fix]
 
 
 def _about_one_gpu(run: Run) -> str | None:
     """Return how one GPU compares, if that is the most useful news."""
-    if not (run.one_gpu_seconds and run.speed_up and is_whole(run)):
+    if not (run.one_gpu_seconds and run.speed_up):
         return None
     loud = [finding for finding in run.findings if finding.severity != "note"]
     is_slow = any(finding.kind == "speed" for finding in loud)
-    if (loud and not is_slow) or any(finding.severity == "error" for finding in loud):
-        return None
-    if any(finding.kind == "speed" for finding in run.silenced):
+    if (loud and not is_slow) or any(finding.kind == "speed" for finding in run.silenced):
         return None
     factor, is_sure = run.step_seconds / run.one_gpu_seconds, run.speed_up[1] < _ABOUT_AS_FAST
     if is_sure and (is_slow or factor >= _MUCH_FASTER):
@@ -124,14 +149,14 @@ def _about_one_gpu(run: Run) -> str | None:
     return None
 
 
-def _about_memory(run: Run, says_balanced: bool) -> str:
+def _about_memory(run: Run, is_alone: bool) -> str:
     top = highest(run)
     peak = f"{gpu_label(run, top)} peaks at {format_size(top.peak_allocated_bytes)}"
     idle = [device for device in run.devices if not device.peak_allocated_bytes]
     whole = is_whole(run)
     if (run.imbalance or 0) >= BALANCED:
         peak += f", {run.imbalance:.1f}× the others."
-    elif run.imbalance and whole and says_balanced:
+    elif run.imbalance and whole and is_alone:
         peak += f"; the GPUs {'in use ' * bool(idle)}are balanced."
     else:
         peak += "."
@@ -145,16 +170,16 @@ def _about_memory(run: Run, says_balanced: bool) -> str:
         peak += "." if any(device.in_job for device in idle) else f": no wrapper was given {them}."
     loud = [finding for finding in run.findings if finding.severity != "note"]
     fixes = [finding for finding in loud if finding.kind == "memory" and finding.saves_bytes]
-    if fixes:
+    if fixes and (is_alone or full_peak(top) >= _NOTABLE_PEAK * (top.limit_bytes or top.total_bytes)):
         freed = fixes[0].saves_bytes or 0
         if len(fixes) > 1 and run.outlook:
             freed = max(map(full_peak, run.devices)) - run.outlook.peak_allocated_bytes
         else:
             fixes = fixes[:1]
         return f"{peak} {_fixes_free(fixes)} {format_size(freed)}."
-    if (imbalance := imbalance_of(run)) and not top.needed_bytes:
+    if is_alone and (imbalance := imbalance_of(run)) and not top.needed_bytes:
         peak += f" The main cause is {format_size(imbalance.leading.bytes)} more of {imbalance.leading.category}."
-    return f"{peak} {counted(len(loud), 'finding')} below." if loud else peak
+    return f"{peak} {counted(len(run.findings), 'finding')} below." if loud else peak
 
 
 def _fixes_free(fixes: Sequence[Finding]) -> str:

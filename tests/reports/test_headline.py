@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from dpdoctor.record.run import Outlook
-from dpdoctor.reports.wording import verdict
+from dpdoctor.reports.wording import peak_moment, time_basis, verdict
 from tests.reports import saved_runs
 from tests.support import MIB
 
@@ -39,6 +39,36 @@ def test_it_opens_with_one_gpu_where_that_is_the_news(findings, factor, speed_up
     headline = verdict(balanced_run(*findings, one_gpu_factor=factor, speed_up=speed_up))
     assert headline.startswith(opening)
     assert ("balanced" in headline) == headline.startswith("GPU 0")
+
+
+@pytest.mark.parametrize(
+    ("factor", "speed_up", "opening"),
+    [
+        (10.0, (0.1, 0.2), "One GPU would be about 10.0× as fast, by the estimate. {fix}"),
+        (1.3, (0.7, 0.8), "{fix} One GPU would be about 1.3× as fast, by the estimate."),
+        (1.0, (0.9, 1.1), "{fix}"),
+        (None, (1.5, 1.9), "{fix}"),
+    ],
+)
+def test_it_names_the_largest_saving_of_time_and_counts_the_notes(factor, speed_up, opening):
+    run = balanced_run(SLOW, {**SLOW, "rule": "x"}, {}, {"severity": "note"}, one_gpu_factor=factor, speed_up=speed_up)
+    run.findings[0].saves_seconds = factor and run.step_seconds - run.one_gpu_seconds
+    run.findings[1].saves_seconds = 0.72 * run.step_seconds
+    opening = opening.format(fix="Fixing x would save about 72% of a step.")
+    assert verdict(run) == f"{opening} GPU 0 peaks at 4,292 MiB. 4 findings below."
+    run.devices[0].limit_bytes = 5000 * MIB
+    assert verdict(run) == f"{opening} GPU 0 peaks at 4,292 MiB. One change frees 3,250 MiB."
+
+
+def test_one_gpu_has_no_link():
+    run = saved_runs.predicted()
+    assert time_basis(run).startswith("ESTIMATED, over ")
+    assert time_basis(replace(run, devices=run.devices[:1])) == "ESTIMATED"
+
+
+@pytest.mark.parametrize(("phase", "words"), [("apply", ", in the apply phase of step 3"), ("other", ", in step 3")])
+def test_a_peak_is_placed_in_plain_words(phase, words):
+    assert peak_moment(replace(saved_runs.measured().devices[0], peak_phase=phase, peak_step=3)) == words
 
 
 def test_a_silenced_speed_rule_stays_out_of_it():
