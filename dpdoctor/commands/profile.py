@@ -184,6 +184,8 @@ def profile_with_patches(
     single_run = None
     if options.allow_writes:
         single_run = "Writing one takes a second run, and with --allow-writes the script runs only once."
+    elif job.settings.guard == "python":
+        single_run = "Writing one takes a second run, and the write guard is not enforced here."
     elif reads_a_pipe or (any(found.read_stdin for found in answers) and not process.has_repeatable_input()):
         single_run = "Writing one takes a second run, and input from a pipe or a terminal cannot be given twice."
     if unlimited is not None:

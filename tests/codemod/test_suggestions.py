@@ -102,6 +102,12 @@ def test_with_allow_writes_the_script_runs_once_and_the_general_fix_stands():
     assert found.fix in markdown(run) and "Fix by hand:" in markdown(run)
 
 
+def test_where_the_guard_is_not_enforced_the_script_runs_once(monkeypatch):
+    monkeypatch.setenv("DPDOCTOR_GUARD", "python")
+    run, again = profiled(TEMPTING / "cast_in_loss.py", steps=1)
+    assert again == [] and "not enforced" in finding(run, LOSS).patch.reason
+
+
 def test_a_script_that_read_a_terminal_runs_once(tmp_path):
     (tmp_path / "train.py").write_text("input()\n" + (TEMPTING / "cast_in_loss.py").read_text())
     keyboard, terminal = pty.openpty()
