@@ -205,7 +205,7 @@ def test_the_examples_of_the_rules_are_python():
 
 def test_no_block_escapes_by_its_language_and_no_excuse_is_stale():
     languages = {token.info for page in MANUAL for token in tokens(page) if token.type in ("fence", "code_block")}
-    assert languages <= {"sh", "yaml", "toml", "python", "text"}
+    assert languages <= {"sh", "yaml", "toml", "python", "text", "diff"}
     texts = [*map(str, COMMANDS), *EXAMPLES]
     assert [pattern for pattern in NOT_RUN if not any(re.search(pattern, text) for text in texts)] == []
 

@@ -1,6 +1,6 @@
 """Makes the manual's report pictures from a saved run. It needs Playwright, Pillow, and Chromium on PATH.
 
-python tools/screenshots.py tests/data/runs/format1_cuda.json.gz
+python tools/screenshots.py tests/data/runs/format1_cuda_with_patch.json.gz
 """
 
 from __future__ import annotations

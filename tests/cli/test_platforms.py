@@ -35,8 +35,10 @@ torch.backends.mps.is_available.cache_clear()
 assert torch.backends.mps.is_available() and torch.mps.is_available()
 
 from dpdoctor.backends.choice import install_backend
+from dpdoctor.compat import manifest
 from dpdoctor.record.exchange import Settings
 
+manifest.check(torch, [], skip=["cuda"])
 install_backend(Settings("simulated", "h100", "nvlink", None, gpus=2))
 assert not (torch.backends.mps.is_available() or torch.backends.mps.is_built())
 assert not (torch.mps.is_available() or torch.mps.device_count())
