@@ -18,8 +18,8 @@ atexit.register(gc.freeze)
 
 # These go first, in this order, so that no core idles at the end while another works through a long file.
 _SLOWEST_FILES = """
-    simulator/test_cases.py cli/test_fix.py codemod/test_whole_runs.py test_docs.py cli/test_compare.py cli/test_launch.py
-    simulator/test_frameworks.py rules/test_rank_data_rules.py cli/test_fit.py simulator/test_ddp.py
+    simulator/test_cases.py cli/test_fix.py codemod/test_whole_runs.py test_docs.py cli/test_compare.py
+    cli/test_launch.py simulator/test_frameworks.py rules/test_rank_data_rules.py cli/test_fit.py simulator/test_ddp.py
     rules/test_loss_on_output_device.py samples/test_causes_and_fixes.py samples/test_memory_samples.py
     cli/test_faults.py codemod/test_loss_patches.py
 """.split()
