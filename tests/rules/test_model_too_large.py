@@ -31,3 +31,15 @@ def test_a_model_that_does_not_even_reach_the_gpu(tmp_path):
     assert "DataParallel" in line_text(run, found)
     assert "The weights take 512 MiB" in found.message
     assert "at least 4 GPUs" in found.message
+
+
+def test_a_validation_batch_that_does_not_fit_says_nothing_about_the_model(tmp_path):
+    source = """
+    model = nn.DataParallel(nn.Linear(64, 2**14)).cuda()
+    for step in range(2):
+        model(torch.randn(4, 64)).sum().backward()
+    with torch.no_grad():
+        model(torch.randn(2**15, 64))
+    """
+    run = run_source(tmp_path, source, gpu_memory=(400 * MIB,))
+    assert run.ran_out_of_memory and finding(run, RULE) is None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from dpdoctor.analysis.batch import batch_of
+from dpdoctor.analysis.batch import batch_of, rows_of
 from dpdoctor.analysis.devices import room_on
 from dpdoctor.analysis.endings import is_cut_short
 from dpdoctor.analysis.fix_text import at, comment
@@ -82,7 +82,8 @@ def _with_one_sample(blocks: Blocks, process: int, trace: Trace, usage: Usage | 
     # What was there before the first step, other than the model, is data or a checkpoint.
     is_model = blocks["category"].isin(["parameter", "buffer", "optimizer-state", "ddp-bucket"])
     blocks = blocks[is_model | ((blocks["step"] > 0) & ~blocks["category"].isin(["checkpoint", "other"]))]
-    split = batch_of(usage.typical) if usage else None
+    # The largest batch may be a validation's. Scaling by it can only make the need too low.
+    split = max(filter(None, map(batch_of, usage.calls)), key=rows_of, default=None) if usage else None
     if usage and split:
         blocks = with_chunks(usage, split, dict.fromkeys(split.chunks, 1))(blocks)
     else:
