@@ -41,6 +41,8 @@ class VirtualGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("values/", store), rank, size, timeout)  # type: ignore[attr-defined]
         self._name = self._description = ""
+        # The script asked for gloo, which also takes tensors on the host.
+        self.takes_cpu_tensors = False
         self._unreaped: tuple[int, list[Tensor]] = -1, []
 
     def getBackendName(self) -> str:
@@ -60,7 +62,7 @@ class VirtualGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cuda")]
+        return [CPU, torch.device("cuda")] if self.takes_cpu_tensors else [torch.device("cuda")]
 
     def _exchange(
         self, results: Sequence[Tensor], inputs: Sequence[Tensor], run: Callable[..., Any], passes: float = 1
@@ -237,5 +239,6 @@ def install() -> None:
         kwargs["device_id"] = None
         group, store = original(size, rank, ranks, dist.Backend("dpdoctor"), *args, **kwargs)
         if group in c10d._world.pg_map:
+            group.takes_cpu_tensors = "gloo" in backend
             c10d._world.pg_map[group] = ("nccl" if backend == "undefined" else backend), store
         return group, store
