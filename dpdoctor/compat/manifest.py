@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.util
 import inspect
-import re
 import sys
 from collections.abc import Callable, Collection
 from types import ModuleType
@@ -15,6 +14,7 @@ from dpdoctor.compat import patch
 from dpdoctor.compat.imports import when_imported
 from dpdoctor.compat.torch_names import MANIFEST, NEWEST_TESTED, Names
 from dpdoctor.errors import DpdoctorError
+from dpdoctor.record.exchange import release_of
 
 
 def check(torch: ModuleType, notes: list[str], skip: Collection[str] = ()) -> None:
@@ -23,7 +23,7 @@ def check(torch: ModuleType, notes: list[str], skip: Collection[str] = ()) -> No
     A missing name raises `DpdoctorError`, or adds to `notes` if only a detail is lost. Call this before patching.
     """
     version = str(torch.__version__)
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    release = release_of(version)
     newest = "{}.{}".format(*NEWEST_TESTED)
     builds = {None: True, "cuda": torch.version.cuda is not None, "nccl": hasattr(torch._C, "_nccl_version")}
     if release > NEWEST_TESTED:
