@@ -12,6 +12,9 @@ from dataclasses import dataclass, field
 from dpdoctor.record import writes
 from dpdoctor.record.writes import DivertedWrite, GuardTier, is_inside
 
+# What a scratch folder holds: the script's path, the path in that folder, and its status.
+Stored = list[tuple[str, str, os.stat_result]]
+
 
 @dataclass
 class Writes:
@@ -28,15 +31,16 @@ def collect(tier: GuardTier | None, scratches: Sequence[str]) -> Writes:
     """Keep what should outlive the run, and list the first rank's other changes."""
     logs = [writes.read_log(scratch) for scratch in scratches]
     downloads = [path for log in logs for files in log.downloads for path in files]
-    diverted = _list_changes(scratches[0], logs[0], downloads)
-    kept = [path for scratch, log in zip(scratches, logs, strict=True) for path in _keep_downloads(scratch, log)]
-    _keep_bytecode(scratches[0])
+    stored = [list(writes.stored_files(scratch, "/")) for scratch in scratches]
+    diverted = _list_changes(scratches[0], stored[0], logs[0], downloads)
+    kept = [path for files, log in zip(stored, logs, strict=True) for path in _keep_downloads(files, log)]
+    _keep_bytecode(stored[0])
     return Writes("python" if any(log.has_unconfined for log in logs) else tier, diverted, logs[0].commands, kept)
 
 
-def _list_changes(scratch: str, log: writes.Log, downloads: list[str]) -> list[DivertedWrite]:
+def _list_changes(scratch: str, files: Stored, log: writes.Log, downloads: list[str]) -> list[DivertedWrite]:
     """Return what the script changed in its view of the files, without temporary files, caches and downloads."""
-    changes = _overlay_changes(scratch) if os.path.exists(f"{scratch}/{writes.LAYERS_NAME}") else []
+    changes = _overlay_changes(files) if os.path.exists(f"{scratch}/{writes.LAYERS_NAME}") else []
     unlisted = {*log.unlisted, *writes.compiler_caches().values(), *downloads}
 
     def is_listed(change: DivertedWrite) -> bool:
@@ -45,7 +49,7 @@ def _list_changes(scratch: str, log: writes.Log, downloads: list[str]) -> list[D
 
     # What the script made and then removed is no change, and neither is a file that it opened to write and only read.
     changes += [change for change in log.diverted if change.existed or change.action not in ("remove", "rename")]
-    untouched = {path for path, _, status in writes.stored_files(scratch, "/") if _is_mere_copy(path, status)}
+    untouched = {path for path, _, status in files if _is_mere_copy(path, status)}
     changes = [change for change in changes if change.path not in untouched]
     listed = [change for change in changes if is_listed(change)]
     # A folder that was made only to hold such files is not listed either.
@@ -69,9 +73,9 @@ def _parents(paths: set[str]) -> set[str]:
     return found
 
 
-def _overlay_changes(scratch: str) -> list[DivertedWrite]:
+def _overlay_changes(files: Stored) -> list[DivertedWrite]:
     changes = []
-    for path, stored, status in writes.stored_files(scratch, "/"):
+    for path, stored, status in files:
         existed = os.path.lexists(path)
         if stat.S_ISCHR(status.st_mode):
             # This is how overlayfs marks what was removed.
@@ -92,22 +96,22 @@ def _replaces_a_folder(stored: str) -> bool:
     return False
 
 
-def _keep_downloads(scratch: str, log: writes.Log) -> list[str]:
+def _keep_downloads(files: Stored, log: writes.Log) -> list[str]:
     """Move finished downloads to the real disk, so that no run repeats them, and return their paths.
 
     A download is kept whole or not at all: half of a data set would pass for all of it.
     """
     kept = []
-    stored = {path: (where, status) for path, where, status in writes.stored_files(scratch, "/")}
-    for files in log.downloads:
-        if all(path in stored and stored[path][1].st_ctime_ns == changed for path, changed in files.items()):
-            kept += _add_files({path: stored[path][0] for path in files})
+    stored = {path: (where, status) for path, where, status in files}
+    for download in log.downloads:
+        if all(path in stored and stored[path][1].st_ctime_ns == changed for path, changed in download.items()):
+            kept += _add_files({path: stored[path][0] for path in download})
     return kept
 
 
-def _keep_bytecode(scratch: str) -> None:
+def _keep_bytecode(files: Stored) -> None:
     """Keep the new bytecode of installed packages. Without it, each run would compile torch again."""
-    for path, stored, status in list(writes.stored_files(scratch, "/")):
+    for path, stored, status in files:
         is_bytecode = stat.S_ISREG(status.st_mode) and path.endswith(".pyc") and "/__pycache__/" in path
         # Python checks bytecode against its source's time and size, so a source that the run changed does no harm.
         if is_bytecode and writes.is_installed(path) and os.path.isdir(path.partition("/__pycache__/")[0]):
