@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile
+from dpdoctor.commands.settings import Options
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Run

@@ -14,8 +14,8 @@ from dpdoctor.commands.check import plan_checks
 from dpdoctor.commands.compare import runs as comparing
 from dpdoctor.commands.fit import fit as find_largest_batch
 from dpdoctor.commands.interruption import unless_interrupted
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile_with_patches
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import refuse_bad_model
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import load_run

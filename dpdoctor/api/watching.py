@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from dpdoctor.api.result import Result
 from dpdoctor.commands.assemble import assemble
-from dpdoctor.commands.plan import Options, check_platform, make_plan
+from dpdoctor.commands.settings import Options, check_platform, make_plan
 from dpdoctor.launch.nvml import Nvml, Sampler
 from dpdoctor.launch.outcome import Outcome
 from dpdoctor.launch.sandbox.changes import Writes

@@ -13,7 +13,7 @@ from dpdoctor.cli import options as opt
 from dpdoctor.cli.output import Outputs, ProgressLines
 from dpdoctor.cli.target import OWN_OPTIONS, TARGET, TYPED_OPTIONS
 from dpdoctor.commands.config import read_settings
-from dpdoctor.commands.plan import Options
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import Request, hint_at_misplaced_options, refuse_bad_model
 from dpdoctor.record.run import Run
 

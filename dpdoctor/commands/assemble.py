@@ -16,8 +16,8 @@ from dpdoctor.analysis.devices import imbalance, merge_devices
 from dpdoctor.analysis.nvml_usage import add_nvml_usage
 from dpdoctor.analysis.phases import summarize_phases
 from dpdoctor.analysis.ranges import add_peak_ranges
-from dpdoctor.commands.plan import Plan
 from dpdoctor.commands.secrets import mask_secrets
+from dpdoctor.commands.settings import Plan
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.launch.excerpts import read_excerpts
 from dpdoctor.launch.outcome import Outcome

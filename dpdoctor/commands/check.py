@@ -11,8 +11,8 @@ from typing import Any
 from dpdoctor.analysis.gate import Limits, judge
 from dpdoctor.commands.baseline import refuse_unlike, settings_of
 from dpdoctor.commands.config import find_config
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Progress, Runner, check_rule_names
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.launch.process import Output

@@ -10,8 +10,8 @@ from dpdoctor.analysis.devices import highest, room_on
 from dpdoctor.analysis.endings import exit_code, idle_optimizer, obstacle_of, ran
 from dpdoctor.analysis.problems import exit_code_without_verdict
 from dpdoctor.analysis.skipping import failed_late
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Progress, Runner
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import BATCH, Request
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.record.exchange import Repetition

@@ -10,8 +10,8 @@ from dpdoctor.codemod import diff, writing
 from dpdoctor.codemod.project import Project
 from dpdoctor.commands.interruption import was_interrupted
 from dpdoctor.commands.patching import Fixer
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Progress, Runner
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.record.results import Attempt, Repair

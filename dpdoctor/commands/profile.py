@@ -17,7 +17,7 @@ from dpdoctor.analysis.problems import problem_of
 from dpdoctor.analysis.refusals import is_refused
 from dpdoctor.analysis.skipping import SKIPS, fallback_from, searches_of, skips_survived
 from dpdoctor.commands.assemble import assemble
-from dpdoctor.commands.plan import Options, Plan, check_platform, make_plan
+from dpdoctor.commands.settings import Options, Plan, check_platform, make_plan
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.launch import host_memory, launcher, process

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from dpdoctor.commands.plan import Options
+from dpdoctor.commands.settings import Options
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.synthetic import BAD_MODEL, library_and_name, synthetic_target
 from dpdoctor.launch.target import Target, parse_target

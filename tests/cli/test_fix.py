@@ -7,8 +7,8 @@ import textwrap
 
 import pytest
 
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Runner
+from dpdoctor.commands.settings import Options
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.proof import Experiment
 from tests.support import CASES, MIB, SPLITGPU, command_line, dpdoctor, write_script

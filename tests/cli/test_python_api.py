@@ -10,7 +10,7 @@ import typer
 import dpdoctor
 from dpdoctor.api.options import CheckKeywords, request_for
 from dpdoctor.cli.app import app
-from dpdoctor.commands.plan import Options
+from dpdoctor.commands.settings import Options
 from tests.fake_cuda import FakeCuda
 from tests.notebook.cells import write_notebook
 from tests.reports import saved_runs

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile_with_patches
+from dpdoctor.commands.settings import Options
 from dpdoctor.launch.process import is_fed_by_a_pipe
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.files import load_run

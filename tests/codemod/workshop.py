@@ -16,8 +16,8 @@ from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.project import Files, Project, texts_of
 from dpdoctor.codemod.survey import Survey
 from dpdoctor.codemod.syntax.source import NoPatch
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Runner
+from dpdoctor.commands.settings import Options
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import Experiment, ProofConditions

@@ -10,7 +10,7 @@ pytestmark = MARKS
 PLAN = """
 import dataclasses, json, sys
 from dpdoctor.launch.target import Target
-from dpdoctor.commands.plan import Options
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.profile import Runner
 
 plan = Runner.prepare(Target([], [sys.executable]), Options(gpus=json.loads(sys.argv[1])), lambda text: None).plan

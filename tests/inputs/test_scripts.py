@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import refuse_bad_model
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.excerpts import read_excerpts, read_source

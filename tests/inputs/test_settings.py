@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpdoctor.commands.config import find_config, read_settings
-from dpdoctor.commands.plan import Options, make_plan
+from dpdoctor.commands.settings import Options, make_plan
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.target import Target

@@ -10,10 +10,10 @@ import pytest
 from dpdoctor.analysis.absent_ranks import caveats_of, who_stands_for_whom
 from dpdoctor.analysis.gate import Limits, judge, unlike_baseline
 from dpdoctor.analysis.timeline import Timeline
-from dpdoctor.commands import fit, plan
+from dpdoctor.commands import fit, settings
 from dpdoctor.commands.baseline import settings_of
 from dpdoctor.commands.config import read_settings
-from dpdoctor.commands.plan import Options, make_plan
+from dpdoctor.commands.settings import Options, make_plan
 from dpdoctor.errors import BadInput
 from dpdoctor.launch.own_ranks import as_ranks
 from dpdoctor.launch.target import Target, parse_target
@@ -74,8 +74,8 @@ def test_a_world_that_fits_runs_whole(whole):
 
 
 def test_the_peaks_of_two_processes_are_those_of_the_whole_world(whole, monkeypatch):
-    monkeypatch.setattr(plan, "_PROCESSES_THAT_ALWAYS_FIT", 2)
-    monkeypatch.setattr(plan.host_memory, "available", lambda: 0)
+    monkeypatch.setattr(settings, "_PROCESSES_THAT_ALWAYS_FIT", 2)
+    monkeypatch.setattr(settings.host_memory, "available", lambda: 0)
     run = profile_file(SCRIPTS / "spawned.py", ranks=4)
     assert len(run.processes) == 2 and peaks(run)[0] - peaks(run)[3] == 3 * 16 * MIB
     for figure in ("peak_allocated_bytes", "peak_reserved_bytes", "context_bytes", "stage_peaks"):

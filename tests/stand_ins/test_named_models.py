@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dpdoctor.commands.plan import Options
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import Request
 from dpdoctor.launch.synthetic import library_and_name
 from dpdoctor.tracker.stand_ins.named_models import BadModel, build

@@ -7,8 +7,8 @@ import pytest
 
 from dpdoctor.analysis.imbalance import excesses
 from dpdoctor.analysis.problems import problem_of
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile
+from dpdoctor.commands.settings import Options
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.basics import Site
 from dpdoctor.record.run import Finding, RunOptions

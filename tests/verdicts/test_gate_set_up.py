@@ -9,7 +9,7 @@ from dpdoctor.analysis.gate import unlike_baseline
 from dpdoctor.commands.baseline import settings_of
 from dpdoctor.commands.check import plan_checks
 from dpdoctor.commands.config import find_config
-from dpdoctor.commands.plan import Options
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import Request
 from dpdoctor.errors import BadInput
 from dpdoctor.record.files import load_run

@@ -3,8 +3,8 @@
 import pytest
 
 from dpdoctor.analysis.problems import problem_of
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Runner
+from dpdoctor.commands.settings import Options
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.launch import host_memory
 from dpdoctor.launch.target import parse_target

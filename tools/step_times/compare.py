@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Sequence
 
 from dpdoctor.analysis.usage import usages
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import profile
+from dpdoctor.commands.settings import Options
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.run import Run
 from dpdoctor.strategies.dp.speed.stages import step_of

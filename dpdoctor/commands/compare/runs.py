@@ -12,8 +12,8 @@ from dpdoctor.analysis.problems import exit_code_without_verdict, is_whole, prob
 from dpdoctor.analysis.skipping import failed_late
 from dpdoctor.commands.compare.figures import add_figures, samples_per_step, wrapped_rows_per_step
 from dpdoctor.commands.interruption import was_interrupted
-from dpdoctor.commands.plan import Options
 from dpdoctor.commands.profile import Progress, Runner
+from dpdoctor.commands.settings import Options
 from dpdoctor.commands.targets import BATCH, Request
 from dpdoctor.errors import BadInput, ExitCode
 from dpdoctor.launch.own_ranks import TORCHRUN, starts_its_own_ranks

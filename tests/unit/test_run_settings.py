@@ -1,7 +1,7 @@
 import pytest
 
 from dpdoctor.backends.simulated.visibility import visible_gpus
-from dpdoctor.commands.plan import Options, make_plan
+from dpdoctor.commands.settings import Options, make_plan
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.hardware.gpus import MODELS, find_model, nearest_model
 from dpdoctor.launch import visibility
