@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dpdoctor.errors import BadInput, DpdoctorError
-from dpdoctor.hardware.costs import find_link
 from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS, GpuModel, covers, find_model, match_model, nearest_model
+from dpdoctor.hardware.links import find_link
 from dpdoctor.launch import host_memory
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild

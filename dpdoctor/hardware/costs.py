@@ -1,36 +1,15 @@
-"""Estimates what an op, a copy and Python's work cost. This is the cost model."""
+"""Estimates what an op and Python's work cost. This is the cost model."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
-from dpdoctor.errors import BadInput
 from dpdoctor.hardware.gpus import GpuModel
+from dpdoctor.hardware.links import Link, Links
 from dpdoctor.record.work import Work
 
 Precision = Literal["float32", "tf32", "half"]
-
-
-@dataclass(frozen=True)
-class Link:
-    name: str
-    # One way, as copies achieve it: about four fifths of the rated speed.
-    bytes_per_second: float
-    latency_seconds: float
-
-
-LINKS = {
-    link.name: link
-    for link in [
-        Link("pcie3", 12e9, 12e-6),
-        Link("pcie4", 24e9, 10e-6),
-        Link("pcie5", 48e9, 10e-6),
-        # For a model whose own NVLink speed is not in the table.
-        Link("nvlink", 240e9, 5e-6),
-    ]
-}
 
 # Host time, as measured by tools/step_times. docs/cost-model.md gives the figure behind each.
 FORWARD_OP_SECONDS = 20e-6
@@ -54,19 +33,10 @@ _FORWARD_CELL_SECONDS = 20e-6
 _BACKWARD_CELL_SECONDS = 36e-6
 
 _KERNEL_FLOOR_SECONDS = 2.5e-6
-_LINK_EFFICIENCY = 0.8
-_PAGEABLE_BYTES_PER_SECOND = 4.3e9
 # The share of the rated speed that real layers reach.
 _ARITHMETIC_EFFICIENCY: dict[Precision, float] = {"float32": 0.65, "tf32": 0.25, "half": 0.4}
 # A plain pointwise kernel reaches 0.8, but normalisations, reductions and changes of layout make several passes.
 _BANDWIDTH_EFFICIENCY = 0.4
-
-
-def find_link(name: str) -> Link:
-    try:
-        return LINKS[re.sub(r"gen|\.0$|[\s_-]", "", name.lower())]
-    except KeyError:
-        raise BadInput(f"Unknown link {name!r}.", f"The links are {', '.join(LINKS)}.") from None
 
 
 def planning(shapes: int, tunes: bool) -> Work:
@@ -78,6 +48,10 @@ def planning(shapes: int, tunes: bool) -> Work:
 class CostModel:
     gpu: GpuModel
     link: Link
+
+    @property
+    def links(self) -> Links:
+        return Links(self.gpu, self.link)
 
     def op(self, flops: float, traffic_bytes: float, precision: Precision = "float32", tensors: int = 0) -> Work:
         """Return an op's cost, less its launch. A kernel waits for the slower of its arithmetic and its memory."""
@@ -103,14 +77,3 @@ class CostModel:
 
     def memory_seconds(self, size: float) -> float:
         return size / (self.gpu.bandwidth_gbs * 1e9 * _BANDWIDTH_EFFICIENCY)
-
-    def peer_copy(self, size: float) -> Work:
-        rated_gbs = self.gpu.nvlink_gbs if self.link.name == "nvlink" else None
-        speed = rated_gbs * 1e9 * _LINK_EFFICIENCY if rated_gbs else self.link.bytes_per_second
-        return Work(link=size / speed, fixed=self.link.latency_seconds)
-
-    def host_copy(self, size: float, pinned: bool) -> Work:
-        """Return the cost of a copy to or from the host, which crosses PCIe even where the GPUs have NVLink."""
-        pcie = LINKS[self.gpu.pcie] if self.link.name == "nvlink" else self.link
-        speed = pcie.bytes_per_second if pinned else min(pcie.bytes_per_second, _PAGEABLE_BYTES_PER_SECOND)
-        return Work(ops=1, host_copies=size / speed, fixed=pcie.latency_seconds)

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 
 from dpdoctor.compat import frames
-from dpdoctor.hardware.costs import LINKS, CostModel
+from dpdoctor.hardware.costs import CostModel
 from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.hardware.links import LINKS
 from dpdoctor.reports.caveats import caveats
 from tests.simulator.names import SCRIPTS, checks_in
 from tests.support import CASES, line_of, profile_file

@@ -5,12 +5,12 @@ import pytest
 
 from dpdoctor.backends.simulated.clock import Clock
 from dpdoctor.errors import BadInput
-from dpdoctor.hardware import costs
+from dpdoctor.hardware import costs, links
 from dpdoctor.hardware.gpus import MODELS
 from dpdoctor.record.work import Work
 from tests.support import MIB, ROOT, profile_file, write_script
 
-H200 = costs.CostModel(MODELS["h200"], costs.LINKS["pcie5"])
+H200 = costs.CostModel(MODELS["h200"], links.LINKS["pcie5"])
 
 
 def recorded(section, file="one_gpu"):
@@ -25,15 +25,15 @@ def within(factor, estimate, measured):
 
 
 def test_links_are_found_whatever_their_case():
-    assert costs.find_link("NVLink").name == "nvlink"
+    assert links.find_link("NVLink").name == "nvlink"
     with pytest.raises(BadInput, match="pcie9"):
-        costs.find_link("pcie9")
+        links.find_link("pcie9")
 
 
 def test_nvlink_does_not_speed_up_the_host():
-    nvlink = replace(H200, link=costs.LINKS["nvlink"])
-    assert nvlink.peer_copy(100 * MIB).link < H200.peer_copy(100 * MIB).link / 4
-    assert nvlink.host_copy(100 * MIB, True).gpu_seconds == H200.host_copy(100 * MIB, True).gpu_seconds
+    nvlink = replace(H200, link=links.LINKS["nvlink"])
+    assert nvlink.links.peer_copy(100 * MIB).link < H200.links.peer_copy(100 * MIB).link / 4
+    assert nvlink.links.host_copy(100 * MIB, True).gpu_seconds == H200.links.host_copy(100 * MIB, True).gpu_seconds
 
 
 def test_a_gpu_without_tf32_runs_it_as_float32():
@@ -51,8 +51,8 @@ def test_float32_products_match_the_recording():
 
 def test_large_uploads_match_the_recording():
     row = recorded("copies")[-1]
-    assert within(1.2, H200.host_copy(row["bytes"], False).gpu_seconds, row["pageable"])
-    assert within(1.2, H200.host_copy(row["bytes"], True).gpu_seconds, row["pinned"])
+    assert within(1.2, H200.links.host_copy(row["bytes"], False).gpu_seconds, row["pageable"])
+    assert within(1.2, H200.links.host_copy(row["bytes"], True).gpu_seconds, row["pinned"])
 
 
 def test_pythons_part_of_a_wrapped_step_matches_the_recording(tmp_path):

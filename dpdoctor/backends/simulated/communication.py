@@ -90,7 +90,7 @@ def broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
         if copy is not tensor:
             copy_values(tensor, copy)
     # NCCL pipelines it along a ring, so it takes about as long as one copy.
-    machine.clock.transfer(list(devices), machine.costs.peer_copy(size_of(tensor)))
+    machine.clock.transfer(list(devices), machine.costs.links.peer_copy(size_of(tensor)))
     return copies
 
 
@@ -145,7 +145,7 @@ def _flatten(group: list[Tensor]) -> Tensor:
 
 
 def nccl_reduce(inputs: Sequence[Tensor], output: Tensor, root: int, *unused: Any) -> None:
-    machine.clock.transfer([tensor.get_device() for tensor in inputs], machine.costs.peer_copy(size_of(output)))
+    machine.clock.transfer([tensor.get_device() for tensor in inputs], machine.costs.links.peer_copy(size_of(output)))
     lazy.define_gradients([output], lambda *parts: [torch.stack(parts).sum(0)], inputs)
 
 

@@ -105,7 +105,9 @@ class VirtualGroup(dist.ProcessGroup):
         if on_gpu:
             whole = max(sum(map(size_of, results)), sum(map(size_of, inputs)))
             moved = passes * whole * (self.size() - 1) / self.size()
-            machine.clock.launch(on_gpu[0].get_device(), Work(ops=1) + machine.costs.peer_copy(moved), in_backward())
+            machine.clock.launch(
+                on_gpu[0].get_device(), Work(ops=1) + machine.costs.links.peer_copy(moved), in_backward()
+            )
         machine.collective_observer.issuing(call)
         # Only the script's own calls with `async_op=True`. DDP and Join leave the wait to C++, which cannot reach ours.
         entry = call.logged

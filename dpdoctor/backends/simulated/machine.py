@@ -22,8 +22,9 @@ from dpdoctor.backends.simulated.current_streams import CurrentStreams
 from dpdoctor.backends.simulated.late_frees import LateFrees
 from dpdoctor.backends.simulated.visibility import visible_gpus
 from dpdoctor.compat import frames
-from dpdoctor.hardware.costs import LINKS, CostModel
+from dpdoctor.hardware.costs import CostModel
 from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.hardware.links import LINKS
 from dpdoctor.record.basics import Shape, Site
 from dpdoctor.record.exchange import Settings
 from dpdoctor.record.trace import Context, Guess, GuessKind, OutOfMemory, ScriptError

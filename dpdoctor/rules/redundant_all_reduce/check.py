@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dpdoctor.analysis.fix_text import at, with_example
-from dpdoctor.hardware.costs import LINKS, CostModel
+from dpdoctor.hardware.costs import CostModel
 from dpdoctor.hardware.gpus import MODELS
+from dpdoctor.hardware.links import LINKS
 from dpdoctor.record.basics import Framework
 from dpdoctor.record.run import Run, Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
@@ -76,7 +77,7 @@ def _diagnose(run: Run, rank: Rank, series: RepeatedReduction) -> Diagnosis:
 def _all_reduce_seconds(run: Run, reducer: Reducer) -> float:
     """Return the time of a ring all-reduce, in which each rank sends nearly all the gradients twice."""
     costs = CostModel(MODELS[run.setup.gpu_model], LINKS[run.setup.link])
-    return costs.peer_copy(2 * reducer.gradient_bytes * (reducer.ranks - 1) / reducer.ranks).gpu_seconds
+    return costs.links.peer_copy(2 * reducer.gradient_bytes * (reducer.ranks - 1) / reducer.ranks).gpu_seconds
 
 
 def _saving(run: Run, reducer: Reducer, series: RepeatedReduction, each: float) -> float:

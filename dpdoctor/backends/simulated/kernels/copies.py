@@ -35,12 +35,12 @@ def copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = F
     _stage(source, target, non_blocking)
     size = size_of(target)
     if is_virtual(source) and is_virtual(target):
-        machine.clock.transfer([source.get_device(), target.get_device()], machine.costs.peer_copy(size))
+        machine.clock.transfer([source.get_device(), target.get_device()], machine.costs.links.peer_copy(size))
         copy_values(source, target)
         return target
     device = max(source.get_device(), target.get_device())
     pinned = (target if is_virtual(source) else source).is_pinned()
-    machine.clock.launch(device, machine.costs.host_copy(size, pinned), in_backward())
+    machine.clock.launch(device, machine.costs.links.host_copy(size, pinned), in_backward())
     if not (pinned and non_blocking):
         machine.clock.synchronise(device)
     if is_virtual(target):

@@ -77,7 +77,7 @@ def measured_work(
 
 
 def _upload(model: costs.CostModel, size: int, pinned: bool) -> Work:
-    return model.host_copy(size, pinned) + Work(syncs=int(not pinned))
+    return model.links.host_copy(size, pinned) + Work(syncs=int(not pinned))
 
 
 def _replicas(model: costs.CostModel, usage: Usage, call: Call, backward: bool) -> Iterator[tuple[int, Work]]:
@@ -113,12 +113,12 @@ def _copies(model: costs.CostModel, span: Span, calls: Sequence[tuple[Usage, Cal
         each = costs.REDUCED_TENSOR_SECONDS * parameters
         if span.phase == "replicate":
             each = costs.REPLICATED_TENSOR_SECONDS * sum(layer.tensors for layer in layers)
-        return Work(host=each * len(call.devices)) + model.peer_copy(moved)
+        return Work(host=each * len(call.devices)) + model.links.peer_copy(moved)
     tensors = {"scatter": call.inputs, "gather": call.outputs}.get(span.phase, call.outputs[:1])
     uploaded = sum(tensor.bytes for tensor in tensors if tensor.device is None)
     crossing = sum(span.moved_bytes.values()) - uploaded
     work = Work(host=costs.SPLIT_TENSOR_SECONDS * len(tensors) * len(call.devices))
-    work += model.peer_copy(crossing) if crossing > 0 else Work()
+    work += model.links.peer_copy(crossing) if crossing > 0 else Work()
     return work + _upload(model, uploaded, pinned) if uploaded else work
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dpdoctor.analysis.phases import lead_process, steady_steps
 from dpdoctor.analysis.usage import Usage, is_trained
-from dpdoctor.hardware import costs
+from dpdoctor.hardware import costs, links
 from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Span
@@ -38,7 +38,7 @@ def step_of(run: Run, usages: Sequence[Usage]) -> Step | None:
     if not calls:
         return None
     gpu = MODELS.get(run.setup.gpu_model, MODELS[DEFAULT_MODEL])
-    model = costs.CostModel(gpu, costs.LINKS.get(run.setup.link, costs.LINKS[gpu.link]))
+    model = costs.CostModel(gpu, links.LINKS.get(run.setup.link, links.LINKS[gpu.link]))
     spans = [span for span in spans if span.phase != "data"]
     works, is_complete = [span.work or {} for span in spans], True
     if is_measured := any(span.work is None for span in spans):

@@ -145,7 +145,7 @@ class Step:
         """Return the step for the same batch in all. A ring moves the gradients nearly twice, with no overlap."""
         share = 1 / self.replicas
         size = sum({usage.wrapper.id: usage.trainable_bytes for usage, call in self.calls if is_trained(call)}.values())
-        all_reduce = self.costs.peer_copy(2 * size * (1 - share))
+        all_reduce = self.costs.links.peer_copy(2 * size * (1 - share))
         return self.on_one_gpu().with_batch(share).followed_by(all_reduce)
 
     # Comparisons
