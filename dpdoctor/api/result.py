@@ -121,6 +121,16 @@ class Result(_Report):
         return pd.DataFrame(rows, columns=["name", "seconds", "bytes", "basis"]).astype({"bytes": "Int64"})
 
     @property
+    def step_seconds(self) -> float | None:
+        """Return the time of a steady step."""
+        return self._run.step_seconds or None
+
+    @property
+    def step_range_seconds(self) -> tuple[float, float] | None:
+        """Return the low and the high end of an estimated step, or None if it was measured."""
+        return self._run.step_range_seconds
+
+    @property
     def findings(self) -> pd.DataFrame:
         columns = "rule kind severity basis file line saves_bytes saves_seconds message fix"
         frame = self._frame([vars(finding) for finding in self._run.findings], columns)

@@ -288,6 +288,7 @@ def _diagnose(run: Run, unlimited: Run | None) -> None:
     diagnose(unlimited)
     unlimited.script = script
     run.findings, run.silenced, run.outlook = unlimited.findings, unlimited.silenced, unlimited.outlook
+    run.step_range_seconds = unlimited.step_range_seconds if run.phases else None
     run.excerpts += [excerpt for excerpt in unlimited.excerpts if excerpt not in run.excerpts]
     run.notes += [note for note in unlimited.notes if note not in run.notes]
 

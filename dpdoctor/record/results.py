@@ -23,6 +23,8 @@ class Arm:
     step_spread: list[float] = field(default_factory=list)
     # Over one GPU: the low and the high end, which are equal where it was measured.
     speed_up: list[float] = field(default_factory=list)
+    # The low and the high end of an estimated step.
+    step_range_seconds: list[float] = field(default_factory=list)
 
 
 @dataclass

@@ -232,6 +232,8 @@ class Run:
     imbalance: float | None = None
     devices: Annotated[list[Device], within(max_length=MAX_GPUS_IN_A_RUN)] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
+    # The low and the high end of an estimated step. None where it was measured, and in older files.
+    step_range_seconds: tuple[Annotated[float, duration()], Annotated[float, duration()]] | None = None
     # The estimated speed-up over one GPU: its low and its high end.
     speed_up: Annotated[list[float], within(min_length=2, max_length=2)] | None = None
     # The estimated step on one GPU, if the batch would fit there. On one shared GPU only its ratio to the step holds.

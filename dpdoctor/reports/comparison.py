@@ -132,6 +132,7 @@ def _time(comparison: Comparison, lead: Run) -> Table | None:
 
         columns.add(name, seconds)
     columns.add("step", lambda _, arm: arm.step_seconds and format_seconds(arm.step_seconds))
+    columns.add("range", lambda _, arm: arm.step_range_seconds and wording.seconds_range(arm.step_range_seconds))
     if lead.backend == "cuda":
         columns.add("spread", lambda _, arm: " to ".join(map(format_seconds, arm.step_spread)))
     columns.add("samples a step", lambda _, arm: arm.samples_per_step)

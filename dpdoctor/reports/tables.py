@@ -114,7 +114,8 @@ def phases(run: Run) -> Table | None:
         if phase.name not in ("data", "forward", "other") or phase.bytes or phase.seconds >= step / 200
     ]
     which = "The first step, with its start-up," if run.steps == 1 else "A step"
-    title = f"{which} takes {format_seconds(step)} ({wording.time_basis(run)})"
+    likely = f", likely {wording.seconds_range(run.step_range_seconds)}" if run.step_range_seconds else ""
+    title = f"{which} takes {format_seconds(step)}{likely} ({wording.time_basis(run)})"
     notes = [f"Estimated speed-up over one GPU: {wording.factor_range(run.speed_up)}."] if run.speed_up else []
     if notes and run.one_gpu_seconds:
         notes[0] += f" A step there would take about {format_seconds(run.one_gpu_seconds)}."

@@ -53,6 +53,13 @@ def factor_range(factors: Sequence[float]) -> str:
     return f"{low}×" if low == high else f"{low} to {high}×"
 
 
+def seconds_range(ends: Sequence[float]) -> str:
+    """Return a phrase such as "12.0 to 15.5 ms"."""
+    low, high = map(format_seconds, ends)
+    number, unit = low.split()
+    return f"{number if unit == high.split()[1] else low} to {high}"
+
+
 def late_stage(device: Device) -> str:
     """Return a phrase such as " in validation", or nothing for a peak that comes in training or before it."""
     return f" in {TITLES[device.peak_stage]}" if device.peak_stage in ("validation", "saving") else ""

@@ -10,12 +10,13 @@ from dataclasses import replace
 import pytest
 
 from dpdoctor.analysis.usage import usages
+from dpdoctor.hardware import errors
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.run import Run
 from dpdoctor.record.work import Work
 from dpdoctor.reports.formats import text_of
 from dpdoctor.strategies.dp.speed.stages import step_of
-from dpdoctor.strategies.dp.speed.step import FAST_HOST, Conditions, Stage
+from dpdoctor.strategies.dp.speed.step import FAST_HOST, Stage
 from dpdoctor.units import format_seconds
 from tests.rules.speed_support import change_times, rediagnosed, speed_rules
 from tests.support import DATA
@@ -85,7 +86,7 @@ def test_heavy_work_gains_nearly_every_gpu_and_never_more():
 
 def test_a_slower_link_lowers_the_gain():
     step = step_with(split(arithmetic=0.01), Stage("reduce", Work(link=0.02), Work()))
-    assert [step.under(Conditions(link=factor)).gain() for factor in (0.5, 3.5)] == pytest.approx([2, 0.5])
+    assert [step.under(errors.Factors(links=factor)).gain() for factor in (0.5, 3.5)] == pytest.approx([2, 0.5])
 
 
 def test_an_rnns_cells_are_not_shortened_by_splitting():
@@ -96,3 +97,33 @@ def test_an_rnns_cells_are_not_shortened_by_splitting():
 def test_a_range_moves_with_the_gain_that_another_run_showed():
     step = step_with(split(arithmetic=0.01), Stage("reduce", Work(link=0.03), Work()))
     assert step.gain_range(centre=step.gain() / 2) == pytest.approx([end / 2 for end in step.gain_range()])
+
+
+@pytest.mark.parametrize(
+    ("work", "error"),
+    [
+        (Work(arithmetic=1.0, host=0.1), errors.KERNELS_OF_A_MEASURED_GPU),
+        (Work(arithmetic=0.1, host=1.0), errors.HOST),
+        (Work(link=1.0, host=0.1), errors.LINKS),
+    ],
+)
+def test_a_steps_range_is_the_error_of_the_part_that_bounds_it(work, error):
+    step = replace(step_with(Stage("apply", work, work)), idle_seconds=2.0)
+    assert step.costs.gpu.key in errors.MEASURED_GPUS
+    assert step.seconds_range() == pytest.approx((2 + 1 / error, 2 + error))
+
+
+def test_kernels_that_were_not_measured_have_a_wider_range_and_two_parts_a_narrower_one_than_their_sum():
+    assert errors.range_of(lambda x: x.kernels, "t4")[1] == pytest.approx(errors.KERNELS_BY_RATED_FIGURES)
+    _, high = errors.range_of(lambda x: (x.host + x.links) / 2, "t4")
+    assert (1 + errors.LINKS) / 2 < high < (errors.HOST + errors.LINKS) / 2
+
+
+def test_only_an_estimated_step_has_a_range_and_every_format_gives_it():
+    assert rediagnosed(saved("format1_cuda"), lambda run: None).step_range_seconds is None
+    run = rediagnosed(saved("format1_simulated_run"), lambda run: None)
+    low, high = run.step_range_seconds
+    assert low < run.step_seconds < high
+    assert json.loads(text_of(run, "json"))["step_range_seconds"] == pytest.approx([low, high])
+    for kind in ("markdown", "html"):
+        assert f"likely {low * 1e3:.1f} to {format_seconds(high)}" in text_of(run, kind)

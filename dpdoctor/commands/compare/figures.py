@@ -12,6 +12,7 @@ from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.results import Arm, Comparison
 from dpdoctor.record.run import Run
 from dpdoctor.strategies.arms import StrategyArm
+from dpdoctor.strategies.dp.speed.stages import step_range
 
 
 def samples_per_step(run: Run) -> int | None:
@@ -53,4 +54,5 @@ def _arm(run: Run, strategy: StrategyArm) -> Arm:
     steps = [sum(span.seconds for span in spans if span.phase not in left_out) for spans in steady_steps(lead)]
     seconds = sum(phase.seconds for phase in run.phases if phase.name not in left_out)
     spread = [min(*steps, seconds), max(*steps, seconds)] if steps else []
-    return Arm(samples_per_step(run), strategy.moved_bytes(run), seconds or None, spread)
+    ends = [end - (run.step_seconds - seconds) for end in step_range(run) or ()]
+    return Arm(samples_per_step(run), strategy.moved_bytes(run), seconds or None, spread, step_range_seconds=ends)

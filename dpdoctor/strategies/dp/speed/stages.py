@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dpdoctor.analysis.phases import lead_process, steady_steps
-from dpdoctor.analysis.usage import Usage, is_trained
+from dpdoctor.analysis.usage import Usage, is_trained, usages
 from dpdoctor.hardware import costs, links
 from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS
 from dpdoctor.record.run import Run
@@ -18,14 +18,15 @@ from dpdoctor.strategies.dp.speed.step import COPYING_PHASES, WEIGHT_PHASES, Sta
 # How often a phase reads or writes each weight, whatever the batch.
 _WEIGHT_PASSES = {"apply": 1, "backward": 3}
 _MAX_HOST_CORRECTIONS = 25
+_MAX_STEPS_REPLAYED = 4
 
 
-def step_of(run: Run, usages: Sequence[Usage]) -> Step | None:
+def step_of(run: Run, found: Sequence[Usage]) -> Step | None:
     """Return the report's step, or None if it has none in which a batch was split."""
     if not run.phases:
         return None
     trace = lead_process(run)
-    split = {call.id: (usage, call) for usage in usages if usage.trace is trace for call in usage.calls}
+    split = {call.id: (usage, call) for usage in found if usage.trace is trace for call in usage.calls}
 
     def calls_in(spans: Sequence[Span]) -> list[tuple[Usage, Call]]:
         return [split[call] for call in sorted(split.keys() & {span.call for span in spans})]
@@ -37,8 +38,7 @@ def step_of(run: Run, usages: Sequence[Usage]) -> Step | None:
     calls = calls_in(spans)
     if not calls:
         return None
-    gpu = MODELS.get(run.setup.gpu_model, MODELS[DEFAULT_MODEL])
-    model = costs.CostModel(gpu, links.LINKS.get(run.setup.link, links.LINKS[gpu.link]))
+    model = _cost_model(run)
     spans = [span for span in spans if span.phase != "data"]
     works, is_complete = [span.work or {} for span in spans], True
     if is_measured := any(span.work is None for span in spans):
@@ -46,20 +46,51 @@ def step_of(run: Run, usages: Sequence[Usage]) -> Step | None:
     stages = [
         _stage(model, span, list(work.values()) or [Work()], calls) for span, work in zip(spans, works, strict=True)
     ]
+    return _scaled_to_report(run, Step(stages, calls, model, 0.0, 1.0, is_complete), is_measured)
 
+
+def unsplit_step_of(run: Run) -> Step | None:
+    """Return the step of a job in which no wrapper split a batch, or None if its ops were not seen."""
+    if not run.phases:
+        return None
+    trace, model = lead_process(run), _cost_model(run)
+    # Under accumulation the steps differ, so several are replayed as one.
+    steps = steady_steps(trace)[:_MAX_STEPS_REPLAYED]
+    spans = [span for spans in steps for span in spans if span.phase != "data"]
+    if any(span.work is None for span in spans):
+        return None
+    stages = []
+    for span in spans:
+        work = sum((span.work or {}).values(), Work())
+        stages.append(Stage(span.phase, work, work))
+    return _scaled_to_report(run, Step(stages, [], model, 0.0, 1 / max(len(steps), 1), True), is_measured=False)
+
+
+def step_range(run: Run) -> tuple[float, float] | None:
+    """Return the low and the high end of the report's step, or None if it was measured."""
+    step = (step_of(run, list(usages(run))) or unsplit_step_of(run)) if run.backend == "simulated" else None
+    return step and step.seconds_range()
+
+
+def _cost_model(run: Run) -> costs.CostModel:
+    gpu = MODELS.get(run.setup.gpu_model, MODELS[DEFAULT_MODEL])
+    return costs.CostModel(gpu, links.LINKS.get(run.setup.link, links.LINKS[gpu.link]))
+
+
+def _scaled_to_report(run: Run, step: Step, is_measured: bool) -> Step | None:
     reported = {phase.name: phase.seconds for phase in run.phases}
-    between = sum(stage.work.host_seconds + stage.work.gpu_seconds for stage in stages if stage.phase == "other")
+    other = step.total("other")
+    between = other.host_seconds + other.gpu_seconds
     # A loop with no DataLoader makes its batches between the steps.
     idle = reported.get("data", 0.0) + max(0.0, reported.get("other", 0.0) - between)
     busy = sum(reported.values()) - idle
-    if busy <= 0:
+    if busy <= 0 or not step.busy_seconds:
         return None
-    step = Step(stages, calls, model, idle, 1.0, is_complete)
     # A span's time does not show a host that is faster than the model's, since the host runs ahead. The step's does.
     for _ in range(_MAX_HOST_CORRECTIONS if is_measured else 0):
         if step.busy_seconds > 1.1 * busy:
             step = step.changed(lambda _, work: work.scaled(0.9, *HOST_TIMES))
-    return replace(step, pace=busy / step.busy_seconds)
+    return replace(step, idle_seconds=idle, pace=step.pace * busy / step.busy_seconds)
 
 
 def _stage(model: costs.CostModel, span: Span, works: list[Work], calls: Sequence[tuple[Usage, Call]]) -> Stage:

@@ -1,4 +1,4 @@
-"""The report's step, as stages that a what-if changes and replays. docs/cost-model.md describes the model."""
+"""The report's step, as stages that a what-if changes and replays. docs/speed-up.md describes the model."""
 
 from __future__ import annotations
 
@@ -8,30 +8,17 @@ from typing import NamedTuple
 
 from dpdoctor.analysis.usage import Usage, is_trained
 from dpdoctor.hardware import costs
+from dpdoctor.hardware.errors import Factors, range_of
 from dpdoctor.record.trace import Call
 from dpdoctor.record.work import BATCH_TIMES, GPU_TIMES, HOST_TIMES, Work
 
 # These phases move weights. Any other that uses the link moves a part of the batch.
 WEIGHT_PHASES = ("replicate", "reduce")
 COPYING_PHASES = ("scatter", "gather", "gather-backward", *WEIGHT_PHASES)
-# Where the host sets the pace of both steps the conditions cancel out, but the counts of its work are still rough.
-_LEEWAY = 1.15
-
-
-class Conditions(NamedTuple):
-    """Factors on a step's times, for what differs between machines and what the model may have wrong."""
-
-    host: float = 1.0
-    planning: float = 1.0
-    link: float = 1.0
-    kernels: float = 1.0
-
-
-# The constants come from a virtual machine with a slow host, and a GPU on which cuDNN has many plans to weigh.
-FAST_HOST = Conditions(host=0.4, planning=0.12)
-FAVOURABLE = FAST_HOST._replace(planning=0.0, link=0.8, kernels=1.5)
-# Without peer access, copies go through the host and take twice as long.
-_UNFAVOURABLE = Conditions(host=1.25, planning=1.25, link=2.0, kernels=1 / 1.5)
+# A rule's margins against false alarms. The constants come from a virtual machine with a slow host, and a GPU on which
+# cuDNN has many plans to weigh, so a finding must hold on a much faster host too.
+FAST_HOST = Factors(host=0.4, planning=0.3)
+FAVOURABLE = FAST_HOST._replace(planning=0.0, links=0.8, kernels=1.5)
 
 
 class Stage(NamedTuple):
@@ -49,9 +36,10 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """A step of a DataParallel job. Unchanged, it takes exactly as long as the report's phases."""
+    """A job's step. Unchanged, it takes exactly as long as the report's phases."""
 
     stages: Sequence[Stage]
+    # The calls that split a batch. Empty unless it is a DataParallel job.
     calls: Sequence[tuple[Usage, Call]]
     costs: costs.CostModel
     # The wait for data, which no what-if changes.
@@ -105,12 +93,13 @@ class Step:
         stages = [x._replace(work=change(x, x.work), unsplit=change(x, x.unsplit)) for x in self.stages]
         return replace(self, stages=stages)
 
-    def under(self, conditions: Conditions) -> Step:
+    def under(self, factors: Factors) -> Step:
         def change(stage: Stage, work: Work) -> Work:
             # The host itself makes a copy that it waits for.
-            work = work.scaled(conditions.host, "host", "cells", *["host_copies"] * bool(work.syncs))
-            work = work.scaled(conditions.host if stage.tunes else conditions.planning, "planning")
-            return work.scaled(conditions.link, "link").scaled(conditions.kernels, *BATCH_TIMES, "fixed")
+            work = work.scaled(factors.host if work.syncs else factors.links, "host_copies")
+            work = work.scaled(factors.host, *HOST_TIMES, "cells")
+            work = work.scaled(1.0 if stage.tunes else factors.planning, "planning")
+            return work.scaled(factors.links, "link").scaled(factors.kernels, *BATCH_TIMES, "fixed")
 
         return self.changed(change)
 
@@ -166,11 +155,16 @@ class Step:
         return self.on_one_gpu().busy_seconds / (changed or self).busy_seconds
 
     def gain_range(self, changed: Step | None = None, centre: float | None = None) -> list[float]:
-        """Return the low and high end of `gain` on other machines. `centre` replaces the gain on this one."""
-        changed = changed or self
-        gain, most = self.gain(changed), float(self.replicas)
+        """Return the low and the high end of `gain`. `centre` replaces the gain itself."""
+        changed, most = changed or self, float(self.replicas)
         if not self.is_complete and centre is None:
             return [1 / most, most]
-        gains = [gain, *(self.under(each).gain(changed.under(each)) for each in (_UNFAVOURABLE, FAVOURABLE))]
-        low, high = (pick(gains) * (centre or gain) / gain for pick in (min, max))
-        return [min(low, most) / _LEEWAY, min(high * _LEEWAY, most)]
+        gain = self.gain(changed)
+        ends = range_of(lambda x: self.under(x).gain(changed.under(x)), self.costs.gpu.key, is_what_if=True)
+        low, high = (end * min(centre or gain, most) / gain for end in ends)
+        return [low, min(high, most)]
+
+    def seconds_range(self, is_what_if: bool = False) -> tuple[float, float]:
+        """Return the low and the high end of an estimated step."""
+        low, high = range_of(lambda x: self.under(x).busy_seconds, self.costs.gpu.key, is_what_if)
+        return self.idle_seconds + low, self.idle_seconds + high
