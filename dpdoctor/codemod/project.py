@@ -77,6 +77,12 @@ class Files:
         self._project, self._patched = project, patched
         self._parsed: dict[str, Source] = {}
 
+    def changed(self, changes: Mapping[str, bytes]) -> Files:
+        """Return the version with these contents too. Files that are the same are not parsed again."""
+        files = Files(self._project, {**self._patched, **changes})
+        files._parsed = {path: source for path, source in self._parsed.items() if path not in changes}
+        return files
+
     def source(self, file: str) -> Source:
         path = os.path.realpath(file)
         if not _INSTALLED.isdisjoint(Path(path).parts) or Path(path).is_relative_to(sysconfig.get_path("stdlib")):

@@ -19,8 +19,8 @@ from dpdoctor.notebook.document import fits_cells
 # A node's replacement, or a function that makes it from the node with its parts replaced already.
 Replacement = cst.CSTNode | Callable[[Any], cst.CSTNode]
 
-# Which comments of a removed statement stay behind.
-Kept = Literal["all", "above", "none"]
+# Which comments of a removed statement stay behind. With "nothing", the blank lines above it go too.
+Kept = Literal["all", "above", "none", "nothing"]
 
 _BLANK = cst.EmptyLine(indent=False)
 _DEFINITION = cst.FunctionDef | cst.ClassDef
@@ -255,7 +255,7 @@ class Edit:
                 body += [added[0].with_changes(leading_lines=blanks), *added[1:]]
                 blanks = blanks[:1] if is_paragraph else []
             kept = self._removed.get(original)
-            lines = blanks if kept == "none" else [*blanks, *comments]
+            lines = [] if kept == "nothing" else blanks if kept == "none" else [*blanks, *comments]
             if original in self._under_comments:
                 body.append(self._under_comments[original].with_changes(leading_lines=lines))
                 lines = []

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from dpdoctor.codemod.autocast import hand_on_dtype
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.doubts import Doubts
@@ -17,15 +18,6 @@ from dpdoctor.strategies.dp.inspected import inspected_passes
 
 # After these, a value no longer has the type that the replicas computed in.
 _HAVE_THEIR_OWN_TYPE = {"float", "double", "long", "item", "tolist", "argmax", "argmin", "size", "shape", "backward"}
-_SUBCLASS = '''\
-class {name}({base}):
-    """Hands the caller's autocast type to the replicas' threads, which would take float16."""
-
-    def parallel_apply(self, replicas, inputs, kwargs):
-        dtype, enabled = {torch}.get_autocast_dtype({cuda}), {torch}.is_autocast_enabled()
-        replicas = [{torch}.autocast({cuda}, dtype, enabled)(replica) for replica in replicas]
-        return super().parallel_apply(replicas, inputs, kwargs)
-'''
 
 
 def patches(case: Case) -> Iterator[Patch]:
@@ -38,12 +30,7 @@ def patches(case: Case) -> Iterator[Patch]:
         raise NoPatch("The script does not build this wrapper itself.")
     source, call = built
     edit = Edit(source)
-    name = edit.name("AutocastDataParallel")
-    code = _SUBCLASS.format(
-        name=name, base=source.code(call.func), torch=edit.library("torch"), cuda=edit.literal("cuda")
-    )
-    edit.define(cst.parse_statement(code), call)
-    edit.replace(call.func, name)
+    hand_on_dtype(edit, [call])
     summary = "The wrapper hands the caller's autocast type to its replicas."
     yield Patch(summary, edit.result(), step, lambda coverage: _doubts(case, last_name(call), coverage))
 
