@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,22 +14,24 @@ from dpdoctor.codemod.agreement import compare, has_substance
 from dpdoctor.codemod.base import Patch
 from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.project import texts_of
+from dpdoctor.codemod.proof_cost import Workload
 from dpdoctor.commands.interruption import unless_interrupted
 from dpdoctor.commands.profile import Runner
+from dpdoctor.launch import host_memory
 from dpdoctor.launch.target import Target
-from dpdoctor.record.proof import Answers, Experiment, ProofConditions, Values
+from dpdoctor.record.proof import Answers, Experiment, ProofConditions, SmallerBatch, Values
 from dpdoctor.record.run import Run
 from dpdoctor.strategies.single.conversion import OnOneGpu
-from dpdoctor.units import counted, format_size
+from dpdoctor.units import MIB, counted, format_size
 
 # For each run, unless --timeout says otherwise.
 _MAX_SECONDS = 600.0
 _MAX_STEPS = 5
 # More steps are checked only while they take about this long.
 _SECONDS_FOR_MORE_STEPS = 10.0
-# What one core gets through, with the copying that a simulation adds.
-_FLOPS_A_CORE = 15e9
-_HOST_BYTES_FOR_A_GPU_BYTE = 1.5
+_SECONDS_TO_START = 5.0
+# Otherwise glibc keeps freed tensors in a heap for each replica's thread.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(MIB)}
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,9 @@ class Prover:
 
     def prove(self, old: Original, new: dict[str, str], patch: Patch, run: Run, against_one_gpu: bool) -> Verdict:
         """Compare the values of both versions. `run` is whichever version's profile is the heavier, and ran through."""
-        if obstacle := self._too_costly(run, patch.step):
-            return Verdict("unverified", obstacle)
-        self._runner.progress("running both versions with real values")
         trial = self._original(old, patch, run, against_one_gpu)
+        if isinstance(trial, str):
+            return Verdict("unverified", trial)
         first, expected = self._values(trial)
         new_marked = texts_of(patch.witnessed.after if patch.witnessed else {})
         if not ran(first):
@@ -91,18 +93,35 @@ class Prover:
 
     def doubt(self, old: Original, patch: Patch, run: Run, against_one_gpu: bool) -> str | None:
         """Return why the patch may go wrong later, going by what the proof ran of the script."""
-        old.coverage.take(self._run(self._original(old, patch, run, against_one_gpu))[1])
+        trial = self._original(old, patch, run, against_one_gpu)
+        if isinstance(trial, str):
+            return trial
+        old.coverage.take(self._run(trial)[1])
         return next(iter(patch.doubts(old.coverage)), None)
 
-    def _original(self, old: Original, patch: Patch, run: Run, against_one_gpu: bool) -> _Trial:
-        affordable = int(_SECONDS_FOR_MORE_STEPS / max(self._seconds_a_step(run), 1e-3))
-        steps = max(patch.step, min(affordable, _MAX_STEPS, self._runner.plan.settings.steps or _MAX_STEPS))
+    def _original(self, old: Original, patch: Patch, run: Run, against_one_gpu: bool) -> _Trial | str:
+        """Return the cheapest trial that the script itself comes through, or why none can be afforded."""
+        work = Workload.of(run, psutil.cpu_count(logical=False) or 1) if self._simulates else None
         marked = old.coverage.texts(patch.witnessed.before if patch.witnessed else {})
-        trial = _Trial(old.texts, marked, ProofConditions(patch.joins_chunks, against_one_gpu), steps, against_one_gpu)
-        if trial.conditions.uneven and self._run(trial)[0].script.ending == "failed":
-            # The script itself counts on torch's way of splitting.
-            return dataclasses.replace(trial, conditions=ProofConditions(False, against_one_gpu))
-        return trial
+        sizes = dict.fromkeys([work.smaller(patch.joins_chunks) if work else None, None])
+        found: _Trial | str = ""
+        # The script may count on its own batch, or on torch's way of splitting.
+        for uneven, smaller in itertools.product(dict.fromkeys([patch.joins_chunks, False]), sizes):
+            if work and (obstacle := self._too_costly(work, smaller, patch.step)):
+                if smaller:
+                    return obstacle
+                found = f"A smaller batch did not serve. {obstacle}" if len(sizes) > 1 else obstacle
+                continue
+            affordable = int(_SECONDS_FOR_MORE_STEPS / max(work.seconds_a_step(smaller) if work else 0, 1e-3))
+            steps = max(patch.step, min(affordable, _MAX_STEPS, self._runner.plan.settings.steps or _MAX_STEPS))
+            conditions = ProofConditions(uneven, against_one_gpu, smaller)
+            found = _Trial(old.texts, marked, conditions, steps, against_one_gpu)
+            if all(done != found for done, _, _ in self._done):
+                self._runner.progress(_announcement(found, work))
+            result, values = self._values(found)
+            if result.script.ending != "failed" and (smaller is None or _shows_enough(result, values)):
+                break
+        return found
 
     def _values(self, trial: _Trial, again: bool = False) -> tuple[Run, list[Values]]:
         run, answers = self._run(trial, again)
@@ -122,7 +141,8 @@ class Prover:
             real_values=self._simulates,
             unlimited=True,
         )
-        run, answers = self._runner.experiment(dataclasses.replace(job, timeout=self._seconds))
+        environment = {**_RETURN_FREED_MEMORY, **job.environment}
+        run, answers = self._runner.experiment(dataclasses.replace(job, timeout=self._seconds, environment=environment))
         unless_interrupted(run)
         self._done.append((trial, run, answers))
         return run, answers
@@ -131,18 +151,12 @@ class Prover:
     def _simulates(self) -> bool:
         return self._runner.plan.settings.backend == "simulated"
 
-    def _seconds_a_step(self, run: Run) -> float:
-        forward = sum(layer.flops for trace in run.processes for wrapper in trace.wrappers for layer in wrapper.layers)
-        # The backward pass does twice the forward's work.
-        return 3 * forward / (_FLOPS_A_CORE * (psutil.cpu_count(logical=False) or 1)) if self._simulates else 0.0
-
-    def _too_costly(self, run: Run, steps: int) -> str | None:
-        needed = _HOST_BYTES_FOR_A_GPU_BYTE * sum(device.peak_allocated_bytes for device in run.devices)
-        if self._simulates and needed > (free := psutil.virtual_memory().available):
+    def _too_costly(self, work: Workload, smaller: SmallerBatch | None, steps: int) -> str | None:
+        if (needed := work.host_bytes(smaller)) > (free := host_memory.available()):
             return (
                 f"Real values would take about {format_size(needed)} of host memory, and {format_size(free)} is free."
             )
-        if (seconds := steps * self._seconds_a_step(run)) > self._seconds:
+        if (seconds := steps * work.seconds_a_step(smaller)) > self._seconds:
             return (
                 f"Real values would take about {seconds:,.0f} s a run on this CPU; the limit is {self._seconds:g} s. "
                 "Try a smaller batch, --shorten, or a longer --timeout."
@@ -166,6 +180,27 @@ def failure_of(run: Run) -> str:
     return f"fails ({error.type}: {error.message.strip().rpartition(chr(10))[2].removeprefix(f'{error.type}: ')[:200]})"
 
 
+def _shows_enough(run: Run, values: list[Values]) -> bool:
+    """Return whether a smaller batch trained, and left no term empty, as one over pairs of samples may be."""
+    terms: dict[str, bool] = {}
+    for digest in (digest for found in values for digest in found.reads if digest.is_term):
+        terms[digest.label] = terms.get(digest.label, False) or any(digest.sketch)
+    return ran(run) and has_substance(values) and all(terms.values())
+
+
+def _announcement(trial: _Trial, work: Workload | None) -> str:
+    smaller = trial.conditions.smaller
+    text = "running both versions with real values" + (f", at {_batch(smaller)}" if smaller else "")
+    if work is None:
+        return text
+    seconds = 2 * (_SECONDS_TO_START + trial.steps * work.seconds_a_step(smaller))
+    return f"{text}; estimated at {seconds:,.0f} s and {format_size(work.host_bytes(smaller))} of host memory"
+
+
+def _batch(smaller: SmallerBatch) -> str:
+    return f"a batch of {smaller.samples} instead of {smaller.instead_of} on {counted(smaller.replicas, 'GPU')}"
+
+
 def _with(trial: _Trial) -> str:
     return " and unequal chunks" if trial.conditions.uneven else ""
 
@@ -175,6 +210,8 @@ def _account(trial: _Trial, found: list[Values], run: Run, difference: float) ->
     beside = "the script's on one GPU" if trial.on_one_gpu else "the script's"
     chunks = ", with unequal chunks" if any(values.met_uneven_chunks for values in found) else ""
     where = "on real GPUs" if run.backend == "cuda" else "on the CPU"
+    if smaller := trial.conditions.smaller:
+        where += f", at {_batch(smaller)}"
     text = f"Its losses and gradients and {beside} {closeness} over {counted(run.steps, 'step')} {where}{chunks}."
     if any(values.met_dropout for values in found):
         text += " Dropout was off in both." if trial.on_one_gpu else " Dropout was on, with the same masks in both."

@@ -172,6 +172,8 @@ MANIFEST: dict[str, list[Names]] = {
         Names("torch.nn.modules.loss", "_Loss"),
         Names("torch.optim:Optimizer", "add_param_group"),
         Names("torch.utils.data._utils.fetch:_IterableDatasetFetcher", "__init__"),
+        Names("torch.utils.data.dataloader:_BaseDataLoaderIter", "_next_index"),
+        Names("torch.utils.data.dataloader:_BaseDataLoaderIter", "_auto_collation", used_in="__init__"),
     ],
     # The write guard, where it has to divert writes in Python.
     "guard": [

@@ -16,6 +16,19 @@ REACHED = "_dpdoctor_reached"
 
 
 @dataclass(frozen=True)
+class SmallerBatch:
+    """A batch of `samples` in place of the script's, on the first `replicas` GPUs of each wrapper."""
+
+    samples: int
+    instead_of: int
+    # What the script's batch is when a wrapper gets it.
+    instead_of_rows: int
+    replicas: int
+    # The loaders' batches are cut. Otherwise the script's own option is lowered.
+    has_loader: bool
+
+
+@dataclass(frozen=True)
 class ProofConditions:
     """How both versions of a script are run, so that their values can be compared."""
 
@@ -23,6 +36,7 @@ class ProofConditions:
     uneven: bool = False
     # No dropout, and BatchNorm on its running statistics: both depend on how the batch is split.
     alike_on_one_gpu: bool = False
+    smaller: SmallerBatch | None = None
 
 
 @dataclass
@@ -87,6 +101,8 @@ class Digest:
     # The distance between two sketches estimates that between their tensors.
     sketch: list[float]
     not_finite: int = 0
+    # It is a term of a loss that a patch asked to have compared.
+    is_term: bool = False
 
 
 @dataclass

@@ -105,7 +105,7 @@ def test_a_skipped_kernel_is_listed_and_its_integers_are_not_blamed_on_the_scrip
     assert problem.cause == "made-up-values" and "the Triton kernel count" in problem.details[-1]
 
     run.script.ending = "finished"
-    with mock.patch.multiple(Prover, _too_costly=lambda *_: None, _original=mock.Mock(), _values=lambda *_: (run, [])):
+    with mock.patch.multiple(Prover, _original=mock.Mock(), _values=lambda *_: (run, [])):
         verdict = Prover(mock.Mock(), None).prove(None, {}, mock.Mock(witnessed=None), run, False)
     assert verdict.outcome == "unverified" and "cannot compute the Triton kernel count" in verdict.text
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.parallel import comm
 from torch.optim import Optimizer
 
+from dpdoctor.codemod.experiment import smaller_batch
 from dpdoctor.compat.patch import replace, wrap
 from dpdoctor.record.proof import ProofConditions, Values
 
@@ -27,6 +28,8 @@ def impose(conditions: ProofConditions, values: Values) -> None:
     _watch_dropout(conditions.alike_on_one_gpu, values)
     if conditions.alike_on_one_gpu:
         _use_running_statistics(values)
+    if conditions.smaller is not None:
+        smaller_batch.impose(conditions.smaller)
 
 
 def _hold_weights() -> None:
@@ -54,7 +57,9 @@ def uneven_chunks(rows: int, gpus: int) -> list[int] | None:
     last = rows - each * (gpus - 1)
     if gpus < 2 or last < 2:
         return None
-    return [each + last // 2, *[each] * (gpus - 2), last - last // 2]
+    # BatchNorm may need two rows, so the last chunk keeps them where it can still be the smallest.
+    moved = last // 2 if last > 2 or each == 2 else 0
+    return [each + moved, *[each] * (gpus - 2), last - moved]
 
 
 def _watch_chunks(uneven: bool, values: Values) -> None:

@@ -69,9 +69,10 @@ class _Recorder:
         for path, tensor in itertools.islice(tensors_in(output), _MAX_OUTPUTS_OF_A_CALL):
             self.add(self.values.outputs, f"the output{path} at {_here()}", tensor)
 
-    def add(self, digests: list[Digest], label: str, tensor: torch.Tensor) -> None:
+    def add(self, digests: list[Digest], label: str, tensor: torch.Tensor, is_term: bool = False) -> None:
         if tensor.is_cuda and not tensor.is_nested and len(digests) < _MAX_DIGESTS:
             digests.append(digest(label, tensor))
+            digests[-1].is_term = is_term
 
     def trained(self, roots: Any) -> None:
         if len(self.values.gradients) == _MAX_BACKWARD_PASSES:
@@ -150,7 +151,7 @@ def record(values: Values) -> None:
 
     def witness(value: Any) -> Any:
         for _, tensor in tensors_in(value):
-            recorder.add(values.reads, f"the value at {_here()}", tensor)
+            recorder.add(values.reads, f"the value at {_here()}", tensor, is_term=tensor.requires_grad)
         return value
 
     vars(builtins)[WITNESS] = witness
