@@ -55,6 +55,8 @@ def test_zeros_and_nans_prove_nothing():
     assert not has_substance(values(GRADIENT * math.nan, noise=0.0))
 
 
-@pytest.mark.parametrize(("rows", "chunks"), [(32, [12, 8, 8, 4]), (11, [3, 3, 3, 2]), (8, [3, 2, 2, 1]), (4, None), (9, None)])
+@pytest.mark.parametrize(
+    ("rows", "chunks"), [(32, [12, 8, 8, 4]), (11, [3, 3, 3, 2]), (8, [3, 2, 2, 1]), (4, None), (9, None)]
+)
 def test_uneven_chunks_keep_every_row_and_every_gpu(rows, chunks):
     assert uneven_chunks(rows, 4) == chunks
