@@ -123,6 +123,9 @@ class Layer:
     called_within: list[str] = field(default_factory=list)
     # What it returned is what the wrapped module returned.
     gives_result: bool = False
+    # The user's `for` or `while` that calls it again and again, as over time steps, and its calls in one replica.
+    loop: Site | None = None
+    looped_calls: int = 0
 
 
 @dataclass

@@ -8,6 +8,7 @@ from dpdoctor.analysis.fix_text import comment
 from dpdoctor.analysis.usage import is_trained
 from dpdoctor.record.run import Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
+from dpdoctor.rules.python_bound_replicas import loops
 from dpdoctor.strategies.ddp.port import port_code
 from dpdoctor.strategies.dp.speed.one_gpu import WORTHWHILE, one_gpu_would_do
 from dpdoctor.strategies.dp.speed.step import FAST_HOST, FAVOURABLE, WEIGHT_PHASES, Step
@@ -25,11 +26,13 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     # Tuning has a rule of its own, and would dwarf every other cost.
     untuned, ddp = step.untuned(), step.under_ddp()
     fast, at_best = untuned.under(FAST_HOST), untuned.under(FAVOURABLE).gain()
-    if fast.total("apply", *WEIGHT_PHASES).host < max(fast.busy_seconds / 2, step.pace * _MIN_SECONDS):
+    usage, loop = loops.main_loop(step) or (step.lead[0], None)
+    # DDP pays for a backward pass's ops too, but one call in place of a loop does not.
+    python = fast.total("apply", *WEIGHT_PHASES, *["backward"] * bool(loop)).host
+    if python < max(fast.busy_seconds / 2, step.pace * _MIN_SECONDS) or at_best >= _HEALTHY_SPEED_UP:
         return
-    if ddp.under(FAST_HOST).busy_seconds > 0.7 * fast.busy_seconds or at_best >= _HEALTHY_SPEED_UP:
+    if not loop and ddp.under(FAST_HOST).busy_seconds > 0.7 * fast.busy_seconds:
         return
-    usage, _ = step.lead
     severity: Severity = "warning" if at_best < 1 else "note"
     needs_one_gpu_only = one_gpu_would_do(evidence.run, untuned)
     if needs_one_gpu_only and severity == "note":
@@ -41,7 +44,10 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             "At this batch one GPU is about as fast as DDP. For that, give the wrapper only that GPU "
             f"or, if the script names no GPUs, run it with CUDA_VISIBLE_DEVICES={usage.source_device}."
         )
-    yield Diagnosis(severity, usage.wrapper.site, _message(step), fix, saves_seconds=saving, basis="estimated")
+    site, message = usage.wrapper.site, _message(step)
+    if loop:
+        site, message, fix = loop.loop, f"{loops.about(loop)} {message}", f"{comment(loops.advice(loop))}\n{fix}"
+    yield Diagnosis(severity, site, message, fix, saves_seconds=saving, basis="estimated", usage=usage)
 
 
 def _message(step: Step) -> str:

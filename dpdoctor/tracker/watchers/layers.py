@@ -15,11 +15,14 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpdoctor.backends.tensors import size_of, tensors_in
 from dpdoctor.record.trace import Layer
+from dpdoctor.tracker.stack.repeats import Iterations, current_iterations, loop_that_advanced
 from dpdoctor.tracker.watchers.modules import Modules
 
 # Subclasses are reported as the torch layer that they extend, which is what the rules know.
 _FAMILIES = (nn.Linear, nn.Embedding, nn.EmbeddingBag, nn.MultiheadAttention)
 _MAX_CONVOLUTIONS_IN_A_LAYER = 16
+# The calls of a layer at which its loop is looked for. Fewer are not time steps.
+_LOOPED_CALLS = range(7, 16)
 
 
 def list_layers(root: nn.Module, modules: Modules) -> list[Layer]:
@@ -65,6 +68,8 @@ class FlopCounter:
         self._lock = threading.Lock()
         self._met = 0
         self._cells: Counter[int] = Counter()
+        self._calls: Counter[int] = Counter()
+        self._iterations: dict[int, Iterations] = {}
         # For each thread, the layer that ran last and what it returned.
         self._latest: dict[int, tuple[Layer, weakref.ref[torch.Tensor]]] = {}
 
@@ -96,9 +101,18 @@ class FlopCounter:
             shape = _convolution(module, result)
             if shape not in layer.convolutions:
                 layer.convolutions.append(shape)
+        self._note_loop(layer, id(module))
         if layer.order is None:
             layer.order, self._met = self._met, self._met + 1
         self._latest[threading.get_ident()] = layer, weakref.ref(result)
+
+    def _note_loop(self, layer: Layer, replica: int) -> None:
+        self._calls[replica] += 1
+        if layer.loop is None and self._calls[replica] in _LOOPED_CALLS:
+            before, self._iterations[replica] = self._iterations.get(replica, {}), current_iterations()
+            layer.loop = loop_that_advanced(before, self._iterations[replica])
+        if layer.loop:
+            layer.looped_calls = max(layer.looped_calls, self._calls[replica])
 
 
 def _flops(module: nn.Module, layer: Layer, source: torch.Tensor, result: torch.Tensor) -> int:
