@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import io
 import os
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from dpdoctor.record.basics import split_cell
 from dpdoctor.record.cells import name_cells
 from dpdoctor.record.encoding import write_whole
 from dpdoctor.record.run import Run
+from dpdoctor.record.scaling import ScalingPoint
 from dpdoctor.reports import contents, formats, gate, html, terminal, wording
 from dpdoctor.reports.view import Part
 
@@ -129,6 +131,14 @@ class Result(_Report):
     def step_range_seconds(self) -> tuple[float, float] | None:
         """Return the low and the high end of an estimated step, or None if it was measured."""
         return self._run.step_range_seconds
+
+    @property
+    def scaling(self) -> pd.DataFrame:
+        """Return the estimated step on other numbers of GPUs. It has no rows where that is not known."""
+        curves = self._run.scaling.curves if self._run.scaling else {}
+        rows = [{"strategy": name, **vars(point)} for name, points in curves.items() for point in points]
+        columns = ["strategy", *(field.name for field in dataclasses.fields(ScalingPoint))]
+        return pd.DataFrame(rows, columns=columns).astype({"pays_from_batch": "Int64"})
 
     @property
     def findings(self) -> pd.DataFrame:

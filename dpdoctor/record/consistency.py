@@ -20,6 +20,11 @@ def check_consistency(saved: Saved) -> None:
 
 def _check_run(run: Run, path: str) -> None:
     _require(run.setup.strategy in (None, *STRATEGIES), "The strategy is not known", f"{path}.setup.strategy")
+    curves = run.scaling.curves if run.scaling else {}
+    _require(curves.keys() <= STRATEGIES.keys(), "The strategy is not known", f"{path}.scaling.curves")
+    counts = sorted({1, *(point.gpus for points in curves.values() for point in points)})
+    are_alike = all([point.gpus for point in points] == counts for points in curves.values())
+    _require(are_alike, "The curves do not rise from one GPU alike", f"{path}.scaling.curves")
     seen = sorted(view for device in run.devices for view in device.seen_as.items())
     had = [(process, index) for process, trace in enumerate(run.processes) for index in range(len(trace.gpus))]
     matches = seen == had and all(device.seen_as for device in run.devices)

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from dpdoctor.record.basics import InCell, Shape, Site, Stage
 from dpdoctor.record.constraints import duration, within
 from dpdoctor.record.limits import MAX_GPUS_IN_A_RUN
+from dpdoctor.record.scaling import Scaling
 from dpdoctor.record.skipping import Fallback
 from dpdoctor.record.stand_ins import StandIn
 from dpdoctor.record.trace import ScriptError, Trace
@@ -238,6 +239,8 @@ class Run:
     speed_up: Annotated[list[float], within(min_length=2, max_length=2)] | None = None
     # The estimated step on one GPU, if the batch would fit there. On one shared GPU only its ratio to the step holds.
     one_gpu_seconds: Annotated[float, duration()] | None = None
+    # None without a steady training step, and in older files.
+    scaling: Scaling | None = None
     findings: list[Finding] = field(default_factory=list)
     silenced: list[Finding] = field(default_factory=list)
     outlook: Outlook | None = None

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from dpdoctor.analysis.problems import not_reached, problem_of
 from dpdoctor.record.run import Finding, Run
-from dpdoctor.reports import collectives, stages, tables, wording
+from dpdoctor.reports import collectives, scaling, stages, tables, wording
 from dpdoctor.reports.caveats import caveats
 from dpdoctor.reports.guard import guard_lines
 from dpdoctor.reports.stand_ins import stand_ins_of
@@ -47,6 +47,7 @@ def for_terminal(run: Run, with_traceback: bool = True, with_gaps: bool = True) 
         tables.totals(run),
         tables.chunks(run),
         tables.phases(run),
+        scaling.speed_up(run),
         _findings(run, [finding for finding in run.findings if finding not in causes]),
         stand_ins_of([run]),
         _writes(run),
@@ -68,6 +69,7 @@ def for_document(run: Run, with_gaps: bool = True) -> list[Part]:
         *([findings, peaks] if failed else [peaks, findings]),
         Chart("memory-over-time", {"": run}),
         phases and Chart("step", {"": run}, phases),
+        scaling.speed_up(run),
         Section("", present(stages.table(run), tables.totals(run), tables.chunks(run))),
         collectives.issued(run),
         stand_ins_of([run]),

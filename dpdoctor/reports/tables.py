@@ -116,7 +116,9 @@ def phases(run: Run) -> Table | None:
     which = "The first step, with its start-up," if run.steps == 1 else "A step"
     likely = f", likely {wording.seconds_range(run.step_range_seconds)}" if run.step_range_seconds else ""
     title = f"{which} takes {format_seconds(step)}{likely} ({wording.time_basis(run)})"
-    notes = [f"Estimated speed-up over one GPU: {wording.factor_range(run.speed_up)}."] if run.speed_up else []
+    # Older files have no curves.
+    ends = None if run.scaling else run.speed_up
+    notes = [f"Estimated speed-up over one GPU: {wording.factor_range(ends)}."] if ends else []
     if notes and run.one_gpu_seconds:
         notes[0] += f" A step there would take about {format_seconds(run.one_gpu_seconds)}."
     return Table(title, [""] * 4, rows, range(1, 3), notes=notes)

@@ -108,7 +108,7 @@ class Section:
 class Chart:
     """A drawing of runs, by their names. A format that has no such drawing shows the table alone."""
 
-    kind: Literal["peaks", "peaks-side-by-side", "memory-over-time", "step"]
+    kind: Literal["peaks", "peaks-side-by-side", "memory-over-time", "step", "speed-up"]
     runs: dict[str, Run]
     table: Table | None = None
 

@@ -18,6 +18,7 @@ from dpdoctor.record.run import Finding, Notebook, Outlook, Run
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule
 from dpdoctor.rules.silencing import ignored_in
 from dpdoctor.strategies.dp.speed.one_gpu import fits_one_gpu
+from dpdoctor.strategies.dp.speed.scaling import scaling_of
 from dpdoctor.strategies.dp.speed.stages import step_range
 
 _SEVERITIES = ("error", "warning", "note")
@@ -70,6 +71,7 @@ def diagnose(run: Run) -> None:
     with _noting_failure(run, "The estimate of the speed-up"):
         run.speed_up, run.one_gpu_seconds = _against_one_gpu(evidence)
         run.step_range_seconds = step_range(run)
+        run.scaling = scaling_of(run, evidence.step)
     with _noting_failure(run, "The replay of all fixes together"):
         if what_ifs:
             peaks = evidence.timeline.peaks(*(what_if for _, what_if in sorted(what_ifs, key=lambda pair: pair[0])))

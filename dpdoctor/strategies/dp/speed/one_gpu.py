@@ -11,7 +11,8 @@ from dpdoctor.strategies.dp.speed.step import FAVOURABLE, WEIGHT_PHASES, Stage, 
 
 # A smaller speed-up than this is not worth a second GPU.
 WORTHWHILE = 1.15
-_LARGER_BATCHES = [1 << power for power in range(1, 15)]
+MAX_BATCH_FACTOR = 1 << 14
+_LARGER_BATCHES = [1 << power for power in range(1, MAX_BATCH_FACTOR.bit_length())]
 
 
 def one_gpu_would_do(run: Run, step: Step) -> bool:
@@ -27,7 +28,7 @@ def batch_size(step: Step) -> int:
 
 def batch_that_pays(run: Run, step: Step) -> int | None:
     """Return the first doubling of the batch at which splitting pays, or None if memory would run out first."""
-    room, activations = min(map(_spare, _devices(run, step))) * step.replicas, _activations(step)
+    room, activations = spare_bytes(run, step) * step.replicas, activation_bytes(step)
     for factor in _LARGER_BATCHES:
         if (factor - 1) * activations > room:
             break
@@ -38,8 +39,8 @@ def batch_that_pays(run: Run, step: Step) -> int | None:
 
 def fits_one_gpu(run: Run, step: Step) -> bool:
     source_device, *others = _devices(run, step)
-    added = min(_activations(step) * (1 - 1 / step.replicas), sum(gpu.peak_allocated_bytes for gpu in others))
-    return added < _spare(source_device) and not any(trace.out_of_memory for trace in run.processes)
+    added = min(activation_bytes(step) * (1 - 1 / step.replicas), sum(gpu.peak_allocated_bytes for gpu in others))
+    return added < spare_on(source_device) and not any(trace.out_of_memory for trace in run.processes)
 
 
 def _all_inside(stage: Stage, replicas: int) -> Stage:
@@ -56,11 +57,16 @@ def _devices(run: Run, step: Step) -> list[Device]:
     return [by_number[number] for number in call.devices]
 
 
-def _spare(device: Device) -> int:
+def spare_bytes(run: Run, step: Step) -> int:
+    """Return the memory that the fullest of the wrapper's GPUs has left."""
+    return min(map(spare_on, _devices(run, step)))
+
+
+def spare_on(device: Device) -> int:
     return (device.limit_bytes or device.total_bytes) - device.peak_allocated_bytes
 
 
-def _activations(step: Step) -> int:
+def activation_bytes(step: Step) -> int:
     """Return an upper bound: the inputs, and all that the forward passes make."""
     calls = {call.id for _, call in step.calls}
     made = (block for block in step.lead[0].trace.blocks if block.phase == "apply" and block.call in calls)

@@ -61,7 +61,9 @@ def unsplit_step_of(run: Run) -> Step | None:
         return None
     stages = []
     for span in spans:
-        work = sum((span.work or {}).values(), Work())
+        passes = _WEIGHT_PASSES.get("apply" if span.phase == "forward" else span.phase, 0)
+        weight_traffic = model.memory_seconds(passes * trace.parameter_bytes)
+        work = _with_fixed_part(sum((span.work or {}).values(), Work()), span.phase, weight_traffic)
         stages.append(Stage(span.phase, work, work))
     return _scaled_to_report(run, Step(stages, [], model, 0.0, 1 / max(len(steps), 1), True), is_measured=False)
 
@@ -90,7 +92,8 @@ def _scaled_to_report(run: Run, step: Step, is_measured: bool) -> Step | None:
     for _ in range(_MAX_HOST_CORRECTIONS if is_measured else 0):
         if step.busy_seconds > 1.1 * busy:
             step = step.changed(lambda _, work: work.scaled(0.9, *HOST_TIMES))
-    return replace(step, idle_seconds=idle, pace=step.pace * busy / step.busy_seconds)
+    pace = step.pace * busy / step.busy_seconds
+    return replace(step, idle_seconds=idle, loading_seconds=reported.get("data", 0.0), pace=pace)
 
 
 def _stage(model: costs.CostModel, span: Span, works: list[Work], calls: Sequence[tuple[Usage, Call]]) -> Stage:
@@ -117,7 +120,9 @@ def _stage(model: costs.CostModel, span: Span, works: list[Work], calls: Sequenc
     moved = span.moved_bytes.values() if work.link else [0]
     # Weights go round a ring, to all GPUs at once.
     size = max(moved, default=0) if span.phase in WEIGHT_PHASES else sum(moved)
-    return Stage(span.phase, work, unsplit, size, tunes=any(call.cudnn_benchmark for _, call in own))
+    return Stage(
+        span.phase, work, unsplit, size, any(call.cudnn_benchmark for _, call in own), span.phase not in WEIGHT_PHASES
+    )
 
 
 def _with_fixed_part(work: Work, phase: str, weight_traffic: float) -> Work:

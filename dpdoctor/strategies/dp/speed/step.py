@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -32,6 +33,8 @@ class Stage(NamedTuple):
     moved_bytes: int = 0
     # Its convolutions run under `cudnn.benchmark`.
     tunes: bool = False
+    # What it sends over the link grows with the batch, as weights and their gradients do not.
+    moves_the_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,14 @@ class Step:
     # The calls that split a batch. Empty unless it is a DataParallel job.
     calls: Sequence[tuple[Usage, Call]]
     costs: costs.CostModel
-    # The wait for data, which no what-if changes.
+    # The wait for data, and time between steps that no op explains.
     idle_seconds: float
     # The report's time for each second of the replay.
     pace: float
     # False if much of a measured step went on kernels that were not seen.
     is_complete: bool
+    # The part of `idle_seconds` that a DataLoader takes. It grows with the batch.
+    loading_seconds: float = 0.0
 
     @property
     def seconds(self) -> float:
@@ -115,9 +120,11 @@ class Step:
 
     def with_batch(self, factor: float) -> Step:
         def change(stage: Stage, work: Work) -> Work:
-            return work.scaled(factor, *BATCH_TIMES, "host_copies", *["link"] * (stage.phase not in WEIGHT_PHASES))
+            return work.scaled(factor, *BATCH_TIMES, "host_copies", *["link"] * stage.moves_the_batch)
 
-        return self.changed(change)
+        loading = factor * self.loading_seconds
+        idle = self.idle_seconds - self.loading_seconds + loading
+        return replace(self.changed(change), idle_seconds=idle, loading_seconds=loading)
 
     def moving_less(self, phase: str, size: float) -> Step:
         kept = 1 - self.share_of_bytes(phase, size)
@@ -130,12 +137,18 @@ class Step:
     def on_one_gpu(self) -> Step:
         return replace(self, stages=[stage._replace(work=stage.unsplit) for stage in self.stages])
 
-    def under_ddp(self) -> Step:
-        """Return the step for the same batch in all. A ring moves the gradients nearly twice, with no overlap."""
-        share = 1 / self.replicas
+    def under_ddp(self, gpus: int | None = None) -> Step:
+        """Return the step for the same batch in all, by default on as many GPUs."""
+        gpus = gpus or self.replicas
         size = sum({usage.wrapper.id: usage.trainable_bytes for usage, call in self.calls if is_trained(call)}.values())
-        all_reduce = self.costs.links.peer_copy(2 * size * (1 - share))
-        return self.on_one_gpu().with_batch(share).followed_by(all_reduce)
+        return self.on_one_gpu().with_batch(1 / gpus).reducing(size, gpus)
+
+    def reducing(self, size: int, gpus: int) -> Step:
+        """Return a rank's step with DDP's all-reduce of this many bytes of gradients."""
+        return self.followed_by(self.all_reduce(size, gpus)) if gpus > 1 else self
+
+    def all_reduce(self, size: int, gpus: int) -> Work:
+        return self.costs.links.peer_copy(2 * size * (1 - 1 / gpus))
 
     # Comparisons
 
@@ -159,12 +172,20 @@ class Step:
         changed, most = changed or self, float(self.replicas)
         if not self.is_complete and centre is None:
             return [1 / most, most]
-        gain = self.gain(changed)
-        ends = range_of(lambda x: self.under(x).gain(changed.under(x)), self.costs.gpu.key, is_what_if=True)
-        low, high = (end * min(centre or gain, most) / gain for end in ends)
-        return [low, min(high, most)]
+        return gain_range(self.on_one_gpu(), changed, most, centre)
 
     def seconds_range(self, is_what_if: bool = False) -> tuple[float, float]:
         """Return the low and the high end of an estimated step."""
         low, high = range_of(lambda x: self.under(x).busy_seconds, self.costs.gpu.key, is_what_if)
         return self.idle_seconds + low, self.idle_seconds + high
+
+
+def gain_range(before: Step, after: Step, most: float = math.inf, centre: float | None = None) -> list[float]:
+    """Return the low and the high end of how much faster `after` is, leaving out the wait for data."""
+
+    def gain(factors: Factors) -> float:
+        return before.under(factors).busy_seconds / after.under(factors).busy_seconds
+
+    own = before.busy_seconds / after.busy_seconds
+    low, high = (end * min(centre or own, most) / own for end in range_of(gain, before.costs.gpu.key, is_what_if=True))
+    return [low, min(high, most)]
