@@ -7,29 +7,19 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
+from dpdoctor.changes.statements import Edits, calls_any, is_assignment, value_of
 from dpdoctor.changes.training import Line, backward_calls, forward_routes, is_torch_loss, training_calls
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.editing import Edit, replaced
+from dpdoctor.codemod.syntax.editing import replaced
 from dpdoctor.codemod.syntax.origins import origins
 from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, last_name, walk
-from dpdoctor.record.proof import ValueInfo
 from dpdoctor.record.run import Run
 
 _REFUSED_BY_AUTOCAST = {"BCELoss", "binary_cross_entropy"}
 # What these give does not depend on the tensor's type.
 _ANY_TYPE = {"argmax", "argmin", "backward", "dim", "float", "item", "shape", "size", "tolist"}
 _SAME_VALUES = {"data", "detach", "cpu"}
-
-
-class Edits(dict[Source, Edit]):
-    """One edit for each file."""
-
-    def __missing__(self, source: Source) -> Edit:
-        return self.setdefault(source, Edit(source))
-
-    def result(self) -> dict[str, bytes]:
-        return {path: content for edit in self.values() for path, content in edit.result().items()}
 
 
 def check_full_precision(run: Run) -> None:
@@ -88,18 +78,9 @@ def _statement_to_wrap(route: list[Line], bodies: set[cst.CSTNode]) -> Line:
     """Return the statement beside the `backward` call, or else the innermost one that keeps what the model returned."""
     beside = [(source, statement) for source, statement in route if source.body_of(statement) in bodies]
     for source, statement in [*beside[:1], *route]:
-        if is_assignment(statement) or ((source, statement) in beside[:1] and _calls(statement, "backward")):
+        if is_assignment(statement) or ((source, statement) in beside[:1] and calls_any(statement, "backward")):
             return source, statement
     raise NoPatch(f"What the model returns at {route[0][0].where(route[0][1])} is not assigned to a variable.")
-
-
-def is_assignment(statement: cst.CSTNode) -> bool:
-    parts = statement.body if isinstance(statement, cst.SimpleStatementLine) else [statement]
-    return all(isinstance(part, cst.Assign | cst.AugAssign | cst.AnnAssign) for part in parts)
-
-
-def _calls(node: cst.CSTNode, *names: str) -> bool:
-    return any(last_name(call) in names for call in walk(node, cst.Call))
 
 
 def _autocast_items(source: Source, node: cst.CSTNode) -> Iterator[cst.WithItem]:
@@ -111,7 +92,7 @@ def _region(case: Case, source: Source, first: cst.BaseStatement) -> list[cst.Ba
     """Return the statement, and the assignments after it as far as they extend the graph."""
     if not is_assignment(first):
         return [first]
-    plain = itertools.takewhile(lambda s: is_assignment(s) and not _calls(s, "grad"), source.siblings(first)[1])
+    plain = itertools.takewhile(lambda s: is_assignment(s) and not calls_any(s, "grad"), source.siblings(first)[1])
     region = [first, *plain]
     while len(region) > 1 and not has_graph(case, region[-1]):
         region.pop()
@@ -158,10 +139,12 @@ def _casts(case: Case, source: Source, region: Sequence[cst.CSTNode]) -> list[cs
     """Return the lines that give later code the float32 tensors which it had before."""
     names: dict[str, None] = {}
     for target in (node for line in region for node in expressions_in(line) if source.is_stored(node)):
-        if not isinstance(target, cst.Name | cst.Attribute) or _holds_a_torch_loss(case, source, target):
+        value = value_of(source, target)
+        # Autocast computes torch's losses in float32.
+        if not isinstance(target, cst.Name | cst.Attribute) or (value and is_torch_loss(case, source, value)):
             continue
         for other, reader in _later_readers(case, source, region, target):
-            info = case.seen(reader) or _stored_value(case, source, target)
+            info = case.seen(reader) or (case.seen(value) if value else None)
             if info is None or _takes_any_type(other, reader):
                 continue
             if info.shape is not None and info.shape.dtype.endswith("float32"):
@@ -169,17 +152,6 @@ def _casts(case: Case, source: Source, region: Sequence[cst.CSTNode]) -> list[cs
             elif info.kind == "other":
                 _check_no_numpy(case, other, reader)
     return [cst.parse_statement(f"{name} = {name}.float()") for name in names]
-
-
-def _stored_value(case: Case, source: Source, target: cst.CSTNode) -> ValueInfo | None:
-    values = (value for value in expressions_in(source.statement_of(target)) if flow.partner(source, value) is target)
-    return next(map(case.seen, values), None)
-
-
-def _holds_a_torch_loss(case: Case, source: Source, target: cst.CSTNode) -> bool:
-    """Return whether it is assigned one of torch's losses, which autocast computes in float32."""
-    values = (value for value in expressions_in(source.statement_of(target)) if flow.partner(source, value) is target)
-    return any(is_torch_loss(case, source, value) for value in values)
 
 
 def _later_readers(

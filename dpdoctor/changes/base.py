@@ -39,4 +39,4 @@ class SourceChange(ABC):
 
 def case_of(run: Run, files: Files, sources: list[Source], survey: Survey) -> Case:
     """Return the case for a whole script. No finding gives it a line."""
-    return Case(run, Site(sources[0].shown if sources else "", 1), None, files, sources, survey)
+    return Case(run, Site(sources[0].shown if sources else "", 1), None, files, sources, survey, survey.module_calls)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import libcst as cst
-
 from dpdoctor.analysis.timeline import Change
 from dpdoctor.changes import estimates
-from dpdoctor.changes.autocast import Edits, backward_on, check_full_precision, put_under_autocast
+from dpdoctor.changes.autocast import backward_on, check_full_precision, put_under_autocast
 from dpdoctor.changes.base import SourceChange
+from dpdoctor.changes.statements import Edits, line_of
 from dpdoctor.changes.training import backward_calls, data_parallel_constructions, loop_owner, strategy_of
 from dpdoctor.codemod.arguments import set_arguments, settings_call
 from dpdoctor.codemod.autocast import SUBCLASS_NAME, hand_on_dtype
@@ -42,7 +41,7 @@ class Bf16(SourceChange):
         else:
             split = put_under_autocast(case, edits, "bfloat16")
             for source, call in (place for place in backward_calls(case) if place[1] in split):
-                line = cst.SimpleStatementLine([cst.Expr(backward_on(call, split[call]))])
+                line = line_of(backward_on(call, split[call]))
                 edits[source].insert_after(source.statement_of(call), line)
             _keep_dtype_in_replicas(case, edits)
         return Patch("The forward pass and the loss run under autocast to bfloat16.", edits.result())

@@ -9,19 +9,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from dpdoctor.changes.accumulation import Accumulation
 from dpdoctor.changes.base import SourceChange
-from dpdoctor.changes.bf16 import Bf16
+from dpdoctor.changes.bf16 import Bf16, has_bf16
+from dpdoctor.changes.checkpointing import Checkpointing
+from dpdoctor.changes.compile import Compile
+from dpdoctor.changes.fp16 import Fp16
 from dpdoctor.changes.stacking import carried
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.record.run import Run
 
+__all__ = ["Accumulation", "Bf16", "Checkpointing", "Compile", "Fp16", "precision_for", "stacked"]
+
 # Each can be made after those before it.
-_ORDER = (Bf16,)
+_ORDER = (Bf16, Fp16, Accumulation, Checkpointing, Compile)
 
 
 def precision_for(run: Run) -> SourceChange:
     """Return the mixed precision that the run's GPUs allow."""
-    return Bf16()
+    return Bf16() if has_bf16(run) else Fp16()
 
 
 def stacked(case: Case, changes: Iterable[SourceChange]) -> Patch:
@@ -31,4 +37,5 @@ def stacked(case: Case, changes: Iterable[SourceChange]) -> Patch:
         case = carried(case, patches[-1].changes) if patches else case
         patches.append(change.patch(case))
     contents = {path: content for patch in patches for path, content in patch.changes.items()}
-    return Patch(" ".join(patch.summary for patch in patches), contents)
+    micro_batches = max((patch.micro_batches for patch in patches), default=1)
+    return Patch(" ".join(patch.summary for patch in patches), contents, micro_batches=micro_batches)

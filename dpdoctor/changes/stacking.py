@@ -61,7 +61,11 @@ def carried(case: Case, changes: Mapping[str, bytes]) -> Case:
         return next(filter(None, map(case.seen, filter(None, others))), None)
 
     run = dataclasses.replace(case.run, processes=list(map(trace, case.run.processes)))
-    return dataclasses.replace(case, run=run, files=files, sources=sources, seen=seen)
+    passes = [
+        [dataclasses.replace(call, code_at=moved(call.code_at), built_at=moved(call.built_at)) for call in calls]
+        for calls in case.module_calls
+    ]
+    return dataclasses.replace(case, run=run, files=files, sources=sources, seen=seen, module_calls=passes)
 
 
 class _Match:

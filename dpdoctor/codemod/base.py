@@ -14,7 +14,7 @@ from dpdoctor.codemod.syntax.editing import Edit, Replacement
 from dpdoctor.codemod.syntax.origins import origins
 from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import WITNESS, ValueInfo
+from dpdoctor.record.proof import WITNESS, ModuleCall, ValueInfo
 from dpdoctor.record.run import Run
 
 
@@ -50,6 +50,8 @@ class Patch:
     witnessed: Witnessed | None = None
     # The codemod's next patch affects less code, so it is worth trying if this one is unsafe.
     has_narrower: bool = False
+    # It makes this many backward passes of each one, so the proof compares the gradients at the optimizer's steps.
+    micro_batches: int = 1
 
 
 def witnessed(edit: Edit, nodes: Sequence[cst.CSTNode], after: Mapping[cst.CSTNode, str]) -> Witnessed:
@@ -73,6 +75,8 @@ class Case:
     sources: list[Source]
     # An expression's value, or None if it never ran.
     seen: Callable[[cst.CSTNode], ValueInfo | None]
+    # The calls in each model's forward pass.
+    module_calls: Sequence[Sequence[ModuleCall]] = ()
 
     def wrapper_call(self, site: Site | None) -> tuple[Source, cst.Call]:
         if site is None:

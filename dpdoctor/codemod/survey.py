@@ -11,7 +11,7 @@ from dpdoctor.codemod.project import Files
 from dpdoctor.codemod.syntax.editing import Replacement, replaced
 from dpdoctor.codemod.syntax.source import Source, last_name
 from dpdoctor.record.basics import Site
-from dpdoctor.record.proof import SURVEYOR, Answers, ValueInfo
+from dpdoctor.record.proof import SURVEYOR, Answers, ModuleCall, ValueInfo
 from dpdoctor.record.run import Run
 
 _WORTH_A_LOOK = (
@@ -29,6 +29,7 @@ class Survey:
     def __init__(self, run: Run, files: Files) -> None:
         """Mark the functions that lead to a module's call or hold a finding, and those that load something."""
         self._numbers: dict[cst.CSTNode, int] = {}
+        self.module_calls: list[list[ModuleCall]] = []
         self._value_infos: dict[int, ValueInfo] = {}
         self._lines = _lines_of_interest(run, files)
         self.marks: dict[cst.CSTNode, Replacement] = {}
@@ -57,6 +58,7 @@ class Survey:
     def take(self, answers: Sequence[Answers]) -> None:
         """Keep what the marked run saw. Where ranks differ, the first counts."""
         for found in reversed(answers):
+            self.module_calls = list(found.module_calls.values()) or self.module_calls
             self._value_infos |= found.value_infos
 
     def __call__(self, node: cst.CSTNode) -> ValueInfo | None:

@@ -131,6 +131,30 @@ class Caller:
 
 
 @dataclass
+class ModuleCall:
+    """One call of a module, in a forward pass that built a graph."""
+
+    # The class that defines its `forward`, as "module:name".
+    kind: str
+    # The place, in the same list, of the call that made this one.
+    parent: int | None
+    # Where that `forward` begins, if it is the user's.
+    code_at: Site | None = None
+    built_at: Site | None = None
+    has_children: bool = False
+    is_batch_norm: bool = False
+    # It is a model of Transformers that has `gradient_checkpointing_enable`.
+    checkpoints_itself: bool = False
+    # It runs beneath a checkpoint already.
+    is_recomputed: bool = False
+    # How much more was allocated after the call than before it, and how much of that it returned.
+    kept_bytes: int = 0
+    output_bytes: int = 0
+    # Why a second call would not do the same, in words that follow the class's name.
+    obstacle: str | None = None
+
+
+@dataclass
 class Answers:
     """What one process found."""
 
@@ -139,6 +163,8 @@ class Answers:
     # Every file of the user's that was imported.
     files: list[str] = field(default_factory=list)
     read_stdin: bool = False
+    # For each outermost module: its latest call, and then the calls beneath that.
+    module_calls: dict[int, list[ModuleCall]] = field(default_factory=dict)
     values: Values = field(default_factory=Values)
     # The marks that ran, by number. The first of a function has that function's callers.
     reached: dict[int, list[Caller]] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import torch
 
-from dpdoctor.codemod.experiment import conditions, coverage, survey, values
+from dpdoctor.codemod.experiment import conditions, coverage, module_calls, survey, values
 from dpdoctor.record.proof import Answers, Experiment
 
 
@@ -14,3 +14,4 @@ def begin(experiment: Experiment, answers: Answers) -> None:
         values.record(answers.values)
     elif experiment.marked:
         survey.install(answers.value_infos)
+        module_calls.install(answers.module_calls)
