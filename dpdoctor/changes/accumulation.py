@@ -60,9 +60,16 @@ class Accumulation(SourceChange):
         return f"accumulate-{self.count}"
 
     def patch(self, case: Case) -> Patch:
-        summary = f"Each batch runs as {self.count} micro-batches, whose gradients add up to the batch's."
-        if owner := loop_owner(case):
-            return Patch(summary, accumulate_in_framework(case, owner, self.count), micro_batches=self.count)
+        owner = loop_owner(case)
+        return Patch(
+            f"Each batch runs as {self.count} micro-batches, whose gradients add up to the batch's.",
+            accumulate_in_framework(case, owner, self.count) if owner else self._in_own_loop(case),
+            keeps_outputs=False,
+            splits_batches_from=rows_of_the_run(case) if owner else 2 * _least_rows(case),
+            changes_statistics=True,
+        )
+
+    def _in_own_loop(self, case: Case) -> dict[str, bytes]:
         backward = the_backward(case)
         if (rows := rows_of_the_run(case)) < self.count * _least_rows(case):
             raise NoPatch(f"A batch of {rows} is too small for {self.count} micro-batches.")
@@ -73,7 +80,7 @@ class Accumulation(SourceChange):
         for segment in segments:
             parts = batch_parts(case, backward, segment, stays)
             _Writer(case, edit, backward, segment, parts, self.count, names).write()
-        return Patch(summary, edit.result(), micro_batches=self.count)
+        return edit.result()
 
     def effect(self, case: Case) -> str | None:
         effects = []

@@ -37,5 +37,10 @@ def stacked(case: Case, changes: Iterable[SourceChange]) -> Patch:
         case = carried(case, patches[-1].changes) if patches else case
         patches.append(change.patch(case))
     contents = {path: content for patch in patches for path, content in patch.changes.items()}
-    micro_batches = max((patch.micro_batches for patch in patches), default=1)
-    return Patch(" ".join(patch.summary for patch in patches), contents, micro_batches=micro_batches)
+    return Patch(
+        " ".join(patch.summary for patch in patches),
+        contents,
+        keeps_outputs=all(patch.keeps_outputs for patch in patches),
+        splits_batches_from=next(filter(None, (patch.splits_batches_from for patch in patches)), None),
+        changes_statistics=any(patch.changes_statistics for patch in patches),
+    )

@@ -68,7 +68,8 @@ class Checkpointing(SourceChange):
                 decorators[source] = _define_decorator(edit, node)
             _checkpoint(edit, node, block, decorators[source])
         names = " and ".join(dict.fromkeys(block.name for block in blocks))
-        return Patch(f"Each {names} is computed again in the backward pass.", edits.result())
+        summary = f"Each {names} is computed again in the backward pass."
+        return Patch(summary, edits.result(), changes_statistics=any(block.has_batch_norm for block in blocks))
 
     def effect(self, case: Case) -> str | None:
         with contextlib.suppress(NoPatch):

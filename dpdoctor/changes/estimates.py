@@ -1,33 +1,77 @@
-"""Estimates each change's effect on a run's blocks. It needs only the record, and no LibCST."""
+"""Estimates each change's effect on a run's blocks. It needs only the record, and no LibCST.
+
+The estimates compose in any order. docs/changes.md says how near they come to simulated runs.
+"""
 
 from __future__ import annotations
 
 import pandas as pd
 
-from dpdoctor.analysis.timeline import Blocks, Change, scaled
+from dpdoctor.analysis.timeline import Blocks, Change, joined, scaled
 from dpdoctor.record.run import Run
 
 # Norms, softmax and the residual stream stay in float32, and each layer keeps a cast of its input.
 _HALF_PRECISION_SHARE = 0.6
-_COMPILED_SHARE = 0.75
+_COMPILED_SHARE = 0.8
 _OF_THE_BATCH = ("activation", "backward-temporary", "loss", "gathered-output")
+_STEP = ["process", "device", "step"]
 
 
 def in_half_precision(run: Run) -> Change:
-    return lambda blocks: scaled(blocks, _in_training(blocks, "activation"), _HALF_PRECISION_SHARE)
+    """Return the change by which activations shrink, and the backward pass needs a cast of each weight."""
+    weights = max((trace.trainable_bytes for trace in run.processes), default=0)
+
+    def change(blocks: Blocks) -> Blocks:
+        kept = blocks[_kept_for_backward(blocks)]
+        # Each cast lives about as long as its layer's activations.
+        casts = kept.assign(size=weights / 2 / kept.groupby(_STEP)["size"].transform("count"), category="other")
+        return joined(scaled(blocks, _in_training(blocks, "activation"), _HALF_PRECISION_SHARE), casts)
+
+    return change
 
 
 def compiled(run: Run) -> Change:
+    """Return the change by which fused kernels keep fewer results."""
     return lambda blocks: scaled(blocks, _in_training(blocks, *_OF_THE_BATCH), _COMPILED_SHARE)
 
 
 def checkpointed(run: Run, freed: float = 0.8, largest: float = 0.1) -> Change:
-    return lambda blocks: scaled(blocks, _in_training(blocks, "activation"), 1 - freed + largest)
+    """Return the change by which the first activations go, and come back one block at a time.
+
+    `freed` and `largest` are the shares of all kept activations that the blocks hold, and that one of them does.
+    """
+
+    def change(blocks: Blocks) -> Blocks:
+        kept = blocks[_kept_for_backward(blocks)].sort_values("born")
+        sizes = kept.groupby(_STEP)["size"]
+        gone = kept[sizes.cumsum() - kept["size"] / 2 <= freed * sizes.transform("sum")]
+        again = gone.assign(size=gone["size"] * largest / freed, born=gone.groupby(_STEP)["died"].transform("min") - 1)
+        return joined(blocks.drop(gone.index), again.assign(phase="backward"))
+
+    return change
 
 
 def accumulated(run: Run, count: int) -> Change:
-    return lambda blocks: scaled(blocks, _in_training(blocks, *_OF_THE_BATCH), 1 / count)
+    """Return the change by which all that grows with the batch shrinks, and gradients are there from the start."""
+    # DataParallel sums its replicas' gradients apart, and then adds them to the earlier ones.
+    is_replicated = any(span.phase == "reduce" for trace in run.processes for span in trace.spans)
+
+    def change(blocks: Blocks) -> Blocks:
+        starts = blocks[_in_training(blocks, "activation")].groupby(_STEP)["born"].min().rename("start")
+        gradients = blocks[_in_training(blocks, "gradient")].join(starts, on=_STEP, how="inner")
+        ends = gradients.groupby(_STEP)["born"].transform("max") + 1 if is_replicated else gradients["born"]
+        earlier = gradients.assign(born=gradients["start"], died=ends).drop(columns="start")
+        return joined(scaled(blocks, _in_training(blocks, *_OF_THE_BATCH), 1 / count), earlier)
+
+    return change
 
 
 def _in_training(blocks: Blocks, *categories: str) -> pd.Series[bool]:
     return blocks["category"].isin(categories) & (blocks["stage"] == "training")
+
+
+def _kept_for_backward(blocks: Blocks) -> pd.Series[bool]:
+    """Select the activations that outlive their forward pass."""
+    made = blocks[_in_training(blocks, "activation") & (blocks["phase"] != "backward")]
+    is_kept = made["died"] > made.groupby([*_STEP, "call"])["born"].transform("max")
+    return is_kept.reindex(blocks.index, fill_value=False)

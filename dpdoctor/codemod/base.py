@@ -50,8 +50,10 @@ class Patch:
     witnessed: Witnessed | None = None
     # The codemod's next patch affects less code, so it is worth trying if this one is unsafe.
     has_narrower: bool = False
-    # It makes this many backward passes of each one, so the proof compares the gradients at the optimizer's steps.
-    micro_batches: int = 1
+    # It runs a batch of this many rows or more in parts, so the proof compares gradients at the optimizer's steps.
+    splits_batches_from: int | None = None
+    # It changes dropout's masks or BatchNorm's statistics, so the proof does without both.
+    changes_statistics: bool = False
 
 
 def witnessed(edit: Edit, nodes: Sequence[cst.CSTNode], after: Mapping[cst.CSTNode, str]) -> Witnessed:

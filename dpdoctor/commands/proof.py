@@ -84,6 +84,8 @@ class Prover:
             outcome: Literal["differs", "unverified"] = "differs" if is_broken else "unverified"
             return Verdict(outcome, f"With real values{_with(trial)}, the patched script {self._fate(second)}.")
         agreement = compare(expected, found, patch.keeps_outputs, not against_one_gpu, self._simulates)
+        if patch.splits_batches_from and found and found[0].backward_passes == expected[0].backward_passes:
+            return Verdict("unverified", "The batches that were checked are too small to be split.")
         if agreement.mismatch is None:
             return Verdict("agrees", _account(trial, found, first, agreement.difference))
         if compare(expected, self._values(trial, again=True)[1], patch.keeps_outputs, True, self._simulates).mismatch:
@@ -103,8 +105,9 @@ class Prover:
         """Return the cheapest trial that the script itself comes through, or why none can be afforded."""
         work = Workload.of(run, psutil.cpu_count(logical=False) or 1) if self._simulates else None
         marked = old.coverage.texts(patch.witnessed.before if patch.witnessed else {})
-        sizes = dict.fromkeys([work.smaller(patch.joins_chunks) if work else None, None])
+        sizes = dict.fromkeys([_still_split(work.smaller(patch.joins_chunks), patch) if work else None, None])
         found: _Trial | str = ""
+        alike = against_one_gpu or patch.changes_statistics
         # The script may count on its own batch, or on torch's way of splitting.
         for uneven, smaller in itertools.product(dict.fromkeys([patch.joins_chunks, False]), sizes):
             if work and (obstacle := self._too_costly(work, smaller, patch.step)):
@@ -114,7 +117,7 @@ class Prover:
                 continue
             affordable = int(_SECONDS_FOR_MORE_STEPS / max(work.seconds_a_step(smaller) if work else 0, 1e-3))
             steps = max(patch.step, min(affordable, _MAX_STEPS, self._runner.plan.settings.steps or _MAX_STEPS))
-            conditions = ProofConditions(uneven, against_one_gpu, smaller)
+            conditions = ProofConditions(uneven, alike, smaller, by_step=patch.splits_batches_from is not None)
             found = _Trial(old.texts, marked, conditions, steps, against_one_gpu)
             if all(done != found for done, _, _ in self._done):
                 self._runner.progress(_announcement(found, work))
@@ -180,6 +183,13 @@ def failure_of(run: Run) -> str:
     return f"fails ({error.type}: {error.message.strip().rpartition(chr(10))[2].removeprefix(f'{error.type}: ')[:200]})"
 
 
+def _still_split(smaller: SmallerBatch | None, patch: Patch) -> SmallerBatch | None:
+    """Return the smaller batch, at a size that a patch for micro-batches splits into equal parts."""
+    if smaller is None or (samples := patch.splits_batches_from) is None:
+        return smaller
+    return dataclasses.replace(smaller, samples=samples) if samples < smaller.instead_of else None
+
+
 def _shows_enough(run: Run, values: list[Values]) -> bool:
     """Return whether a smaller batch trained, and left no term empty, as one over pairs of samples may be."""
     terms: dict[str, bool] = {}
@@ -209,12 +219,14 @@ def _account(trial: _Trial, found: list[Values], run: Run, difference: float) ->
     closeness = f"agree to {difference:.0e}" if difference else "are identical"
     beside = "the script's on one GPU" if trial.on_one_gpu else "the script's"
     chunks = ", with unequal chunks" if any(values.met_uneven_chunks for values in found) else ""
+    compared = "gradients" if trial.conditions.by_step else "losses and gradients"
     where = "on real GPUs" if run.backend == "cuda" else "on the CPU"
     if smaller := trial.conditions.smaller:
         where += f", at {_batch(smaller)}"
-    text = f"Its losses and gradients and {beside} {closeness} over {counted(run.steps, 'step')} {where}{chunks}."
+    text = f"Its {compared} and {beside} {closeness} over {counted(run.steps, 'step')} {where}{chunks}."
     if any(values.met_dropout for values in found):
-        text += " Dropout was off in both." if trial.on_one_gpu else " Dropout was on, with the same masks in both."
+        is_off = trial.conditions.alike_on_one_gpu
+        text += " Dropout was off in both." if is_off else " Dropout was on, with the same masks in both."
     else:
         text += " No dropout ran."
     if any(values.met_batch_norm for values in found):

@@ -37,6 +37,8 @@ class ProofConditions:
     # No dropout, and BatchNorm on its running statistics: both depend on how the batch is split.
     alike_on_one_gpu: bool = False
     smaller: SmallerBatch | None = None
+    # Keep only the gradients of the last backward pass before each optimizer step, and no losses.
+    by_step: bool = False
 
 
 @dataclass
@@ -116,6 +118,7 @@ class Values:
     reads: list[Digest] = field(default_factory=list)
     # The coarsest floating type that a layer computed in.
     precision: Literal["float32", "float16", "bfloat16"] = "float32"
+    backward_passes: int = 0
     met_dropout: bool = False
     met_batch_norm: bool = False
     met_uneven_chunks: bool = False

@@ -11,7 +11,7 @@ def begin(experiment: Experiment, answers: Answers) -> None:
     coverage.report_to(answers)
     if experiment.conditions is not None:
         conditions.impose(experiment.conditions, answers.values)
-        values.record(answers.values)
+        values.record(answers.values, experiment.conditions.by_step)
     elif experiment.marked:
         survey.install(answers.value_infos)
         module_calls.install(answers.module_calls)

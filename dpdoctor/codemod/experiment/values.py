@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dpdoctor.backends.tensors import shape_of, tensors_in, wrap_tensor_method
 from dpdoctor.compat import frames
@@ -43,8 +44,9 @@ def digest(label: str, tensor: torch.Tensor) -> Digest:
 
 
 class _Recorder:
-    def __init__(self, values: Values) -> None:
-        self.values = values
+    def __init__(self, values: Values, by_step: bool = False) -> None:
+        self.values, self._by_step = values, by_step
+        self.has_stepped = True
         # In the order met, which a patch leaves alone.
         self._parameters: dict[int, nn.Parameter] = {}
         self._names: dict[int, str] = {}
@@ -75,9 +77,13 @@ class _Recorder:
             digests[-1].is_term = is_term
 
     def trained(self, roots: Any) -> None:
+        self.values.backward_passes += 1
         if len(self.values.gradients) == _MAX_BACKWARD_PASSES:
             return
-        for _, root in tensors_in(roots):
+        if self._by_step and not self.has_stepped:
+            self.values.gradients.pop()
+        self.has_stepped = False
+        for _, root in tensors_in(() if self._by_step else roots):
             self.add(self.values.losses, "the loss", root)
         self.values.gradients.append({
             place: digest(f"the gradient of {self._names.get(key, 'a parameter')}", parameter.grad)
@@ -111,8 +117,9 @@ def _here() -> str:
     return f"{os.path.relpath(site.file)}:{site.line}" if is_notebook(site.file) else f"line {site.line}"
 
 
-def record(values: Values) -> None:
-    recorder = _Recorder(values)
+def record(values: Values, by_step: bool) -> None:
+    recorder = _Recorder(values, by_step)
+    register_optimizer_step_post_hook(lambda *_: setattr(recorder, "has_stepped", True))
 
     # For the outputs of the modules that the script itself calls.
     @wrap(nn.Module, "__call__")
