@@ -92,8 +92,8 @@ def caveats_of(run: Run) -> list[str]:
     said = ["In sums and gathers, an absent rank gave the values of the rank that stands for it."]
     if site := next((world.made_up_at for world in worlds if world.made_up_at), None):
         said.append(f"What an absent rank sends at {site.file}:{site.line} was made up.")
-    if worlds[0].size > worlds[0].ranks_per_node:
-        said.append(f"Times take all ranks to be linked by {run.setup.link}. A network between nodes is slower.")
+    if run.communication and run.communication.network_gbits and not run.setup.network:
+        said.append(f"Times assume a network of {run.communication.network_gbits:,g} Gb/s a node. --network sets it.")
     return said
 
 

@@ -102,17 +102,27 @@ def _share(name: str, place: int, device: Device, summaries: dict[int, _Summary]
     return DevicePhase(place, summary.device_seconds(name, index), summary.bytes(name, index))
 
 
+def reported_steps(trace: Trace) -> list[list[Span]]:
+    """Return the spans of each step whose mean the report's phases are."""
+    return [[span for spans in step.values() for span in spans] for step in _steps_by_phase(trace)]
+
+
+def _steps_by_phase(trace: Trace) -> list[dict[str, list[Span]]]:
+    steps: list[dict[str, list[Span]]] = []
+    for spans in steady_steps(trace):
+        steps.append(defaultdict(list))
+        for span in spans:
+            steps[-1][_REPORTED_AS.get(span.phase, span.phase)].append(span)
+    if trace.ending == "finished" and len(steps) > 1:
+        # The script's last step runs on into whatever follows its loop.
+        steps[-1]["other"] = steps[-2]["other"]
+    return steps
+
+
 class _Summary:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self._steps: list[dict[str, list[Span]]] = []
-        for spans in steady_steps(trace):
-            self._steps.append(defaultdict(list))
-            for span in spans:
-                self._steps[-1][_REPORTED_AS.get(span.phase, span.phase)].append(span)
-        if trace.ending == "finished" and len(self._steps) > 1:
-            # The script's last step runs on into whatever follows its loop.
-            self._steps[-1]["other"] = self._steps[-2]["other"]
+        self._steps = _steps_by_phase(trace)
         self._kept = {name: self._kept_by(name) for name in MODEL_PHASES}
 
     def has(self, name: str) -> bool:

@@ -25,6 +25,7 @@ class RunKeywords(TypedDict, total=False):
     gpu_model: str | None
     gpu_memory: str | None
     link: str | None
+    network: float | None
     steps: int | Literal["all"] | None
     shorten: int | None
     values: Literal["plausible", "real"]

@@ -46,6 +46,7 @@ def _read(
     gpu_model: opt.GpuModel = None,
     gpu_memory: opt.GpuMemory = None,
     link: opt.Link = None,
+    network: opt.Network = None,
     steps: opt.Steps = None,
     shorten: opt.Shorten = None,
     ignore: opt.Ignore = None,
@@ -76,6 +77,7 @@ def _read(
         assume=tuple(assume or ()),
         real_values=values is opt.ValuesChoice.real,
         **read_settings({"gpu-memory": gpu_memory, "steps": steps, "shorten": shorten, "timeout": timeout}, "--"),
+        **read_settings({"network": network}, "--"),
     )
     words = context.meta[TARGET]
     outputs = Outputs.checked(words, json=json_path, html=html, markdown=markdown, csv=csv, trace=trace)

@@ -38,6 +38,10 @@ GpuMemory = Annotated[
 Link = Annotated[
     str | None, typer.Option(metavar="NAME", help="pcie3, pcie4, pcie5 or nvlink. Default: detected, or the model's.")
 ]
+Network = Annotated[
+    float | None,
+    typer.Option(metavar="GBITS", help="Each node's network, in Gb/s. Default: 100, or a card for each SXM GPU."),
+]
 Steps = Annotated[
     str | None,
     typer.Option(metavar="N|all", help="Stop after N training steps. Default: skip through the whole job."),

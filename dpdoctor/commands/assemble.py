@@ -12,6 +12,7 @@ from typing import Any
 
 import dpdoctor
 from dpdoctor.analysis.absent_ranks import fill_in_gpus
+from dpdoctor.analysis.communication import summarize_communication
 from dpdoctor.analysis.devices import imbalance, merge_devices
 from dpdoctor.analysis.nvml_usage import add_nvml_usage
 from dpdoctor.analysis.phases import summarize_phases
@@ -64,6 +65,7 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
     run.notes += _hidden_gpus(run, plan)
     run.imbalance = imbalance([d.peak_allocated_bytes for d in run.devices], [d.in_job for d in run.devices])
     run.phases = summarize_phases(run)
+    run.communication = summarize_communication(run)
     if run.backend == "cuda":
         add_nvml_usage(run, outcome.usage)
     else:
@@ -112,6 +114,7 @@ def setup_of(plan: Plan) -> Setup:
         unlisted_gpu=settings.unlisted_gpu,
         fake_missing=settings.fake_missing,
         assume=[found.text for found in settings.assumptions],
+        network=settings.network,
     )
 
 

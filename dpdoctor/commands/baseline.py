@@ -22,6 +22,7 @@ def settings_of(baseline: Run) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "backend": baseline.backend,
         "link": setup.link,
+        "network": setup.network,
         "shorten": setup.shorten,
         "real_values": setup.real_values,
         "whole_job": options is not None and options.whole_job,

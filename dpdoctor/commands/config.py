@@ -90,6 +90,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "gpu-model": _text,
     "gpu-memory": _sizes,
     "link": _text,
+    "network": lambda value: _number(value, 0.1, "100"),
     "steps": lambda value: value if value == "all" else _count(value, "Give 1 or more, or `all`."),
     "shorten": _count,
     "fake-missing": _exactly(bool, "true or false"),

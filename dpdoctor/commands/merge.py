@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
 
+from dpdoctor.analysis.communication import summarize_communication
 from dpdoctor.analysis.devices import imbalance
 from dpdoctor.analysis.phases import summarize_phases
 from dpdoctor.errors import BadInput
@@ -51,6 +52,7 @@ def merge_nodes(runs: Sequence[Run]) -> Run:
     merged.setup = dataclasses.replace(merged.setup, guard=weakest)
     merged.imbalance = imbalance([d.peak_allocated_bytes for d in merged.devices], [d.in_job for d in merged.devices])
     merged.phases = summarize_phases(merged)
+    merged.communication = summarize_communication(merged)
     diagnose(merged)
     return merged
 

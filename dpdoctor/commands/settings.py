@@ -37,6 +37,7 @@ class Options:
     gpu_model: str | None = None
     gpu_memory: tuple[int, ...] = ()
     link: str | None = None
+    network: float | None = None
     steps: int | Literal["all"] | None = None
     shorten: int | None = None
     ignore: tuple[str, ...] = ()
@@ -92,6 +93,7 @@ def make_plan(options: Options, target: Target, shown: list[PhysicalGpu] | None,
         gpu_model=model.key,
         unlisted_gpu=(real[0].name or "An unnamed GPU") if real and not real_model else None,
         link=find_link(options.link).name if options.link else _link_between(real, model),
+        network=options.network,
         steps=_steps(options),
         wait_for_optimizers=options.steps is None,
         skips=ALL_SKIPS if _covers_the_job(options) else None,

@@ -34,6 +34,16 @@ class GpuModel:
         return "nvlink" if self.is_sxm else self.pcie
 
     @property
+    def peer_access(self) -> bool:
+        """Return whether two of these reach each other's memory over PCIe. GeForce cards lost that with Turing."""
+        return self.key not in ("2080ti", "3090", "4090", "5080", "5090")
+
+    @property
+    def nvlink_rings(self) -> int:
+        """Return how many rings of `nvlink_gbs` fit between a node's GPUs. V100s form a mesh, with no switch."""
+        return 3 if self.key in ("v100-16", "v100-32") else 1
+
+    @property
     def memory_bytes(self) -> int:
         return self.memory_mib * MIB
 

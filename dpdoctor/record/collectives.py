@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from dpdoctor.record.basics import Shape, Site
+from dpdoctor.record.constraints import within
 
 CollectiveKind = Literal[
     "all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "reduce_scatter", "all_to_all",
@@ -22,6 +24,20 @@ RankState = Literal["running", "left", "stopped", "failed"]
 POINT_TO_POINT = ("send", "recv")
 OF_FSDP = ("unshard", "shard-gradients")
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+
+
+@dataclass
+class NcclEnvironment:
+    """What a process's environment says of the paths that its collectives take."""
+
+    # LOCAL_WORLD_SIZE, which torchrun sets.
+    ranks_per_node: Annotated[int, within(ge=1)] | None = None
+    p2p_disabled: bool = False
+
+    @classmethod
+    def read(cls) -> NcclEnvironment:
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        return cls((ranks.isdecimal() and int(ranks)) or None, os.environ.get("NCCL_P2P_DISABLE") == "1")
 
 
 @dataclass

@@ -82,6 +82,8 @@ class Settings:
     conversion: Conversion | None = None
     experiment: Experiment | None = None
     launcher_pid: int = field(default_factory=os.getpid)
+    # Of each node, in Gb/s.
+    network: float | None = None
     # The rest is for simulated GPUs only.
     gpus: int = 0
     gpus_are_fixed: bool = False

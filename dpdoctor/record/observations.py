@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, make_dataclass
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from dpdoctor.record.basics import Shape, Site, Stage
+from dpdoctor.record.collectives import NcclEnvironment
 from dpdoctor.record.skipping import Skipped
 from dpdoctor.strategies.registry import STRATEGIES
 
@@ -160,6 +161,7 @@ class Observations(_OfStrategies):
     out_of_memory_stage: Stage | None = None
     # None unless the run was one that skips the middle of loops.
     skipped: Skipped | None = None
+    nccl: NcclEnvironment = field(default_factory=NcclEnvironment)
 
     def of(self, part: type[T]) -> T:
         """Return these observations, typed as one strategy's part of them."""

@@ -71,6 +71,8 @@ class Setup:
     guard: GuardTier | None = None
     fake_missing: bool = False
     assume: list[str] = field(default_factory=list)
+    # What --network gave, in Gb/s for each node.
+    network: Annotated[float, within(gt=0)] | None = None
 
 
 @dataclass
@@ -155,6 +157,21 @@ class Phase:
     seconds: Annotated[float, duration()]
     bytes: int | None
     devices: list[DevicePhase] = field(default_factory=list)
+
+
+@dataclass
+class Communication:
+    """What passes between GPUs in a steady step. The figures are means over the steps."""
+
+    # Those that one rank issued to its process groups, and the bytes of their whole tensors. DataParallel has none.
+    collectives: Annotated[float, within(ge=0, lt=1e9)] = 0.0
+    bytes: Annotated[int, within(ge=0)] = 0
+    # The rest is estimated, and None on real GPUs. No kernel runs on the GPU in the exposed part.
+    seconds: Annotated[float, duration()] | None = None
+    exposed_seconds: Annotated[float, duration()] | None = None
+    link: str | None = None
+    # Of each node, if the job has several.
+    network_gbits: float | None = None
 
 
 @dataclass
@@ -262,6 +279,7 @@ class Run:
     not_reached: list[str] = field(default_factory=list)
     # Calls to the Hugging Face Hub that the write guard did not send, each with its repository.
     held_uploads: list[str] = field(default_factory=list)
+    communication: Communication | None = None
 
     @property
     def memory_basis(self) -> Basis:

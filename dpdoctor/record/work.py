@@ -33,6 +33,8 @@ class Work:
     host_copies: float = 0.0
     # How often the host waited for the GPU.
     syncs: int = 0
+    # The link's time that ran beside kernels or other collectives. Some of it may be an earlier span's.
+    hidden: float = 0.0
 
     def __add__(self, other: Work) -> Work:
         return Work(*map(operator.add, vars(self).values(), vars(other).values()))

@@ -239,9 +239,9 @@ def test_the_near_miss_is_silent(name, outcomes):
 
 def test_the_cost_of_the_needless_all_reduces_is_that_of_the_link(backend, outcomes):
     ((found, _),) = outcomes["accumulation"].findings
-    # Each of two ranks sends 144 MiB at 12 GB/s, in three steps of four.
-    assert "about 12.6 ms" in found.message and found.basis == "estimated"
-    assert 0 < found.saves_seconds <= 0.75 * 0.0126
+    # Each of two ranks sends 144 MiB at 10 GB/s, in three steps of four.
+    assert "about 15.2 ms" in found.message and found.basis == "estimated"
+    assert 0 < found.saves_seconds <= 0.75 * 0.0152
     if backend == "simulated":
         assert found.severity == "warning" and found.saves_seconds > 0.007
 

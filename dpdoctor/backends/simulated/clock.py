@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dpdoctor.backends.base import Reading
+from dpdoctor.backends.simulated.intervals import Intervals
 from dpdoctor.hardware import costs
 from dpdoctor.record.work import Work
 
@@ -23,6 +24,7 @@ class Queue:
     last_launch: int = 0
     # For each other stream that it has waited for, the last launch there that it runs after.
     follows: dict[Queue, int] = field(default_factory=dict)
+    kernels: Intervals = field(default_factory=Intervals)
 
 
 class Mark(NamedTuple):
@@ -45,6 +47,9 @@ class Clock:
         self._launches = 0
         # The last launch of each stream that the host has waited for.
         self._awaited: dict[Queue, int] = {}
+        # By device: when any kernel runs, and when any copy between GPUs or any collective does.
+        self._computing: dict[int, Intervals] = defaultdict(Intervals)
+        self._communicating: dict[int, Intervals] = defaultdict(Intervals)
 
     def launch(self, device: int, work: Work, in_backward: bool) -> None:
         if in_backward:
@@ -60,13 +65,7 @@ class Clock:
             host = work.host + work.ops * costs.FORWARD_OP_SECONDS
             self.join()
             queued = self.host = self.host + host + work.planning
-        queue = self._queue(device)
-        start = max(queue.end, queued)
-        for other in self._queues[device].values():
-            # Kernels on two streams share the GPU, so only copies and collectives overlap for free.
-            if other is not queue and other.end > start:
-                other.end += min(work.kernel_seconds, other.end - start)
-        self._extend(queue, start + work.gpu_seconds)
+        self._run(device, queued, work)
         self._work[device] += work
         self._work[device].host += host - work.host
 
@@ -86,6 +85,25 @@ class Clock:
         for device in devices:
             self._extend(self._queue(device), done)
             self._work[device] += work
+            self._communicate(device, done - work.link, done)
+
+    def collective(self, device: int, stream: int, work: Work, overlaps: bool) -> Mark:
+        """Run a collective on its group's own stream, after the current one's work. Return where it ends.
+
+        Unless it `overlaps`, it also takes its turn among the default stream's kernels.
+        """
+        queues = [self._queue(device, stream), *([] if overlaps else [self._queue(device, 0)])]
+        start = max(self.reached(device), *(queue.end for queue in queues))
+        for queue in queues:
+            queue.end = start + work.link
+        self._work[device] += work
+        self._communicate(device, start, start + work.link)
+        return Mark(start + work.link, {})
+
+    def follow(self, device: int, mark: Mark) -> None:
+        """Make the current stream wait for a collective. That is no launch, and says nothing of what is surely done."""
+        queue = self._queue(device)
+        queue.end = max(queue.end, mark.seconds)
 
     def mark(self, device: int, stream: int | None = None) -> Mark:
         """Return the place that the stream has been given work up to, as recording an event does."""
@@ -135,6 +153,29 @@ class Clock:
 
     def _queue(self, device: int, stream: int | None = None) -> Queue:
         return self._queues[device][self._current_stream(device) if stream is None else stream]
+
+    def _run(self, device: int, queued: float, work: Work) -> None:
+        """Put a kernel or a copy on the current stream."""
+        queue = self._queue(device)
+        start = max(queue.end, queued)
+        end = start + work.kernel_seconds
+        for other in self._queues[device].values():
+            # Kernels on two streams share the GPU, so only copies and collectives overlap for free.
+            if other is not queue and other.end > start and (shared := other.kernels.within(start, end)):
+                self._compute(device, other, other.end, other.end + shared)
+                other.end += shared
+        self._compute(device, queue, start, end)
+        self._extend(queue, start + work.gpu_seconds)
+
+    def _compute(self, device: int, queue: Queue, start: float, end: float) -> None:
+        queue.kernels.add(start, end)
+        for gap in self._computing[device].add(start, end):
+            self._work[device].hidden += self._communicating[device].within(*gap)
+
+    def _communicate(self, device: int, start: float, end: float) -> None:
+        gaps = self._communicating[device].add(start, end)
+        exposed = sum(last - first - self._computing[device].within(first, last) for first, last in gaps)
+        self._work[device].hidden += max(0.0, end - start - exposed)
 
     def _extend(self, queue: Queue, end: float) -> None:
         self._launches += 1

@@ -16,6 +16,7 @@ from torch.nn.parallel import comm
 
 from dpdoctor.backends.simulated.kernels.copies import copy_values
 from dpdoctor.backends.simulated.machine import machine
+from dpdoctor.backends.simulated.nccl_streams import nccl_links
 from dpdoctor.backends.simulated.tensors import new_like, virtual_device
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.contents import View, write
@@ -89,8 +90,7 @@ def broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
     for copy in copies:
         if copy is not tensor:
             copy_values(tensor, copy)
-    # NCCL pipelines it along a ring, so it takes about as long as one copy.
-    machine.clock.transfer(list(devices), machine.costs.links.peer_copy(size_of(tensor)))
+    machine.clock.transfer(list(devices), nccl_links().collective("broadcast", size_of(tensor), len(devices), nodes=1))
     return copies
 
 
@@ -145,7 +145,8 @@ def _flatten(group: list[Tensor]) -> Tensor:
 
 
 def nccl_reduce(inputs: Sequence[Tensor], output: Tensor, root: int, *unused: Any) -> None:
-    machine.clock.transfer([tensor.get_device() for tensor in inputs], machine.costs.links.peer_copy(size_of(output)))
+    work = nccl_links().collective("reduce", size_of(output), len(inputs), nodes=1)
+    machine.clock.transfer([tensor.get_device() for tensor in inputs], work)
     lazy.define_gradients([output], lambda *parts: [torch.stack(parts).sum(0)], inputs)
 
 

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from dpdoctor.backends.collectives import CollectiveCall
-from dpdoctor.backends.simulated import nccl_errors, peers
+from dpdoctor.backends.simulated import nccl_errors, nccl_streams, peers
 from dpdoctor.backends.simulated.kernels.copies import copy_values
 from dpdoctor.backends.simulated.kernels.registry import library
 from dpdoctor.backends.simulated.machine import in_backward, machine
@@ -31,7 +31,6 @@ from dpdoctor.backends.simulated.watchdog import HeldWork, Watchdog
 from dpdoctor.backends.simulated.world import absent_peers
 from dpdoctor.backends.tensors import size_of
 from dpdoctor.compat.patch import replace, wrap
-from dpdoctor.record.work import Work
 
 Tensor = torch.Tensor
 
@@ -68,6 +67,7 @@ class VirtualGroup(dist.ProcessGroup):
         # The `device_id` that it was given. That does not become the current device.
         self.device: int | None = None
         self._watchdog = Watchdog()
+        self._stream = nccl_streams.GroupStream()
         self._under_way: list[peers.Meeting] = []
 
     def getBackendName(self) -> str:
@@ -95,20 +95,18 @@ class VirtualGroup(dist.ProcessGroup):
         results: Sequence[Tensor],
         inputs: Sequence[Tensor],
         run: Callable[..., Any],
-        passes: float = 1,
+        is_held: bool = False,
     ) -> Any:
-        """Simulate a collective. `run` performs it on CPU copies of `results` and `inputs`."""
+        """Simulate a collective. `run` performs it on CPU copies of `results` and `inputs`.
+
+        `is_held` marks an asynchronous all-reduce in a backward pass.
+        """
         nccl_errors.check(call)
         self._watchdog.reap()
         tensors = [*results, *inputs]
         on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
-        if on_gpu:
-            whole = max(sum(map(size_of, results)), sum(map(size_of, inputs)))
-            moved = passes * whole * (self.size() - 1) / self.size()
-            machine.clock.launch(
-                on_gpu[0].get_device(), Work(ops=1) + machine.costs.links.peer_copy(moved), in_backward()
-            )
         machine.collective_observer.issuing(call)
+        awaited = self._stream.run(call, on_gpu[0].get_device(), is_held) if on_gpu else None
         # Only the script's own calls with `async_op=True`. DDP and Join leave the wait to C++, which cannot reach ours.
         entry = call.logged
         is_asynchronous = entry is not None and entry.purpose == "script" and bool(entry.function) and not entry.blocks
@@ -142,7 +140,8 @@ class VirtualGroup(dist.ProcessGroup):
             self._under_way.append(meeting)
         work = meeting if is_asynchronous else _finished(meeting.result())
         machine.collective_observer.issued(call)
-        return work
+        work = HeldWork(work, self._watchdog, results) if is_held else work
+        return nccl_streams.AwaitedWork(work, awaited) if awaited else work
 
     def finish(self) -> None:
         """Wait for the collectives that were issued with `async_op=True`."""
@@ -181,8 +180,7 @@ class VirtualGroup(dist.ProcessGroup):
             self._watchdog.hold(tensors)
         operation = getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM
         call = CollectiveCall("all_reduce", self, tensors, tensors, operation)
-        done = self._exchange(call, tensors, [], lambda copies, _: self._reduce_on_cpu(copies, operation), passes=2)
-        return HeldWork(done, self._watchdog, tensors) if is_held else done
+        return self._exchange(call, tensors, [], lambda copies, _: self._reduce_on_cpu(copies, operation), is_held)
 
     allreduce_coalesced = allreduce
 
@@ -351,6 +349,9 @@ def install() -> None:
             return original(p2p_op_list)
         finally:
             undo()
+
+    # DDP's reducer waits for its buckets in C++, when the backward pass is over.
+    wrap(torch.autograd.graph, "_engine_run_backward", torch.autograd)(nccl_streams.then_wait_for_gradients)
 
     # Only when a reducer needs it, since it slows every allocation on the host.
     @wrap(torch.nn.parallel.DistributedDataParallel, "__init__")

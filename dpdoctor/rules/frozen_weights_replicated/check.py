@@ -58,7 +58,7 @@ def _about_time(step: Step | None, usage: Usage, frozen: int) -> tuple[Severity 
         return None, None, ""
     fixed = step.moving_less("reduce", step.calls_of(usage) * frozen)
     copying = step.gpu_time_saved(fixed)
-    text = f" Each way takes about {format_seconds(copying)} over {step.costs.link.name}"
+    text = f" Each way takes about {format_seconds(copying)} over {step.links.nccl_link.name}"
     text += ", partly hidden behind the host's work." if step.hides(fixed) else "."
     if fixed.untuned().under(FAST_HOST).gain() < 1:
         text += " Even with buffers, one GPU may be as fast."

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dpdoctor.analysis.communication import links_of, network_of, route
 from dpdoctor.analysis.fix_text import at, with_example
-from dpdoctor.hardware.costs import CostModel
-from dpdoctor.hardware.gpus import MODELS
-from dpdoctor.hardware.links import LINKS
+from dpdoctor.analysis.phases import reported_steps
+from dpdoctor.hardware.links import Links
 from dpdoctor.record.basics import Framework
 from dpdoctor.record.run import Run, Severity
 from dpdoctor.rules.base import Diagnosis, Evidence, Rule, time_severity
-from dpdoctor.strategies.ddp.record import Reducer, RepeatedReduction
+from dpdoctor.strategies.ddp.record import RepeatedReduction
 from dpdoctor.strategies.ddp.reducers import Rank, by_wrapper
-from dpdoctor.units import MIB, format_seconds, format_size
-
-# DDP's default. The last bucket is sent when the backward pass is over.
-_BUCKET_BYTES = 25 * MIB
+from dpdoctor.units import format_seconds, format_size
 
 _ALL_BUT_THE_LAST = "Skip it in all passes but the last before each optimizer step."
 _FIXES: dict[Framework | None, tuple[str, str]] = {
@@ -58,13 +55,15 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _diagnose(run: Run, rank: Rank, series: RepeatedReduction) -> Diagnosis:
-    each = _all_reduce_seconds(run, rank.reducer)
-    saving = _saving(run, rank.reducer, series, each)
+    links, ranks = links_of(run, rank.trace), rank.reducer.ranks
+    each, _ = links.gradient_all_reduce(rank.reducer.gradient_bytes, ranks, 0.0)
+    saving = _saving(run, rank, series, links, each)
+    over = route(links.nccl_link.name, network_of(links))
     message = (
         f"DDP averaged {format_size(rank.reducer.gradient_bytes)} of gradients {series.count} times for one optimizer "
-        f"step, and only the last is needed. Each takes about {format_seconds(each)} over {run.setup.link}, of which "
-        "the backward pass can hide a part."
+        f"step, and only the last is needed. Each takes about {format_seconds(each)} over {over}"
     )
+    message += ", of which the backward pass can hide a part." if links.overlaps(ranks) else "."
     if series.no_sync_too_late:
         message += f" no_sync has no effect here, since the forward pass{at(series.forward)} is outside it."
     # Passes at different lines, such as a discriminator's two, are the usual way to write such a loop.
@@ -74,17 +73,18 @@ def _diagnose(run: Run, rank: Rank, series: RepeatedReduction) -> Diagnosis:
     return Diagnosis(severity, series.backward, message, fix, saves_seconds=saving or None, basis="estimated")
 
 
-def _all_reduce_seconds(run: Run, reducer: Reducer) -> float:
-    """Return the time of a ring all-reduce, in which each rank sends nearly all the gradients twice."""
-    costs = CostModel(MODELS[run.setup.gpu_model], LINKS[run.setup.link])
-    return costs.links.peer_copy(2 * reducer.gradient_bytes * (reducer.ranks - 1) / reducer.ranks).gpu_seconds
-
-
-def _saving(run: Run, reducer: Reducer, series: RepeatedReduction, each: float) -> float:
+def _saving(run: Run, rank: Rank, series: RepeatedReduction, links: Links, each: float) -> float:
     """Return the mean time in a step that the needless all-reduces take, less what overlaps with the backward pass."""
-    backward = sum(phase.seconds for phase in run.phases if phase.name == "backward") * series.steps / series.count
-    hidden = min(max(backward - each, 0), each * max(1 - _BUCKET_BYTES / reducer.gradient_bytes, 0))
-    return min(each - hidden, backward) * (series.count - 1) / series.steps
+    passes = series.count / series.steps
+    backward = sum(phase.seconds for phase in run.phases if phase.name == "backward") / passes
+    steps = reported_steps(rank.trace)
+    works = [work for spans in steps for x in spans if x.phase == "backward" for work in (x.work or {}).values()]
+    busy = sum(max(work.host_seconds, work.kernel_seconds) for work in works) / max(len(steps), 1) / passes
+    # Where the ops were not seen, the pass's own work is at least what the all-reduce leaves of its time.
+    _, exposed = links.gradient_all_reduce(
+        rank.reducer.gradient_bytes, rank.reducer.ranks, max(busy, backward - each, 0)
+    )
+    return min(exposed, backward) * (series.count - 1) / series.steps
 
 
 RULE = Rule("redundant-all-reduce", "speed", check)

@@ -40,7 +40,7 @@ def _about_step(step: Step) -> str:
         f"A step takes {format_seconds(step.seconds)} on {step.replicas} GPUs, and would take about "
         f"{format_seconds(alone.seconds)} on one. Splitting the batch of {batch_size(step)} saves "
         f"{saving} GPU time, but copying {format_size(sum(stage.moved_bytes for stage in step.stages))} over "
-        f"{step.costs.link.name} takes {format_seconds(work.link)} and running the replicas takes "
+        f"{step.links.nccl_link.name} takes {format_seconds(work.link)} and running the replicas takes "
         f"the host {format_seconds(step.total('apply', *COPYING_PHASES).host_seconds)}."
     )
     longest = max((x for usage, _ in step.calls for x in usage.wrapper.layers), key=lambda x: x.cells, default=None)

@@ -27,6 +27,7 @@ from dpdoctor.record.collectives import (
     CollectiveLog,
     Group,
     Issuer,
+    NcclEnvironment,
     Purpose,
     RankState,
 )
@@ -120,6 +121,9 @@ class Collectives(Watcher):
     def finishing(self) -> None:
         trace = self._session.trace
         self._end_as("stopped" if trace.ending == "stopped" else "failed" if trace.error else "left")
+
+    def read_environment(self) -> None:
+        self._session.trace.observations.nccl = NcclEnvironment.read()
 
     def backward_began(self, roots: Any) -> None:
         self._backward_passes += 1
@@ -249,6 +253,7 @@ def _rank_condition() -> str | None:
 def watch(session: Session, backward: BackwardListeners) -> Collectives:
     collectives = Collectives(session)
     backward.before.append(collectives.backward_began)
+    session.before_drain.append(collectives.read_environment)
     # Without a launcher nothing could end a hang, and the kernels that see collectives would outlive `watch()`.
     if not dist.is_available() or session.exit_handler.exchange is None:
         return collectives

@@ -153,7 +153,7 @@ _NATIVE: dict[str, Callable[..., Any]] = {
     "_cuda_setCublasLtWorkspaceSize": lambda size: cublas.set_size("lt", size),
     "_cuda_getAllocatorBackend": lambda: AllocatorSettings.from_environment().backend,
     "_cuda_memorySnapshot": lambda *_: {"segments": [], "device_traces": [[] for _ in machine.allocators]},
-    "_cuda_canDeviceAccessPeer": lambda first, second: first != second,
+    "_cuda_canDeviceAccessPeer": lambda first, second: first != second and machine.costs.links.has_peer_access,
     "_cuda_hasPrimaryContext": lambda index: index in machine.contexts,
     "_cuda_isCurrentStreamCapturing": lambda: False,
     "_cuda_getArchFlags": lambda: "sm_{}{}".format(*machine.model.capability),

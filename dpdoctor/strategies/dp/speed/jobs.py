@@ -100,8 +100,10 @@ def _rank_job(run: Run, trace: Trace) -> Job:
         chunk = step.with_batch(factor * ranks / gpus)
         if ranks == 1:
             return chunk.reducing(size, gpus)
-        change = step.all_reduce(size, gpus).link / step.all_reduce(size, ranks).link
-        return chunk.changed(lambda _, work: work.scaled(change, "link"))
+        (whole, before), (_, after) = step.all_reduce(size, ranks), chunk.all_reduce(size, gpus)
+        # Under no_sync only some steps have an all-reduce.
+        often = ((run.communication and run.communication.seconds) or 0.0) / whole
+        return chunk.waiting_for_link(max(0.0, step.total().link + often * (after - before)) if gpus > 1 else 0.0)
 
     devices = [device for device in run.devices if device.peak_allocated_bytes]
     held = ranks * _activation_bytes(trace, spans[0].step)

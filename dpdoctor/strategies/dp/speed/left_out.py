@@ -75,7 +75,7 @@ def without(step: Step, usage: Usage, group: Sequence[Layer]) -> Step:
         edge = max(0, group[0].input_bytes - sum(output.bytes for output in call.outputs))
     else:
         edge = sum(layer.output_bytes for layer in group)
-    added = step.costs.links.peer_copy(calls * 2 * edge * (1 - 1 / usage.replicas))
+    added = step.links.peer_copy(calls * 2 * edge * (1 - 1 / usage.replicas))
     added += Work(arithmetic=calls * saved_by_splitting(step, usage, group))
     size = calls * weight_bytes(group)
     return step.moving_less("replicate", size).moving_less("reduce", size).followed_by(added)

@@ -113,7 +113,8 @@ def _copies(model: costs.CostModel, span: Span, calls: Sequence[tuple[Usage, Cal
         each = costs.REDUCED_TENSOR_SECONDS * parameters
         if span.phase == "replicate":
             each = costs.REPLICATED_TENSOR_SECONDS * sum(layer.tensors for layer in layers)
-        return Work(host=each * len(call.devices)) + model.links.peer_copy(moved)
+        # A reduce costs what a broadcast does.
+        return Work(host=each * len(call.devices)) + model.links.collective("broadcast", moved, len(call.devices))
     tensors = {"scatter": call.inputs, "gather": call.outputs}.get(span.phase, call.outputs[:1])
     uploaded = sum(tensor.bytes for tensor in tensors if tensor.device is None)
     crossing = sum(span.moved_bytes.values()) - uploaded

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dpdoctor.analysis.communication import links_of
 from dpdoctor.analysis.phases import lead_process, steady_steps
 from dpdoctor.analysis.usage import Usage, is_trained, usages
-from dpdoctor.hardware import costs, links
-from dpdoctor.hardware.gpus import DEFAULT_MODEL, MODELS
+from dpdoctor.hardware import costs
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Span
 from dpdoctor.record.work import BATCH_TIMES, HOST_TIMES, Work
@@ -38,7 +38,8 @@ def step_of(run: Run, found: Sequence[Usage]) -> Step | None:
     calls = calls_in(spans)
     if not calls:
         return None
-    model = _cost_model(run)
+    links = links_of(run, trace)
+    model = costs.CostModel(links.gpu, links.link)
     spans = [span for span in spans if span.phase != "data"]
     works, is_complete = [span.work or {} for span in spans], True
     if is_measured := any(span.work is None for span in spans):
@@ -46,14 +47,16 @@ def step_of(run: Run, found: Sequence[Usage]) -> Step | None:
     stages = [
         _stage(model, span, list(work.values()) or [Work()], calls) for span, work in zip(spans, works, strict=True)
     ]
-    return _scaled_to_report(run, Step(stages, calls, model, 0.0, 1.0, is_complete), is_measured)
+    return _scaled_to_report(run, Step(stages, calls, model, links, 0.0, 1.0, is_complete), is_measured)
 
 
 def unsplit_step_of(run: Run) -> Step | None:
     """Return the step of a job in which no wrapper split a batch, or None if its ops were not seen."""
     if not run.phases:
         return None
-    trace, model = lead_process(run), _cost_model(run)
+    trace = lead_process(run)
+    links = links_of(run, trace)
+    model = costs.CostModel(links.gpu, links.link)
     # Under accumulation the steps differ, so several are replayed as one.
     steps = steady_steps(trace)[:_MAX_STEPS_REPLAYED]
     spans = [span for spans in steps for span in spans if span.phase != "data"]
@@ -64,19 +67,16 @@ def unsplit_step_of(run: Run) -> Step | None:
         passes = _WEIGHT_PASSES.get("apply" if span.phase == "forward" else span.phase, 0)
         weight_traffic = model.memory_seconds(passes * trace.parameter_bytes)
         work = _with_fixed_part(sum((span.work or {}).values(), Work()), span.phase, weight_traffic)
+        # A replay runs a stage's parts one after another, so it gets only the link time that is exposed.
+        work = replace(work, link=max(0.0, work.link - work.hidden))
         stages.append(Stage(span.phase, work, work))
-    return _scaled_to_report(run, Step(stages, [], model, 0.0, 1 / max(len(steps), 1), True), is_measured=False)
+    return _scaled_to_report(run, Step(stages, [], model, links, 0.0, 1 / max(len(steps), 1), True), is_measured=False)
 
 
 def step_range(run: Run) -> tuple[float, float] | None:
     """Return the low and the high end of the report's step, or None if it was measured."""
     step = (step_of(run, list(usages(run))) or unsplit_step_of(run)) if run.backend == "simulated" else None
     return step and step.seconds_range()
-
-
-def _cost_model(run: Run) -> costs.CostModel:
-    gpu = MODELS.get(run.setup.gpu_model, MODELS[DEFAULT_MODEL])
-    return costs.CostModel(gpu, links.LINKS.get(run.setup.link, links.LINKS[gpu.link]))
 
 
 def _scaled_to_report(run: Run, step: Step, is_measured: bool) -> Step | None:

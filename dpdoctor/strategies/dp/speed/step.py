@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dpdoctor.analysis.usage import Usage, is_trained
 from dpdoctor.hardware import costs
 from dpdoctor.hardware.errors import Factors, range_of
+from dpdoctor.hardware.links import Links
 from dpdoctor.record.trace import Call
 from dpdoctor.record.work import BATCH_TIMES, GPU_TIMES, HOST_TIMES, Work
 
@@ -45,6 +46,7 @@ class Step:
     # The calls that split a batch. Empty unless it is a DataParallel job.
     calls: Sequence[tuple[Usage, Call]]
     costs: costs.CostModel
+    links: Links
     # The wait for data, and time between steps that no op explains.
     idle_seconds: float
     # The report's time for each second of the replay.
@@ -145,10 +147,19 @@ class Step:
 
     def reducing(self, size: int, gpus: int) -> Step:
         """Return a rank's step with DDP's all-reduce of this many bytes of gradients."""
-        return self.followed_by(self.all_reduce(size, gpus)) if gpus > 1 else self
+        return self.waiting_for_link(self.all_reduce(size, gpus)[1])
 
-    def all_reduce(self, size: int, gpus: int) -> Work:
-        return self.costs.links.peer_copy(2 * size * (1 - 1 / gpus))
+    def all_reduce(self, size: int, gpus: int) -> tuple[float, float]:
+        """Return the time of DDP's all-reduce, and the part of it that this step's backward pass does not hide."""
+        backward = self.total("backward")
+        return self.links.gradient_all_reduce(size, gpus, max(backward.host_seconds, backward.kernel_seconds))
+
+    def waiting_for_link(self, seconds: float) -> Step:
+        """Return the step with exposed communication that takes this many of the report's seconds."""
+        own = self.total().link
+        if seconds > own:
+            return self.followed_by(Work(link=(seconds - own) / self.pace))
+        return self.changed(lambda _, work: work.scaled(seconds / own, "link")) if own else self
 
     # Comparisons
 

@@ -1,0 +1,1 @@
+"""Scores the model of links against step times that others published."""
