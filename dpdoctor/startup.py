@@ -48,7 +48,8 @@ def start() -> None:
 
         sources.substitute(settings.experiment)
     if settings.is_seeded:
-        seeding.seed_process(settings.conversion.seed(_rank(settings.conversion)) if settings.conversion else _copy())
+        seed = settings.conversion.seed(_rank(settings.conversion)) if settings.conversion else _copy()
+        seeding.seed_process(seed, rank_0_as_alone=bool(settings.experiment and settings.experiment.port))
     if settings.conversion is not None:
         settings.conversion.prepare(_rank(settings.conversion), trace)
 

@@ -14,6 +14,8 @@ def command(
     given: Invocation,
     write: Annotated[bool, typer.Option("--write", help="Change the files.")] = False,
     unsafe: Annotated[bool, typer.Option("--unsafe", help="Take unsafe and unverified patches too.")] = False,
+    ddp: Annotated[bool, typer.Option("--ddp", help="Port the script from DataParallel to DDP.")] = False,
+    zero: Annotated[bool, typer.Option("--zero", help="With --ddp: shard the optimizer's state too.")] = False,
 ) -> None:
     """Write a patch, prove it, and print it as a diff.
 
@@ -24,7 +26,7 @@ def command(
     from dpdoctor.commands.fix import NotWritten, fix
 
     try:
-        repair = fix(given.request, given.options, ProgressLines(), write, unsafe)
+        repair = fix(given.request, given.options, ProgressLines(), write, unsafe, ddp, zero)
     except NotWritten as refusal:
         deliver(refusal.repair, given.outputs)
         raise refusal.error from None

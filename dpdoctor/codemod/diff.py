@@ -19,16 +19,19 @@ def folder_for(paths: Iterable[str]) -> str:
 def unified_diff(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> str:
     """Return the diff of the new files. Bytes that are not UTF-8 are kept as `surrogateescape` keeps them."""
     folder = folder_for(new)
-    return "".join(line for path in sorted(new) for line in _lines(os.path.relpath(path, folder), old[path], new[path]))
+    paths = sorted(new, key=lambda path: (path not in old, path))
+    return "".join(line for path in paths for line in _lines(os.path.relpath(path, folder), old.get(path), new[path]))
 
 
-def _lines(path: str, old: bytes, new: bytes) -> Iterator[str]:
-    if is_notebook(path):
+def _lines(path: str, old: bytes | None, new: bytes) -> Iterator[str]:
+    """`old` is None for a file that the patch adds."""
+    if old is not None and is_notebook(path):
         for cell, (before, after) in changed_cells(old.decode(), new.decode()).items():
             yield from _lines(cell_name(path, cell), f"{before}\n".encode(), f"{after}\n".encode())
         return
     name = path.replace(os.sep, "/")
-    for line in difflib.unified_diff(_split(old), _split(new), _quoted(f"a/{name}"), _quoted(f"b/{name}")):
+    old_name = "/dev/null" if old is None else _quoted(f"a/{name}")
+    for line in difflib.unified_diff(_split(old or b""), _split(new), old_name, _quoted(f"b/{name}")):
         yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 

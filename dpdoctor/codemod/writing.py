@@ -23,7 +23,8 @@ def write(project: Project, patched: Mapping[str, bytes]) -> None:
     try:
         for path, content in patched.items():
             _draft(path, project.to_save(path, content), drafts)
-            _draft(path, project.on_disk[path], spares)
+            if path in project.on_disk:
+                _draft(path, project.on_disk[path], spares)
         for path in patched:
             _check(path, project)
         for path, draft in drafts.items():
@@ -32,7 +33,7 @@ def write(project: Project, patched: Mapping[str, bytes]) -> None:
     except BaseException as error:
         for replaced in done:
             with contextlib.suppress(OSError):
-                os.replace(spares[replaced], replaced)
+                os.replace(spares[replaced], replaced) if replaced in spares else os.remove(replaced)
         if isinstance(error, OSError):
             raise DpdoctorError(f"Cannot write {os.path.relpath(path)}: {error.strerror}.", _UNTOUCHED) from None
         raise
@@ -44,6 +45,10 @@ def write(project: Project, patched: Mapping[str, bytes]) -> None:
 
 def _check(path: str, project: Project) -> None:
     name = os.path.relpath(path)
+    if path not in project.on_disk:
+        if os.path.lexists(path):
+            raise BadInput(f"The patch adds {name}, which exists now.", f"{_UNTOUCHED} Run `dpdoctor fix` again.")
+        return
     if path in project.stale or Path(path).read_bytes() != project.on_disk[path]:
         raise BadInput(f"{name} has changed since it was run.", f"{_UNTOUCHED} Run `dpdoctor fix` again.")
     if not os.access(path, os.W_OK) or not os.stat(path).st_mode & 0o222:
@@ -56,6 +61,10 @@ def _draft(path: str, content: bytes, drafts: dict[str, str]) -> None:
         file.write(content)
         file.flush()
         os.fsync(descriptor)
+    if not os.path.exists(path):
+        # A new file can be read by whoever can read its folder.
+        os.chmod(drafts[path], os.stat(os.path.dirname(path)).st_mode & 0o644)
+        return
     shutil.copymode(path, drafts[path])
     if hasattr(os, "chown"):
         status = os.stat(path)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from dpdoctor.codemod import diff, writing
 from dpdoctor.codemod.project import Project
+from dpdoctor.commands.fix_ddp import Porter
 from dpdoctor.commands.interruption import was_interrupted
 from dpdoctor.commands.patching import Fixer
 from dpdoctor.commands.profile import Progress, Runner
@@ -20,20 +21,36 @@ from dpdoctor.rules.engine import evidence_of
 from dpdoctor.rules.loss_on_output_device.check import losses_across_samples
 
 
-def fix(request: Request, options: Options, progress: Progress, write: bool, unsafe: bool) -> Repair:
+def fix(
+    request: Request,
+    options: Options,
+    progress: Progress,
+    write: bool,
+    unsafe: bool,
+    ddp: bool = False,
+    zero: bool = False,
+) -> Repair:
+    """Patch the script's findings. With `ddp`, port it to DDP instead, and with `zero` shard its optimizer too."""
+    if zero and not ddp:
+        raise BadInput("--zero is part of the port to DDP.", "Give --ddp too.")
+    if ddp and options.ranks:
+        raise BadInput("The port gets one rank for each of the script's GPUs.", "Give --gpus in place of --ranks.")
     if request.model is not None:
         raise BadInput("fix patches a training script, and --model has none.", "Name the script.")
     if options.allow_writes:
         raise BadInput("fix runs the script many times, so the write guard stays on.", "Leave out --allow-writes.")
     project, target = Project(), request.target(options)
     runner = Runner.prepare(target, options, progress)
-    job = runner.job(target, "discard")
-    before = runner.diagnose(runner.observe(job), job)
+    fixer = Porter(runner, target, project, unsafe, zero) if ddp else Fixer(runner, target, project, unsafe)
+    if isinstance(fixer, Porter):
+        before = fixer.profile_original()
+    else:
+        job = runner.job(target, "discard")
+        before = runner.diagnose(runner.observe(job), job)
     repair = Repair(FORMAT, before, before, "", interrupted=before.script.ending == "interrupted")
     if before.script.ending not in ("finished", "stopped", "failed"):
         return repair
     project.note_written_files(before)
-    fixer = Fixer(runner, target, project, unsafe)
     try:
         fixer.work(repair)
         repair.interrupted = was_interrupted()

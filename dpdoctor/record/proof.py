@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dpdoctor.record.basics import Shape, Site
+from dpdoctor.record.porting import PortConditions, PortFacts
 
 # The builtin that a surveyed script passes its expressions through.
 SURVEYOR = "_dpdoctor_saw"
@@ -51,6 +52,9 @@ class Experiment:
     marked: dict[str, str] = field(default_factory=dict)
     # If given, the run's values are recorded.
     conditions: ProofConditions | None = None
+    # For a port to DDP: record what it depends on; or, with `conditions`, the values on these batches.
+    watches_for_port: bool = False
+    port: PortConditions | None = None
 
 
 @dataclass
@@ -169,5 +173,6 @@ class Answers:
     # For each outermost module: its latest call, and then the calls beneath that.
     module_calls: dict[int, list[ModuleCall]] = field(default_factory=dict)
     values: Values = field(default_factory=Values)
+    port_facts: PortFacts = field(default_factory=PortFacts)
     # The marks that ran, by number. The first of a function has that function's callers.
     reached: dict[int, list[Caller]] = field(default_factory=dict)

@@ -11,6 +11,9 @@ from dpdoctor.record.constraints import within
 from dpdoctor.record.run import Run
 from dpdoctor.units import format_size
 
+# In an `Attempt`, in a rule's place: the port to DDP.
+PORT = "ddp-port"
+
 
 @dataclass
 class Arm:
@@ -108,6 +111,8 @@ class Repair:
     written: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     interrupted: bool = False
+    # What starts the script once it is ported to DDP.
+    command: list[str] = field(default_factory=list)
 
 
 # All that a run file can hold.

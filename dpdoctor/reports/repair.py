@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 
 from dpdoctor.analysis.devices import full_peak
 from dpdoctor.analysis.problems import is_whole
-from dpdoctor.record.results import Attempt, Repair
+from dpdoctor.record.results import PORT, Attempt, Repair
 from dpdoctor.reports import profile, wording
 from dpdoctor.reports.stand_ins import stand_ins_of
 from dpdoctor.reports.view import Entry, Heading, Part, Table, Verdict, paragraph, present
@@ -71,13 +72,34 @@ def _remaining(repair: Repair) -> Iterator[Part | None]:
         attempt = tried.get((finding.rule, finding.file, finding.line))
         why = ""
         if attempt is None:
-            why = "" if repair.interrupted else "fix has no patch for this rule."
+            is_port = any(found.rule == PORT for found in repair.attempts)
+            why = "" if repair.interrupted or is_port else "fix has no patch for this rule."
         elif attempt.outcome == "refused":
             why = " ".join(filter(None, ["No safe patch.", attempt.reason, attempt.proof]))
         yield profile.entry_by_hand(repair.after, finding, why)
 
 
+def _conclusion_of_port(repair: Repair, attempt: Attempt) -> list[str]:
+    if not attempt.applied:
+        answer = "There is no safe port." if attempt.outcome == "refused" else "The port needs --unsafe."
+        reasons = [attempt.reason] if attempt.outcome == "refused" and attempt.reason else []
+        return ["Interrupted." if repair.interrupted else answer, *reasons, "No file was changed."]
+    old, new = (format_size(max(map(full_peak, run.devices))) for run in (repair.before, repair.after))
+    if not is_whole(repair.after):
+        answer = "Under DDP the script does not train to the end of its run. `dpdoctor plan` looks for what fits."
+    elif not is_whole(repair.before):
+        answer = f"Under DDP the script runs, and peaks at {new}."
+    else:
+        answer = f"Under DDP the highest peak is {new}, against {old}."
+    files = "No file was changed. --write applies the diff, and so does `git apply`."
+    if repair.written or not repair.patch:
+        files = f"Wrote {', '.join(repair.written)}." if repair.written else "No file needs a change."
+    return [answer, files, f"Start it with: {shlex.join(repair.command)}"]
+
+
 def conclusion(repair: Repair) -> list[str]:
+    if repair.attempts and repair.attempts[0].rule == PORT:
+        return _conclusion_of_port(repair, repair.attempts[0])
     patches = sum(attempt.applied for attempt in repair.attempts)
     held = len([attempt for attempt in repair.attempts if attempt.outcome != "refused"]) - patches
     lines = ["Interrupted."] if repair.interrupted else []

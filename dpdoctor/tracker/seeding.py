@@ -15,10 +15,12 @@ from dpdoctor.compat.patch import wrap
 _LINEAGE = "DPDOCTOR_LINEAGE"
 
 
-def seed_process(copy: int) -> None:
+def seed_process(copy: int, rank_0_as_alone: bool = False) -> None:
     """Seed each rank differently, as if unseeded. A seed that the script sets comes later, and wins."""
     lineage = os.environ.get(_LINEAGE, "")
     ranks = [os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK")]
+    # The proof of a port sets rank 0 beside the script as one process.
+    ranks = ["", ""] if rank_0_as_alone and ranks[0] == "0" else ranks
     seed = zlib.crc32(repr((copy, lineage, ranks)).encode())
     random.seed(seed)
     when_imported("numpy.random", lambda module: module.seed(seed))

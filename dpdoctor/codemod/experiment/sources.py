@@ -8,6 +8,7 @@ import linecache
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
 from types import CodeType
 from typing import Any
 
@@ -45,6 +46,7 @@ def substitute(experiment: Experiment) -> None:
             return (code, args[-1]) if len(args) > 1 else code
 
     when_imported("runpy", cover_spawned_processes)
+    sys.meta_path.append(_NewModules())
     if os.path.realpath(sys.argv[0]) in _run:
         sys.path_hooks.insert(0, _Script)
 
@@ -57,6 +59,15 @@ def _code_of(path: str) -> CodeType | None:
         # For tracebacks and TorchScript. An entry with no time is never checked against the disk.
         linecache.cache[path] = (len(_shown[real]), None, io.StringIO(_shown[real], None).readlines(), path)
     return compile(_run[real], path, "exec", dont_inherit=True)
+
+
+class _NewModules:
+    """Finds a module that a patch adds, and that is not on disk."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        files = (os.path.join(os.path.realpath(folder), f"{name}.py") for folder in sys.path)
+        file = next((file for file in files if file in _run), None)
+        return spec_from_file_location(name, file) if file else None
 
 
 class _Script:

@@ -30,6 +30,12 @@ _CACHE = re.compile(r"/(\.cache|\.triton|__pycache__|torchinductor_[^/]*|torch_e
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
+def is_librarys_own(path: str) -> bool:
+    """Return whether the path is a device, a cache or a part of an installed package."""
+    caches = {os.path.abspath(folder) for name in _CACHE_VARIABLES if (folder := os.environ.get(name))}
+    return is_kernels(path) or is_installed(path) or _CACHE.search(path) is not None or is_inside(path, caches)
+
+
 class _FileWrites(Watcher):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -47,8 +53,7 @@ class _FileWrites(Watcher):
         if self.rank is None or not isinstance(file, str | bytes | os.PathLike) or len(writes) >= _MAX_WRITES:
             return
         path, site = os.path.abspath(os.fsdecode(file)), frames.user_site()
-        caches = {os.path.abspath(folder) for name in _CACHE_VARIABLES if (folder := os.environ.get(name))}
-        if is_kernels(path) or is_installed(path) or _CACHE.search(path) or is_inside(path, caches):
+        if is_librarys_own(path):
             return
         checksum = zlib.crc32(os.fsencode(path))
         earlier = [write.path_checksum for write in writes if write.site == site]

@@ -1,0 +1,199 @@
+"""Leaves writing files and logging to rank 0, and has the other ranks wait for what they read."""
+
+from __future__ import annotations
+
+import re
+
+import libcst as cst
+
+from dpdoctor.codemod.syntax.editing import with_keyword
+from dpdoctor.codemod.syntax.source import NoPatch, Source, keyword, last_name, walk
+from dpdoctor.record.porting import Stack
+from dpdoctor.strategies.ddp.porting.decisions import Decisions
+from dpdoctor.strategies.ddp.porting.script import Script, outwards
+
+# Calls that write, by their full names and by the names of methods. The run shows others, on the lines that ran.
+_WRITERS = re.compile(
+    r"numpy\.save(z|z_compressed|txt)?|shutil\.(copy\w*|move|rmtree)|os\.(remove|unlink|rename|replace|symlink|rmdir)"
+    r"|torch\.(jit\.save|onnx\.export)|safetensors\..*save_\w+|joblib\.dump|wandb\.save|.*\.savemat"
+)
+_WRITING_METHODS = "savefig|save_image|imwrite|imsave|to_csv|to_pickle|to_excel|save_pretrained|write_text|write_bytes"
+_LOGGERS = re.compile(r".*\.(SummaryWriter|Visdom)|tensorboard_logger\.(Logger|configure|log_value)|mlflow\.\w+")
+_HARMLESS = {"format", "join", "str", "int", "array", "asarray", "astype", "fromarray", "cpu", "detach", "numpy"}
+_EXISTS = re.compile(r"\b(exists|isfile|isdir|is_file|is_dir)\(")
+
+
+class Writes:
+    def __init__(self, script: Script, decisions: Decisions, saves_together: bool) -> None:
+        self._script, self._decisions, self._saves_together = script, decisions, saves_together
+        # The statements whose writes are taken care of.
+        self._handled: set[cst.CSTNode] = set()
+
+    def port(self) -> None:
+        script = self._script
+        self._downloads_and_caches()
+        pattern = (
+            rf"save|shutil|os\.|open\(|dump|onnx|Writer|Visdom|logg|mlflow|wandb|mkdir|tqdm|trange|{_WRITING_METHODS}"
+        )
+        for source in script.sources_with(pattern):
+            for call in source.calls:
+                if not _loads_samples(source, call) and self._handled.isdisjoint(source.around(call)):
+                    self._port_call(source, call)
+        self._port_loads()
+        for use in script.facts.files:
+            source, statement = script.at(use.stack[0])
+            if (
+                any(found in self._handled for _, line in script.along(use.stack) for found in (line,))
+                and use.kind != "read-back"
+            ):
+                continue
+            if use.kind == "read-back":
+                self._wait_before(source, statement, use.stack)
+            elif self._handled.isdisjoint(source.around(statement)):
+                self._port_unknown(source, statement, use.before_training)
+
+    def _downloads_and_caches(self) -> None:
+        script = self._script
+        for source in script.sources_with(r"\bdownload *="):
+            for call in source.calls:
+                asked = keyword(call, "download")
+                if asked and last_name(asked.value) != "False" and not _is_in_class(source, call):
+                    self._main_first(source, statement := source.statement_of(call))
+                    self._handled.add(statement)
+        for use in script.facts.files:
+            for source, statement in script.along(use.stack) if use.before_training and use.kind == "write" else ():
+                for outer in outwards(source, statement):
+                    if isinstance(outer, cst.If) and _EXISTS.search(source.code(outer.test)):
+                        # Rank 0 fills the cache, and the others then find it.
+                        self._main_first(source, outer)
+                        self._handled.update(walk(outer, cst.CSTNode))  # type: ignore[type-abstract]
+
+    def _main_first(self, source: Source, statement: cst.CSTNode) -> None:
+        self._script.put_under(source, statement, f"with {self._script.helper('main_first')}()")
+
+    def _port_call(self, source: Source, call: cst.Call) -> None:
+        script, name = self._script, last_name(call)
+        full = source.imported_name(call.func) or source.code(call.func)
+        if full == "torch.save":
+            self._check_saved(source, call)
+            script.change(source, call.func, script.helper("save"))
+            if self._saves_together:
+                self._decisions.keep_together(source, call)
+        elif full in ("os.mkdir", "os.makedirs") or (name == "mkdir" and keyword(call, "parents")):
+            self._make_folder(source, call, full)
+        elif path := _path_written(source, call, full):
+            script.pass_through(source, path.value, "main_path")
+        elif full == "wandb.init":
+            given = keyword(call, "mode")
+            mode = f"{source.code(given.value) if given else None} if {script.helper('is_main')}() else "
+            mode += script.edit(source).literal("disabled")
+            script.change(source, call, lambda new: with_keyword(new, "mode", mode))
+        elif _LOGGERS.fullmatch(full):
+            script.pass_through(source, call.func, "on_main")
+        elif _WRITERS.fullmatch(full) or re.fullmatch(_WRITING_METHODS, name) or _saves_image(source, call):
+            self._on_main(source, call)
+        else:
+            is_bar = re.fullmatch(r"tqdm\.(\w+\.)?(tqdm|trange)", full) and not keyword(call, "disable")
+            if is_bar and not any(arg.star for arg in call.args) and not re.search(r"\.n\b", source.module.code):
+                quiet = f"not {script.helper('is_main')}()"
+                script.change(source, call, lambda new: with_keyword(new, "disable", quiet))
+            return
+        self._handled.add(source.statement_of(call))
+
+    def _check_saved(self, source: Source, call: cst.Call) -> None:
+        """Refuse a checkpoint that holds the wrapper itself, which would load only inside a process group."""
+        built = (statement for use in self._script.facts.wrappers for _, statement in self._script.along(use.stack[:2]))
+        wrappers = {last_name(found.target) for statement in built for found in walk(statement, cst.AssignTarget)}
+        saved = call.args[0].value if call.args else call
+        parts = [element.value for element in saved.elements] if isinstance(saved, cst.Dict) else [saved]
+        if any(isinstance(part, cst.Name | cst.Attribute) and last_name(part) in wrappers for part in parts):
+            raise NoPatch(
+                f"{source.where(call)} saves the wrapper itself, and a saved DDP loads only inside a process group. "
+                "Save its state_dict(), and try again."
+            )
+
+    def _make_folder(self, source: Source, call: cst.Call, full: str) -> None:
+        script = self._script
+        if keyword(call, "exist_ok"):
+            return None
+        for other in walk(source.body_of(call), cst.If):
+            test = source.code(other.test)
+            fails = any(walk(other, cst.Raise)) or re.search(r"\b(exit|input|rmtree)\(", source.code(other))
+            if fails and _EXISTS.search(test) and call.args and source.code(call.args[0].value) in test:
+                # The others might find the folder that rank 0 has just made.
+                script.pass_through(source, other.test, "agree")
+                return self._on_main(source, call)
+        branch = next((found for found in source.around_in_body(call) if isinstance(found, cst.If)), None)
+        if branch is None or not _EXISTS.search(source.code(branch.test)) or len(call.args) > 1:
+            return self._on_main(source, call)
+        if full == "os.mkdir":
+            script.change(source, call.func, f"{script.edit(source).library('os')}.makedirs")
+        return script.change(source, call, lambda new: with_keyword(new, "exist_ok", "True"))
+
+    def _on_main(self, source: Source, call: cst.Call) -> None:
+        script, statement = self._script, source.statement_of(call)
+        stands_alone = isinstance(source.parent(call), cst.Expr) and source.parent(source.parent(call)) is statement
+        # An argument may call the model, which every rank must.
+        is_harmless = all(last_name(inner) in _HARMLESS for inner in walk(call, cst.Call) if inner is not call)
+        if stands_alone and is_harmless and isinstance(statement, cst.SimpleStatementLine) and len(statement.body) == 1:
+            return script.put_under(source, statement, f"if {script.helper('is_main')}()")
+        return script.pass_through(source, call.func, "on_main")
+
+    def _port_unknown(self, source: Source, statement: cst.BaseStatement, before_training: bool) -> None:
+        """Deal with a line that wrote through a library's function."""
+        line = statement.body[0] if isinstance(statement, cst.SimpleStatementLine) else None
+        if isinstance(line, cst.Expr) and isinstance(line.value, cst.Call):
+            self._on_main(source, line.value)
+        elif line is not None and before_training:
+            self._main_first(source, statement)
+        else:
+            raise NoPatch(f"{source.where(statement)} writes a file, and the port cannot leave that line to rank 0.")
+        self._handled.add(statement)
+
+    def _port_loads(self) -> None:
+        script = self._script
+        for source, call in script.calls("load"):
+            if source.imported_name(call.func) != "torch.load" or not self._handled.isdisjoint(source.around(call)):
+                continue
+            body = source.body_of(call)
+            is_checkpoint = "state_dict" in source.code(body) or re.search("ckpt|checkpoint", source.code(call))
+            if is_checkpoint and not _loads_samples(source, call):
+                script.change(source, call.func, script.helper("load"))
+                self._decisions.keep_together(source, call)
+                script.once("waits", source.statement_of(call))
+
+    def _wait_before(self, source: Source, statement: cst.BaseStatement, stack: Stack) -> None:
+        is_cache = any(outer in self._handled for outer in source.around(statement))
+        if not is_cache and self._script.once("waits", statement):
+            self._script.insert(source, statement, f"{self._script.helper('barrier')}()")
+            self._decisions.keep_together(source, statement, stack)
+
+
+def _path_written(source: Source, call: cst.Call, full: str) -> cst.Arg | None:
+    """Return the path that the call opens for writing."""
+    if full in ("builtins.open", "codecs.open", "io.open", "gzip.open"):
+        mode = keyword(call, "mode", 1)
+        texts = walk(mode.value, cst.SimpleString) if mode else ()
+        writes = any(set("wax") & set(str(text.evaluated_value)) for text in texts)
+        return keyword(call, "file", 0) if writes else None
+    if re.fullmatch(r"logging\.(handlers\.)?\w*FileHandler", full):
+        return keyword(call, "filename", 0)
+    return keyword(call, "filename") if full == "logging.basicConfig" else None
+
+
+def _saves_image(source: Source, call: cst.Call) -> bool:
+    return last_name(call) == "save" and bool(re.search(r"\.(png|jpe?g|gif)\b|fromarray", source.code(call)))
+
+
+def _is_in_class(source: Source, node: cst.CSTNode) -> bool:
+    """Return whether the node is in a data set's class, which passes on its caller's choice."""
+    owner = next((found for found in source.around(node) if isinstance(found, cst.ClassDef)), None)
+    return owner is not None and (
+        "__getitem__" in source.code(owner) or "super(" in source.code(source.statement_of(node))
+    )
+
+
+def _loads_samples(source: Source, node: cst.CSTNode) -> bool:
+    """Return whether the node is in a data set's class, whose files are its own and may be used in a worker."""
+    owner = next((found for found in source.around(node) if isinstance(found, cst.ClassDef)), None)
+    return owner is not None and any(found.name.value == "__getitem__" for found in walk(owner, cst.FunctionDef))

@@ -1,0 +1,130 @@
+"""Shares out the batches of the loaders that feed training. Every rank reads the others whole."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import libcst as cst
+
+from dpdoctor.codemod.syntax import flow
+from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, last_name, walk
+from dpdoctor.record.basics import Site
+from dpdoctor.record.porting import LoaderUse
+from dpdoctor.strategies.ddp.porting.script import Script, reference
+
+# These pass on the batches of their first argument.
+_PASSING = {"enumerate", "tqdm", "iter", "cycle", "islice"}
+
+
+def share_loaders(script: Script) -> bool:
+    """Return whether a loop that is shared out also validates."""
+    by_site: dict[Site, list[LoaderUse]] = defaultdict(list)
+    for use in script.facts.loaders:
+        by_site[use.stack[0]].append(use) if use.stack else None
+    training = [use for uses in by_site.values() for use in uses if use.trains]
+    if not training:
+        raise NoPatch(
+            "No DataLoader feeds the training, so the port cannot give each rank its share of a batch. "
+            "Take the batches from a DataLoader, and try again."
+        )
+    validates = False
+    for use in training:
+        source, statement = script.at(use.stack[0])
+        if not use.has_batches:
+            raise NoPatch(
+                f"The loader that {source.where(statement)} reads has a stream, or no batch sampler of known length, "
+                "so the port cannot share out its batches."
+            )
+        is_shared = any(not other.trains and other.fetches > 2 for other in by_site[use.stack[0]])
+        validates |= _share(script, use, is_shared)
+    return validates
+
+
+def _share(script: Script, use: LoaderUse, is_shared: bool) -> bool:
+    source, statement = script.at(use.stack[0])
+    body = source.body_of(statement)
+    trains_here = any(other is source and source.body_of(found) is body for other, found in script.training)
+    loader = _loader_in(source, statement, use.names[0])
+    if not trains_here and isinstance(loader, cst.Name) and _is_parameter(source, loader):
+        # A helper such as `cycle(loader)` may be given the validation's loader too.
+        assert isinstance(body, cst.FunctionDef)
+        names = {name for frame in use.names[1:] for name in frame}
+        given = [(s, a.value) for s, call in script.calls(body.name.value) for a in call.args]
+        if chosen := [(other, node) for other, node in given if reference(other, node) in names]:
+            for other, node in chosen:
+                script.pass_through(other, node, "shard")
+            return False
+    if loader is None or (is_shared and not trains_here):
+        raise NoPatch(f"The port cannot tell which part of {source.where(statement)} is the loader that trains.")
+    if is_shared:
+        _share_while_training(script, source, statement, loader)
+    else:
+        script.pass_through(source, loader, "shard")
+    if not trains_here:
+        _share_restarts(script, source, loader)
+    elif isinstance(statement, cst.For):
+        script.insert(source, statement, f"{script.helper('sync_random_state')}()", after=True)
+    else:
+        _share_restarts(script, source, loader)
+    return is_shared
+
+
+def _share_restarts(script: Script, source: Source, loader: cst.CSTNode) -> None:
+    """Share out each `iter(loader)` of the file, since the one for a later epoch may not have run."""
+    for call in source.calls:
+        if last_name(call) == "iter" and call.args and source.code(call.args[0].value) == source.code(loader):
+            script.pass_through(source, call.args[0].value, "shard")
+
+
+def _share_while_training(script: Script, source: Source, loop: cst.CSTNode, loader: cst.CSTNode) -> None:
+    """Share out the batches of a loop that serves both phases, while the model is in training mode."""
+    sites = [site for wrapper in script.facts.wrappers for stack in wrapper.calls for site in stack]
+    calls = [call for site in sites for other, call in script.calls_at(site) if other is source]
+    models = [call.func for call in calls if source.holds(loop, call) and reference(source, call.func)]
+    known = {name for found in script.facts.backward_passes for name in found.modules}
+    model = next((source.code(node) for node in models if reference(source, node) in known), None)
+    modes = [c for c in source.calls if last_name(c) in ("train", "eval") and source.holds(loop, c)]
+    if model is None or modes or any(wrapper.trained_in_eval_mode for wrapper in script.facts.wrappers):
+        raise NoPatch(f"The loop at {source.where(loop)} both trains and validates, and the port cannot tell when.")
+    if script.once("shard", loader):
+        name, code = script.helper("shard"), source.code(loader)
+        script.change(source, loader, f"({name}({code}) if {model}.training else {code})")
+
+
+def _is_parameter(source: Source, name: cst.Name) -> bool:
+    return any(isinstance(source.parent(found), cst.Param) for found in source.mentions(name))
+
+
+def _loader_in(source: Source, statement: cst.CSTNode, names: list[str]) -> cst.CSTNode | None:
+    """Return the expression whose value is the loader, in the statement or in what its variables were made from."""
+    parts: list[cst.CSTNode] = [statement.iter if isinstance(statement, cst.For) else statement]
+    containers = {name.rpartition("[")[0] for name in names if name.endswith("]")}
+    for part in parts:
+        for node in expressions_in(part):
+            is_item = isinstance(node, cst.Subscript) and reference(source, node.value) in containers
+            is_read = not isinstance(source.parent(node), cst.Attribute) and last_name(_call_of(source, node)) != "len"
+            if (is_item or reference(source, node) in names) and is_read and not source.is_stored(node):
+                return node
+        inner = part
+        while isinstance(inner, cst.Call) and last_name(inner) in _PASSING and inner.args:
+            inner = inner.args[0].value
+        if isinstance(inner, cst.Call) and not names:
+            return inner
+        for name in walk(part, cst.Name) if len(parts) < 8 else ():
+            stores = (
+                [found for found in source.mentions(name) if source.is_stored(found)]
+                if name in source.variables
+                else []
+            )
+            values = (source.parent(source.parent(store)) for store in stores)
+            for value in values:
+                if isinstance(value, cst.Assign) and flow.targets_of(value):
+                    parts += [value.value] * (value.value not in parts)
+                elif isinstance(value, cst.WithItem):
+                    parts += [value.item] * (value.item not in parts)
+    return None
+
+
+def _call_of(source: Source, node: cst.CSTNode) -> cst.CSTNode:
+    parent = source.parent(node)
+    return source.parent(parent) if isinstance(parent, cst.Arg) else parent
