@@ -136,7 +136,7 @@ def _place_of(case: Case, block: RepeatedBlock) -> tuple[Source, cst.CSTNode]:
             raise NoPatch("The model's repeated blocks are Sequentials that no one call of the script's builds.")
         return source, calls[0]
     if first.code_at is None:
-        return forward_routes(case)[0][-1]
+        return forward_routes(case)[0][0]
     source = case.files.source(first.code_at.file)
     for found in walk(source.module, cst.ClassDef):
         methods = (f for f in source.functions if f.name.value == "forward" and source.parent(f) is found.body)
@@ -180,4 +180,5 @@ def _checkpoint(edit: Edit, node: cst.CSTNode, block: RepeatedBlock, decorator: 
         module, _, name = block.calls[0].kind.partition(":")
         outer, dot, inner = name.partition(".")
         kind = f"{_imported(edit, module, outer)}{dot}{inner}"
-        edit.define(cst.parse_statement(_LIBRARY_CLASS.format(kind=kind, decorator=decorator)), node)
+        top = next(outer for outer in (node, *edit.source.around(node)) if outer in edit.source.module.body)
+        edit.insert_before(top, cst.parse_statement(_LIBRARY_CLASS.format(kind=kind, decorator=decorator)))

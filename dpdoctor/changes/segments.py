@@ -179,7 +179,8 @@ def _check(case: Case, backward: Backward, segment: Segment) -> None:
     for statement in segment.deferred:
         later = [s for s in segment.repeated if source.start(s) > source.start(statement)]
         read = {name.value for name in variables_in(source, statement)}
-        if statement in segment.forwards or any(read & _changed_by(source, s) for s in later):
+        hides_clearing = calls_any(statement, "zero_grad") and not isinstance(statement, cst.SimpleStatementLine)
+        if statement in segment.forwards or hides_clearing or any(read & _changed_by(source, s) for s in later):
             raise NoPatch(f"{source.where(statement)} cannot wait until all micro-batches have run.")
 
 

@@ -10,8 +10,8 @@ from functools import cache
 
 import libcst as cst
 
+from dpdoctor.changes.statements import value_of
 from dpdoctor.codemod.base import Case
-from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.source import Source, expressions_in, last_name, walk
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import ValueInfo
@@ -103,14 +103,20 @@ class _Match:
         return None
 
     def stand_ins(self, node: cst.CSTNode) -> list[cst.CSTNode]:
-        """Return what has a variable's value too: what was last assigned to it, and its mentions since."""
-        if not isinstance(node, cst.Name):
-            return []
-        source = self._new
-        found: list[cst.CSTNode] = []
-        for other in reversed([name for name in source.mentions(node) if source.start(name) < source.start(node)]):
-            if source.is_stored(other):
-                values = expressions_in(source.statement_of(other))
-                return [*found, *(value for value in values if flow.partner(source, value) is other)]
-            found.append(other)
-        return found
+        """Return what has a variable's value too: its mentions since it was assigned, that value, and later ones."""
+        match node:
+            case cst.Call(func=cst.Attribute(value=inner, attr=cst.Name("float")), args=[]):
+                return [inner, *self.stand_ins(inner)]
+            case cst.Name():
+                source = self._new
+            case _:
+                return []
+        reads: list[list[cst.CSTNode]] = [[]]
+        for other in source.mentions(node):
+            value = value_of(source, other) if source.is_stored(other) else None
+            # A cast leaves the value that the run saw.
+            if source.is_stored(other) and not (value and source.code(value) == f"{node.value}.float()"):
+                reads.append([value] if value else [])
+            else:
+                reads[-1].append(other)
+        return next((found for found in reads if node in found), [])

@@ -8,6 +8,7 @@ from typing import Literal
 
 import libcst as cst
 
+from dpdoctor.changes.across_samples import check_per_sample
 from dpdoctor.changes.batch_parts import BatchParts
 from dpdoctor.changes.segments import Backward, Segment, variables_in
 from dpdoctor.changes.statements import value_of
@@ -20,6 +21,7 @@ from dpdoctor.codemod.syntax.source import NoPatch, Source, keyword, last_name, 
 from dpdoctor.record.proof import Reduction
 from dpdoctor.record.trace import Call
 
+_ROWS = re.compile(r"len\(\w+\)|\w+\.size\(0\)|\w+\.shape\[0\]")
 _CLASSIFICATION = {"CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss"}
 
 
@@ -37,6 +39,7 @@ def weighting_of(
     """Raise NoPatch unless one weighting is exact for the loss, and for each of its terms that is logged."""
     source, where = backward.source, backward.source.where(segment.forwards[0])
     calls = [call for node in (*segment.repeated, backward.loss) for call in walk(node, cst.Call)]
+    check_per_sample(case, source, [*segment.repeated, backward.loss], parts.rows)
     terms = _terms(case, backward, segment, calls)
     terms += [term for info in parts.scalars.values() for term in info.reductions.get("", [Reduction("other")])]
     if inner := _terms_in_replicas(case, calls):
@@ -47,7 +50,7 @@ def weighting_of(
         terms = inner if len(terms) == 1 + len(parts.scalars) and terms[0].kind == "mean" else [*terms, *inner]
     if _is_only_smoothed(case, source, calls, terms):
         terms = [Reduction("targets", DEFAULT_IGNORED)]
-    kinds = {_plain_kind(case, source, calls, parts, term) for term in terms}
+    kinds = {_plain_kind(case, source, calls, term) for term in terms}
     if kinds == {"mean"} or kinds == {"sum"}:
         return Weighting("mean" if "mean" in kinds else "sum")
     ignored = {term.ignored_target for term in terms}
@@ -100,16 +103,30 @@ def _is_only_smoothed(case: Case, source: Source, calls: list[cst.Call], terms: 
     return is_alone and any(isinstance(call, cst.Call) and keyword(call, "label_smoothing") for call in made)
 
 
-def _plain_kind(case: Case, source: Source, calls: list[cst.Call], parts: BatchParts, term: Reduction) -> str:
+def _plain_kind(case: Case, source: Source, calls: list[cst.Call], term: Reduction) -> str:
     if term.kind != "scaled-sum":
         return without_targets(case, term).kind
-    # The graph does not show whether the factor is the batch's size.
-    statements = " ".join(dict.fromkeys(source.code(source.statement_of(call)) for call in calls))
-    is_mean = (
-        re.search(r"/=? *(len\(\w+\)|\w+\.size\(0\)|\w+\.shape\[0\])(?! *[*/])", statements)
-        or "batchmean" in statements
+    # The graph does not show whether a sum's factor is the batch's size, so the text must, for every sum.
+    sums = [call for call in calls if _is_a_whole_sum(case, call)]
+    return "mean" if sums and all(_is_divided_by_rows(source, call) for call in sums) else "other"
+
+
+def _is_a_whole_sum(case: Case, call: cst.Call) -> bool:
+    info = case.seen(call)
+    kinds = (
+        {term.kind for term in info.reductions.get("", ())} if info and info.shape and not info.shape.sizes else set()
     )
-    return "mean" if is_mean else "other"
+    return not kinds.isdisjoint({"sum", "scaled-sum"})
+
+
+def _is_divided_by_rows(source: Source, call: cst.Call) -> bool:
+    divisions = (
+        outer
+        for outer in source.around_in_body(call)
+        if isinstance(outer, cst.BinaryOperation) and isinstance(outer.operator, cst.Divide)
+    )
+    divisors = [source.code(found.right) for found in divisions if source.holds(found.left, call)]
+    return "batchmean" in source.code(call) or sum(bool(_ROWS.fullmatch(code)) for code in divisors) == 1
 
 
 def _targets(case: Case, edit: Edit, segment: Segment, calls: list[cst.Call], parts: BatchParts) -> str | None:

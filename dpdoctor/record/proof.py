@@ -80,6 +80,8 @@ class ValueInfo:
     requires_grad: bool = False
     # Of each small tensor with a graph in the value, by its path.
     reductions: dict[str, list[Reduction]] = field(default_factory=dict)
+    # Of a loss: its graph multiplies the model's results with each other.
+    compares_samples: bool = False
     # A later value was of another kind or class.
     varies: bool = False
     # Of a torch criterion.

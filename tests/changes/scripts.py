@@ -197,6 +197,12 @@ REFUSED = {
         ACCUMULATE,
         "compares samples",
     ),
+    "ranking": (loss_of("s = model(x)[:, 0]\nloss = (s[:, None] - s).relu().mean()"), ACCUMULATE, "compares samples"),
+    "centred": (
+        loss_of("out = model(x)\nloss = (out[:, 0] * (y - y.float().mean())).mean()"),
+        ACCUMULATE,
+        "compares samples",
+    ),
     "skips_nan": (
         loss_of("loss = criterion(model(x), y)\nif loss.isnan():\n    continue"),
         ACCUMULATE,

@@ -72,6 +72,7 @@ class Bench:
         target = parse_target([str(self._driver), str(self._folder), *names])
         runner = Runner.prepare(target, options, lambda text: None)
         run, answers = runner.experiment(runner.job(target, "discard", experiment=experiment))
+        assert run.script.ending == "finished", run.script
         return run, answers, {name: json.loads((self._folder / f"{name}.json").read_text()) for name in names}
 
     def text(self, name):

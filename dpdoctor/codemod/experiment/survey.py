@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from dpdoctor.backends.tensors import gpu_of, shape_of, tensors_in
+from dpdoctor.codemod.experiment.products import multiplies_results
 from dpdoctor.codemod.experiment.reductions import reductions_of
 from dpdoctor.compat import frames
 from dpdoctor.record.proof import SURVEYOR, ValueInfo
@@ -88,6 +89,7 @@ def _describe_tensors(value: Any, info: ValueInfo) -> None:
     for path, tensor in itertools.islice(tensors_in(value), _MAX_TENSORS):
         if tensor.grad_fn is not None and tensor.numel() <= _MAX_GPUS:
             info.reductions[path] = reductions_of(tensor.grad_fn)
+            info.compares_samples |= tensor.dim() == 0 and multiplies_results(tensor.grad_fn)
 
 
 def _describe_wrapper(wrapper: nn.DataParallel[nn.Module], info: ValueInfo) -> None:
