@@ -37,7 +37,8 @@ ROWS = 8192
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     path, four = write_and_run(tmp_path_factory.mktemp("curve"), SCRIPT, ROWS, gpus=4)
-    ddp = run_well("torchrun", "--nproc-per-node", 2, path, ROWS)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    ddp = run_well(*torchrun, path, ROWS)
     return {"path": path, 1: run_well(path, ROWS, gpus=1), 2: run_well(path, ROWS), 4: four, "ddp": ddp}
 
 

@@ -11,7 +11,10 @@ from dpdoctor.record.run import Run
 
 def simulate(job: str, gpus: int, link: str | None) -> Run:
     options = Options(backend="simulated", gpu_model="h200", gpus=gpus, link=link, steps=3)
-    return profile(parse_target(job.split()), options, lambda text: None, "discard")
+    run = profile(parse_target(job.split()), options, lambda text: None, "discard")
+    if not run.step_seconds:
+        raise SystemExit(f"{job} made no step on {gpus} GPUs: {run.script.error or run.script.ending}.")
+    return run
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dpdoctor.analysis.categories import category_of
 from dpdoctor.analysis.phases import lead_process, steady_steps
@@ -65,8 +66,8 @@ def _data_parallel_job(run: Run, step: Step) -> Job:
     def ddp(gpus: int, factor: float) -> Step:
         return step.with_batch(factor).under_ddp(gpus) if gpus > 1 else data_parallel(1, factor)
 
-    replays = {"dp": data_parallel, "ddp": ddp}
-    return Job(step, step.replicas, batch, replays, one_gpu.activation_bytes(step), one_gpu.spare_bytes(run, step))
+    held, spare = one_gpu.activation_bytes(step), one_gpu.spare_bytes(run, step)
+    return Job(step, step.replicas, batch, {"dp": data_parallel, "ddp": ddp}, held, spare)
 
 
 def _resplit(step: Step, stage: Stage, gpus: int, old: float, new: float) -> Stage:
@@ -76,14 +77,18 @@ def _resplit(step: Step, stage: Stage, gpus: int, old: float, new: float) -> Sta
         # One thread at a time does this work for every replica.
         work = work.scaled(gpus / step.replicas, "host")
     if stage.phase in WEIGHT_PHASES:
-        return stage._replace(work=work)
+        size = max(stage.moved_bytes, 1)
+        before, after = (step.links.collective("broadcast", size, count).link for count in (step.replicas, gpus))
+        return stage._replace(work=work.scaled(after / before, "link"))
     if stage.phase in COPYING_PHASES:
         # Pinned chunks are uploaded side by side. All but the first chunk cross the link.
         work = work.scaled(1.0 if work.syncs else new / old, "host_copies")
         return stage._replace(work=work.scaled((1 - new) / (1 - old), "link"))
     # What the other GPUs ran shows how much of the stage is split. The rest stays on the first.
-    elsewhere = {name: getattr(stage.unsplit, name) - getattr(work, name) for name in BATCH_TIMES}
-    times = {name: max(0.0, getattr(work, name) + rest * (new - old) / (1 - old)) for name, rest in elsewhere.items()}
+    times: dict[str, Any] = {}
+    for name in BATCH_TIMES:
+        own, whole = getattr(work, name), getattr(stage.unsplit, name)
+        times[name] = max(0.0, own + (whole - own) * (new - old) / (1 - old))
     return stage._replace(work=replace(work, **times))
 
 
@@ -111,7 +116,7 @@ def _rank_job(run: Run, trace: Trace) -> Job:
 
 
 def _ranks_and_gradient_bytes(trace: Trace, spans: list[Span]) -> tuple[int, int]:
-    log, reducers = trace.collectives, trace.observations.reducers
+    log = trace.collectives
     ranks = max((len(group.ranks) for group in log.groups), default=1) if log else 1
     updated = sum(sum(optimizer.parameter_sizes) for optimizer in trace.optimizers if not optimizer.delegates)
     size = min(trace.trainable_bytes, updated or trace.trainable_bytes)
@@ -123,7 +128,9 @@ def _ranks_and_gradient_bytes(trace: Trace, spans: list[Span]) -> tuple[int, int
             x.bytes or 0 for x in log.collectives if x.index in issued and x.purpose not in ("gradients", "buffers")
         )
         steps = len({span.step for span in spans})
-        is_replicated &= bool(reducers) and reducers[0].ranks == ranks and sum(others) < steps * size / 4
+        reducing = {len(log.groups[x.group].ranks) for x in log.collectives if x.purpose == "gradients"}
+        # Large collectives beside DDP's own mean that something is sharded.
+        is_replicated &= reducing == {ranks} and sum(others) < steps * size / 4
     if not is_replicated or not size:
         raise UnknownBound("only steps on one GPU, under DataParallel and under plain DDP can be replayed")
     return ranks, size

@@ -76,7 +76,7 @@ def unsplit_step_of(run: Run) -> Step | None:
 def step_range(run: Run) -> tuple[float, float] | None:
     """Return the low and the high end of the report's step, or None if it was measured."""
     step = (step_of(run, list(usages(run))) or unsplit_step_of(run)) if run.backend == "simulated" else None
-    return step and step.seconds_range()
+    return step.seconds_range() if step else None
 
 
 def _scaled_to_report(run: Run, step: Step, is_measured: bool) -> Step | None:
