@@ -12,6 +12,7 @@ from dpdoctor.changes import estimates
 from dpdoctor.changes.base import SourceChange
 from dpdoctor.changes.batch_parts import BatchParts, batch_parts, rows_of_the_run
 from dpdoctor.changes.framework_accumulation import accumulate_in_framework
+from dpdoctor.changes.micro_batches import define_micro_batches, over_all_ranks
 from dpdoctor.changes.segments import (
     Backward,
     Segment,
@@ -31,23 +32,6 @@ from dpdoctor.codemod.syntax.source import NoPatch, Source, root_of, walk
 from dpdoctor.record.trace import Call
 
 _LONGEST_LINE = 80
-_HELPER = '''\
-def {name}(size, count):
-    """Yields the rows of each micro-batch, and their share of the batch."""
-    count = max(1, min(count, {most}))
-    for part in range(count):
-        start, end = size * part // count, size * (part + 1) // count
-        yield slice(start, end), (end - start) / size
-'''
-_HELPER_FOR_DDP = '''\
-def {name}(size, count, model):
-    """Yields the rows of each micro-batch, and their share of the batch. DDP reduces only after the last."""
-    count = max(1, min(count, {most}))
-    for part in range(count):
-        start, end = size * part // count, size * (part + 1) // count
-        with model.no_sync() if end < size and hasattr(model, {no_sync}) else {contextlib}.nullcontext():
-            yield slice(start, end), (end - start) / size
-'''
 
 
 @dataclass(frozen=True)
@@ -71,7 +55,8 @@ class Accumulation(SourceChange):
 
     def _in_own_loop(self, case: Case) -> dict[str, bytes]:
         backward = the_backward(case)
-        if (rows := rows_of_the_run(case)) < self.count * _least_rows(case):
+        rows = rows_of_the_run(case) // (_replicas(case) if case.ported_to else 1)
+        if rows < self.count * _least_rows(case):
             raise NoPatch(f"A batch of {rows} is too small for {self.count} micro-batches.")
         edit, segments = Edit(backward.source), segments_of(case, backward)
         names: dict[str, str] = {}
@@ -100,8 +85,11 @@ def _has_batch_norm(case: Case) -> bool:
 
 def _least_rows(case: Case) -> int:
     """Return the rows that a micro-batch needs: one for each replica, or two with BatchNorm."""
-    calls = [call for call in training_calls(case.run) if isinstance(call, Call) and strategy_of(case) == "dp"]
-    return max((len(call.devices) for call in calls), default=1) * (2 if _has_batch_norm(case) else 1)
+    return (_replicas(case) if strategy_of(case) == "dp" else 1) * (2 if _has_batch_norm(case) else 1)
+
+
+def _replicas(case: Case) -> int:
+    return max((len(call.devices) or 1 for call in training_calls(case.run) if isinstance(call, Call)), default=1)
 
 
 class _Writer:
@@ -146,17 +134,12 @@ class _Writer:
         lines = _assigned({self._name(f"whole_{name}"): name for name in parts.inputs})
         lines += _assigned({self._name(f"{name}_parts"): "[]" for name in (*parts.scalars, *parts.by_row)})
         if self._weighting.count:
-            lines += _assigned({self._name("counted"): self._weighting.count})
+            lines += _assigned({self._name("counted"): self._counted()})
         return lines
 
     def _header(self, user: cst.CSTNode) -> str:
-        edit, least, model = self._edit, _least_rows(self._case), self._synced_model()
-        most = f"size // {least}" if least > 1 else "size"
-        if model is None:
-            helper = edit.helper("micro_batches", _HELPER, user, most=most)
-        else:
-            parts = {"no_sync": edit.literal("no_sync"), "contextlib": edit.library("contextlib"), "most": most}
-            helper = edit.helper("micro_batches", _HELPER_FOR_DDP, user, **parts)
+        model = self._synced_model()
+        helper = define_micro_batches(self._case, self._edit, user, _least_rows(self._case), model is not None)
         share = self._name("share") if self._weighting.kind == "mean" else self._unused()
         arguments = ", ".join([self._parts.count_of_rows(), str(self._count), *filter(None, [model])])
         return f"for {self._name('rows')}, {share} in {helper}({arguments}):"
@@ -185,8 +168,12 @@ class _Writer:
         parts, rows = self._parts, self._name("rows")
         lines = _assigned({name: parts.part_of(name, self._name(f"whole_{name}"), rows) for name in parts.inputs})
         if self._weighting.count:
-            lines += _assigned({self._name("share"): f"{self._weighting.count} / {self._name('counted')}"})
+            lines += _assigned({self._name("share"): f"{self._counted()} / {self._name('counted')}"})
         return lines
+
+    def _counted(self) -> str:
+        code = self._weighting.count
+        return over_all_ranks(self._edit, self._segment.forwards[0], code) if self._case.ported_to else code
 
     def _weighted(self, code: str) -> str:
         return code if self._weighting.kind == "sum" else f"{code} * {self._name('share')}"

@@ -43,6 +43,9 @@ def _operands(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
 def _mixes(case: Case, source: Source, node: cst.CSTNode, rows: int) -> bool:
     if isinstance(node, cst.Call) and last_name(node) in _ALWAYS_MIX:
         return True
+    # The port to DDP gathers the ranks' outputs for a loss that needs them all.
+    if isinstance(node, cst.Call) and source.code(node.func).endswith("ddp_utils.gather"):
+        return True
     given = [sizes for operand in _operands(node) if (sizes := _sizes(case, operand))]
     if not any(sizes[0] == rows for sizes in given):
         return False

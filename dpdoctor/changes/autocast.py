@@ -8,7 +8,15 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from dpdoctor.changes.statements import Edits, calls_any, is_assignment, value_of
-from dpdoctor.changes.training import Line, backward_calls, forward_routes, is_torch_loss, training_calls
+from dpdoctor.changes.training import (
+    Line,
+    backward_calls,
+    forward_routes,
+    is_torch_loss,
+    mentioning,
+    training_calls,
+    unrun_forwards,
+)
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import replaced
@@ -39,6 +47,11 @@ def put_under_autocast(case: Case, edits: Edits, dtype: str) -> dict[cst.Call, s
     backwards = backward_calls(case)
     bodies = {source.body_of(call) for source, call in backwards}
     chosen = dict.fromkeys(_statement_to_wrap(route, bodies) for route in forward_routes(case))
+    for source, call in backwards:
+        # Another branch may run in a later step, or with other flags.
+        others = unrun_forwards(case, source, call, [line for other, line in chosen if other is source])
+        plain = (line for line in others if is_assignment(line) and not any(_autocast_items(source, line)))
+        chosen |= dict.fromkeys((source, line) for line in plain)
     wrapped: set[cst.CSTNode] = set()
     split: dict[cst.Call, str] = {}
     for source, first in sorted(chosen, key=lambda line: line[0].start(line[1])):
@@ -94,7 +107,8 @@ def _region(case: Case, source: Source, first: cst.BaseStatement) -> list[cst.Ba
         return [first]
     plain = itertools.takewhile(lambda s: is_assignment(s) and not calls_any(s, "grad"), source.siblings(first)[1])
     region = [first, *plain]
-    while len(region) > 1 and not has_graph(case, region[-1]):
+    has_run = any(map(case.seen, walk(first, cst.Call)))
+    while has_run and len(region) > 1 and not has_graph(case, region[-1]):
         region.pop()
     return region
 
@@ -117,6 +131,8 @@ def _loss_line(source: Source, statement: cst.CSTNode, call: cst.Call, name: str
 
 def _check_losses(case: Case, source: Source, region: Sequence[cst.CSTNode]) -> None:
     """Refuse BCELoss, also where it lies outside the block: a half-precision sigmoid rounds to exactly 1."""
+    if not mentioning(case, _REFUSED_BY_AUTOCAST):
+        return
     calls = [(source, call) for call in walk(source.body_of(region[0]), cst.Call)]
     for _, call in list(calls):
         info = case.seen(call.func)

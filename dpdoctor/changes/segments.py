@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from dpdoctor.changes.statements import calls_any, is_assignment
-from dpdoctor.changes.training import backward_calls, forward_routes
+from dpdoctor.changes.training import backward_calls, forward_routes, unrun_forwards
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.syntax.source import Block, Loop, NoPatch, Source, expressions_in, last_name, root_of, walk
 
@@ -105,6 +105,7 @@ def segments_of(case: Case, backward: Backward) -> list[Segment]:
         if not beside:
             raise NoPatch(f"The forward pass at {route[0][0].where(route[0][1])} is in another function than backward.")
         forwards.add(beside[0])
+    _check_other_branches(case, backward, list(forwards))
     segments: list[Segment] = []
     for forward in sorted(forwards, key=source.start):
         if source.start(forward) > source.start(backward.statement):
@@ -119,6 +120,18 @@ def segments_of(case: Case, backward: Backward) -> list[Segment]:
         segments.append(Segment(statements, [forward], repeated, [s for s in statements if s not in repeated]))
         _check(case, backward, segments[-1])
     return segments
+
+
+def _check_other_branches(case: Case, backward: Backward, forwards: list[cst.BaseStatement]) -> None:
+    """Refuse where a later step may take a branch that did not run, and would need the whole batch's memory."""
+    source = backward.source
+    for other in unrun_forwards(case, source, backward.call, forwards):
+        loops = [outer for outer in source.around_in_body(other) if isinstance(outer, Loop)]
+        changing = _changed_by(source, loops[-1]) if loops else set()
+        for choice, _ in _branches(source, other):
+            names = {name.value for name in variables_in(source, choice.test)}
+            if not source.holds(choice, backward.call) and (names & changing or "rand" in source.code(choice.test)):
+                raise NoPatch(f"The forward pass at {source.where(other)} did not run, and may in a later step.")
 
 
 def _statements_from(backward: Backward, forward: cst.BaseStatement) -> list[cst.BaseStatement]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import itertools
 import os
 from collections.abc import Mapping
 from functools import cache
@@ -29,6 +30,11 @@ def carried(case: Case, changes: Mapping[str, bytes]) -> Case:
     files = case.files.changed(changes)
     sources = [files.source(source.shown) for source in case.sources]
     matches = {old.path: _Match(old, new) for old, new in zip(case.sources, sources, strict=True) if old is not new}
+    sources += [
+        files.source(os.path.relpath(path))
+        for path in changes
+        if not os.path.exists(path) and path not in {s.path for s in sources}
+    ]
 
     @cache
     def moved(site: Site | None, to_action: bool = False) -> Site | None:
@@ -91,7 +97,8 @@ class _Match:
         return line if above is None else self._new.lines(self._by_line[above][-1])[0] + line - above
 
     def _is_called(self, name: cst.Name) -> bool:
-        return any(isinstance(outer, cst.Call) and last_name(outer) == name.value for outer in self._new.around(name))
+        calls = (outer for outer in itertools.islice(self._new.around(name), 2) if isinstance(outer, cst.Call))
+        return any(last_name(call) == name.value for call in calls)
 
     def old_node(self, node: cst.CSTNode) -> cst.CSTNode | None:
         """Return the same expression in the old text."""

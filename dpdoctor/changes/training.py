@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import libcst as cst
@@ -66,6 +66,20 @@ def _statement_at(case: Case, site: Site) -> Iterator[Line]:
             yield source, source.statement_of(call)
 
 
+def unrun_forwards(
+    case: Case, source: Source, backward: cst.Call, forwards: Sequence[cst.BaseStatement]
+) -> list[cst.BaseStatement]:
+    """Return the statements that call the same model in another branch of an `if`, and that the run did not reach."""
+    found = []
+    for forward in forwards:
+        models = {source.code(call.func) for call in walk(forward, cst.Call) if is_model(case, call.func)}
+        choices = (outer for outer in source.around_in_body(forward) if isinstance(outer, cst.If))
+        for choice in (choice for choice in choices if not source.holds(choice, backward)):
+            calls = (call for call in walk(choice, cst.Call) if source.code(call.func) in models)
+            found += [source.statement_of(call) for call in calls]
+    return [statement for statement in dict.fromkeys(found) if statement not in forwards]
+
+
 def is_model(case: Case, node: cst.CSTNode) -> bool:
     info = case.seen(node)
     return info is not None and info.kind in ("module", "wrapper") and info.reduction is None
@@ -82,28 +96,26 @@ def is_torch_loss(case: Case, source: Source, node: cst.CSTNode) -> bool:
 def data_parallel_constructions(case: Case) -> list[CallPlace]:
     """Return the calls that build a DataParallel, also those that did not run."""
     names = {"DataParallel"}
-    for found in (found for source in case.sources for found in walk(source.module, cst.ClassDef)):
-        names |= {found.name.value for base in found.bases if last_name(base.value) in names}
-    return [
-        (source, call)
-        for source in case.sources
-        for call in source.calls
-        if last_name(call) in names or source.imported_name(call.func).endswith(".DataParallel")
-    ]
+    for source in mentioning(case, names):
+        for found in walk(source.module, cst.ClassDef):
+            names |= {found.name.value for base in found.bases if last_name(base.value) in names}
+        aliases = (alias for alias in walk(source.module, cst.ImportAlias) if last_name(alias.name) in names)
+        names |= {alias.evaluated_alias for alias in aliases if alias.evaluated_alias}
+    return [(source, call) for source in mentioning(case, names) for call in source.calls if last_name(call) in names]
+
+
+def mentioning(case: Case, words: Iterable[str]) -> list[Source]:
+    """Return the files that hold any of the words, which spares a walk through the others."""
+    return [source for source in case.sources if any(word.encode() in source.content for word in words)]
 
 
 def strategy_of(case: Case) -> Literal["single", "dp", "ddp", "fsdp"]:
     """Return the script's strategy as its text stands, which may have been ported to DDP since the run."""
+    if case.ported_to:
+        return case.ported_to
     kinds = {wrapper.kind for trace in case.run.processes for wrapper in trace.wrappers}
-    written = {last_name(call) for source in case.sources for call in source.calls}
     if not {"FullyShardedDataParallel", "fully_shard"}.isdisjoint(kinds):
         return "fsdp"
     if "DistributedDataParallel" in kinds:
         return "ddp"
-    if kinds.isdisjoint({"DataParallel", "data_parallel"}):
-        return "single"
-    if data_parallel_constructions(case):
-        return "dp"
-    if "fully_shard" in written:
-        return "fsdp"
-    return "dp" if written.isdisjoint({"DistributedDataParallel", "DDP"}) else "ddp"
+    return "single" if kinds.isdisjoint({"DataParallel", "data_parallel"}) else "dp"

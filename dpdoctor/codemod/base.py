@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import libcst as cst
 
@@ -79,6 +80,8 @@ class Case:
     seen: Callable[[cst.CSTNode], ValueInfo | None]
     # The calls in each model's forward pass.
     module_calls: Sequence[Sequence[ModuleCall]] = ()
+    # The strategy that a patch has ported the script to since the run.
+    ported_to: Literal["ddp", "fsdp"] | None = None
 
     def wrapper_call(self, site: Site | None) -> tuple[Source, cst.Call]:
         if site is None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 from dpdoctor.codemod.base import Case
 from dpdoctor.record.proof import Reduction
 from dpdoctor.strategies.dp.record import ReplicaObservations
 
 DEFAULT_IGNORED = -100
+# The number, but not as in "CIFAR-100".
+_SIGNS_OF_IGNORING = re.compile(rb"(?<!\w)-100|ignore_index|transformers")
 DEPENDS_ON_DATA = (
     "The loss is not a plain mean or sum over the samples. The patch agrees on the batches that were checked, "
     "and may not on others, such as those with more padding."
@@ -41,5 +45,4 @@ def _may_ignore_targets(case: Case) -> bool:
         for p in trace.observations.of(ReplicaObservations).passes
         for result in p.results
     )
-    words = (str(DEFAULT_IGNORED).encode(), b"ignore_index", b"transformers")
-    return DEFAULT_IGNORED in seen or any(word in source.content for source in case.sources for word in words)
+    return DEFAULT_IGNORED in seen or any(_SIGNS_OF_IGNORING.search(source.content) for source in case.sources)
