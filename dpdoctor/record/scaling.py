@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from dpdoctor.record.constraints import duration, within
+from dpdoctor.record.limits import MAX_RANKS
 
 Bound = Literal["kernels", "small-kernels", "host", "link", "uploads", "data", "outside-wrapper", "optimizer"]
 
@@ -14,12 +15,12 @@ Bound = Literal["kernels", "small-kernels", "host", "link", "uploads", "data", "
 class ScalingPoint:
     """The step at the job's global batch, on one number of GPUs."""
 
-    gpus: Annotated[int, within(ge=1)]
+    gpus: Annotated[int, within(ge=1, le=MAX_RANKS)]
     step_seconds: Annotated[float, duration()]
     step_range_seconds: tuple[Annotated[float, duration()], Annotated[float, duration()]]
     # Over one GPU.
-    speed_up: Annotated[float, within(ge=0)]
-    speed_up_range: tuple[Annotated[float, within(ge=0)], Annotated[float, within(ge=0)]]
+    speed_up: Annotated[float, within(ge=0, le=MAX_RANKS)]
+    speed_up_range: tuple[Annotated[float, within(ge=0, le=MAX_RANKS)], Annotated[float, within(ge=0, le=MAX_RANKS)]]
     # The part that takes most of the step, and its share.
     bound: Bound
     bound_share: Annotated[float, within(ge=0, le=1)]

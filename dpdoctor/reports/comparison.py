@@ -141,8 +141,17 @@ def _time(comparison: Comparison, lead: Run) -> Table | None:
             "samples a second", lambda _, a: a.step_seconds and f"{(a.samples_per_step or 0) / a.step_seconds:,.0f}"
         )
     label = "speed-up" if comparison.speed_is_measured else "speed-up, estimated"
-    columns.add(label, lambda _, arm: arm.speed_up and wording.factor_range(arm.speed_up))
+    columns.add(label, lambda _, arm: arm.speed_up and _speed_up(arm, comparison.arms.get("single")))
     return columns.table(f"Time ({wording.time_basis(lead)})")
+
+
+def _speed_up(arm: Arm, alone: Arm | None) -> str:
+    """Return the range, after the ratio of the two steps where both were estimated."""
+    ends = wording.factor_range(arm.speed_up)
+    if not (alone and alone.step_seconds and arm.step_seconds and arm.step_range_seconds) or " to " not in ends:
+        return ends
+    ratio = min(alone.step_seconds / arm.step_seconds, max(arm.speed_up))
+    return f"{wording.factor_range([ratio])} ({ends.removesuffix('×').replace(' to ', '-')})"
 
 
 def _port(comparison: Comparison) -> Table | None:
