@@ -55,6 +55,17 @@ class Patch:
     splits_batches_from: int | None = None
     # It changes dropout's masks or BatchNorm's statistics, so the proof does without both.
     changes_statistics: bool = False
+    # Only the gradients that an optimizer steps on are averaged over the ranks, so the proof compares only those.
+    defers_averaging: bool = False
+    # The script reads some values from the host that it read from a GPU, so the proof compares the reads from both.
+    moves_to_host: bool = False
+    # Why values cannot show whether it is right, as a clause. Its profile is then its proof, and has no coverage.
+    uncompared: str = ""
+
+
+def no_doubts(coverage: Coverage) -> Iterable[str]:
+    """Stand as the doubts of a patch that is right on every path. `profile` then needs no run to learn what ran."""
+    return ()
 
 
 def witnessed(edit: Edit, nodes: Sequence[cst.CSTNode], after: Mapping[cst.CSTNode, str]) -> Witnessed:

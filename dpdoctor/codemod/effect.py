@@ -6,8 +6,9 @@ import difflib
 import os
 from collections.abc import Mapping
 
+from dpdoctor.analysis.endings import ran
 from dpdoctor.record.run import Finding, Run
-from dpdoctor.units import format_size
+from dpdoctor.units import format_seconds, format_size
 
 
 def shortfall(
@@ -22,9 +23,26 @@ def shortfall(
     for finding in after.findings:
         if finding.severity == "error" and finding.rule not in known and before.script.error is None:
             return f"it brought a new fault, {finding.rule}"
-    if fixed.kind == "memory" and after.highest_peak >= before.highest_peak:
+    # A CUDA context is no part of the peak.
+    if fixed.kind == "memory" and fixed.saves_bytes is not None and after.highest_peak >= before.highest_peak:
         return f"the highest peak did not fall ({format_size(after.highest_peak)})"
+    if fixed.kind == "speed" and seconds_saved(before, after) <= 0:
+        return f"the step did not get shorter ({format_seconds(after.step_seconds)})"
     return None
+
+
+def seconds_saved(before: Run, after: Run) -> float:
+    """Return how much shorter a step is. The wait for data is left out, since it varies from run to run."""
+    old, new = (sum(phase.seconds for phase in run.phases if phase.name != "data") for run in (before, after))
+    return old - new
+
+
+def new_warning(before: Run, after: Run) -> str | None:
+    """Return a rule that says the patched script computes something wrong, and said nothing of the script."""
+    known = {finding.rule for finding in (*before.findings, *before.silenced)}
+    loud = (found.rule for found in after.findings if found.kind == "correctness" and found.severity != "note")
+    # A crash hides the findings that would come after it.
+    return next((rule for rule in loud if rule not in known), None) if ran(before) else None
 
 
 def _is_at(finding: Finding, fixed: Finding, old: Mapping[str, bytes], new: Mapping[str, bytes]) -> bool:

@@ -85,7 +85,7 @@ def _readers(case: Case, values: Iterable[Place]) -> Iterator[Place]:
 
 def requests(case: Case, code: Iterable[Place]) -> Iterator[Place]:
     """Yield where the code, or a function that it names, uses autograd or asks about it. It need not have run."""
-    for source, node in _with_named_callees(case, code):
+    for source, node in with_named_callees(case, code):
         names = (name for name in walk(node, cst.Name) if name.value in _ASK_ABOUT_ONE)
         for name in names:
             use = source.parent(name)
@@ -93,7 +93,7 @@ def requests(case: Case, code: Iterable[Place]) -> Iterator[Place]:
                 yield source, use
 
 
-def _with_named_callees(case: Case, code: Iterable[Place]) -> list[Place]:
+def with_named_callees(case: Case, code: Iterable[Place]) -> list[Place]:
     found = list(code)
     for source, node in found:
         calls = (call for call in walk(node, cst.Call) if not _is_of_a_plain_library(source, call))
@@ -107,7 +107,7 @@ def _is_of_a_plain_library(source: Source, call: cst.Call) -> bool:
     return parts[0] in _PLAIN_LIBRARIES and _ASK_ABOUT_ONE.isdisjoint(parts) and parts[-1] not in _RUN_ANYTHING
 
 
-def _is_plain(source: Source, call: cst.Call) -> bool:
+def is_plain(source: Source, call: cst.Call) -> bool:
     is_method = isinstance(call.func, cst.Attribute) and last_name(call) in _PLAIN_METHODS
     return _is_of_a_plain_library(source, call) or is_method
 
@@ -116,12 +116,10 @@ def doubts(case: Case, blocks: list[Block], coverage: Coverage) -> Iterator[str]
     def harmless(source: Source, node: cst.CSTNode) -> bool:
         """Return whether the code, and each function that it names, calls only what is known to need no graph."""
         calls = (
-            (other, call)
-            for other, part in _with_named_callees(case, [(source, node)])
-            for call in walk(part, cst.Call)
+            (other, call) for other, part in with_named_callees(case, [(source, node)]) for call in walk(part, cst.Call)
         )
         return not any(requests(case, [(source, node)])) and all(
-            _is_plain(other, call) or _is_followed(case, call) for other, call in calls
+            is_plain(other, call) or is_followed(case, call) for other, call in calls
         )
 
     judge = Doubts(case.sources, coverage, harmless)
@@ -150,7 +148,7 @@ def doubts(case: Case, blocks: list[Block], coverage: Coverage) -> Iterator[str]
 
 def _reader_doubts(case: Case, judge: Doubts, coverage: Coverage, source: Source, call: cst.Call) -> Iterator[str]:
     """Yield the doubts about a call that is given a result with no graph."""
-    if _is_plain(source, call) or _is_followed(case, call):
+    if is_plain(source, call) or is_followed(case, call):
         return
     if not coverage.ran(source, call):
         yield from judge.unrun([(source, call)], "with the patch it would be given a result that has no graph")
@@ -160,7 +158,7 @@ def _reader_doubts(case: Case, judge: Doubts, coverage: Coverage, source: Source
     yield from judge.other_callees([(source, call)], [(source, call)])
 
 
-def _is_followed(case: Case, call: cst.Call) -> bool:
+def is_followed(case: Case, call: cst.Call) -> bool:
     return any(flow.definitions(case.sources, call))
 
 

@@ -12,13 +12,13 @@ from dpdoctor.analysis.endings import ran
 from dpdoctor.codemod import diff
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.codemod.coverage import Coverage
-from dpdoctor.codemod.effect import shortfall
+from dpdoctor.codemod.effect import new_warning, seconds_saved, shortfall
 from dpdoctor.codemod.project import Files, Project, imported_files, texts_of
 from dpdoctor.codemod.survey import Survey
 from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch, Source
 from dpdoctor.commands.interruption import unless_interrupted
 from dpdoctor.commands.profile import Runner
-from dpdoctor.commands.proof import Original, Prover, failure_of
+from dpdoctor.commands.proof import Original, Prover, Verdict, failure_of
 from dpdoctor.commands.suggest import site_to_patch
 from dpdoctor.errors import BadInput, DpdoctorError, is_debugging
 from dpdoctor.launch.target import Target
@@ -34,6 +34,7 @@ T = TypeVar("T")
 _MAX_PATCHES = 20
 # A script that fails in several places by one rule can be proved only once all are patched.
 _MAX_FAILURES_IN_A_PATCH = 4
+_UNCOMPARED = "The patched script runs, the finding is gone, and no new fault appears. Values were not compared: {why}."
 
 
 @dataclass
@@ -166,8 +167,13 @@ class Fixer:
         if reason := shortfall(finding, version.run, better.run, old, better.patched):
             return dataclasses.replace(blank, reason=f"A patch was tried, and {reason}.")
         heavier = version.run if ran(version.run) else better.run
-        against_one_gpu = finding.kind == "correctness"
-        verdict = self._prover.prove(last.original, texts_of(better.patched), patch, heavier, against_one_gpu)
+        against_one_gpu = finding.kind == "correctness" and all(trace.rank is None for trace in heavier.processes)
+        if not patch.uncompared:
+            verdict = self._prover.prove(last.original, texts_of(better.patched), patch, heavier, against_one_gpu)
+        elif rule := new_warning(version.run, better.run):
+            return dataclasses.replace(blank, reason=f"A patch was tried, and it brought a new fault, {rule}.")
+        else:
+            verdict = Verdict("agrees", _UNCOMPARED.format(why=patch.uncompared))
         if verdict.outcome == "differs":
             hint = " The loss may compare samples across the batch." * patch.joins_chunks
             return dataclasses.replace(
@@ -175,10 +181,16 @@ class Fixer:
             )
         attempt = dataclasses.replace(blank, summary=patch.summary, peak_after_bytes=better.run.highest_peak)
         attempt.patch = diff.unified_diff(old, better.patched)
+        attempt.saves_seconds = seconds_saved(version.run, better.run) if finding.kind == "speed" else None
         if verdict.outcome == "unverified":
             attempt.outcome, attempt.reason = "unverified", verdict.text
         else:
-            doubts = (self._prover.doubt(before.original, each, heavier, against_one_gpu) for before, each in series)
+            doubts = (
+                next(iter(each.doubts(before.original.coverage)), None)
+                if each.uncompared
+                else self._prover.doubt(before.original, each, heavier, against_one_gpu)
+                for before, each in series
+            )
             attempt.reason, attempt.proof = next(filter(None, doubts), None), verdict.text
             attempt.outcome = "unsafe" if attempt.reason else "proved"
         return attempt

@@ -117,7 +117,8 @@ class Prover:
                 continue
             affordable = int(_SECONDS_FOR_MORE_STEPS / max(work.seconds_a_step(smaller) if work else 0, 1e-3))
             steps = max(patch.step, min(affordable, _MAX_STEPS, self._runner.plan.settings.steps or _MAX_STEPS))
-            conditions = ProofConditions(uneven, alike, smaller, by_step=patch.splits_batches_from is not None)
+            by_step = patch.splits_batches_from is not None or patch.defers_averaging
+            conditions = ProofConditions(uneven, alike, smaller, by_step, patch.moves_to_host)
             found = _Trial(old.texts, marked, conditions, steps, against_one_gpu)
             if all(done != found for done, _, _ in self._done):
                 self._runner.progress(_announcement(found, work))

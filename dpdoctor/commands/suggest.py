@@ -12,7 +12,7 @@ import libcst as cst
 
 from dpdoctor.analysis.endings import ran
 from dpdoctor.codemod import diff
-from dpdoctor.codemod.base import Case, Patch
+from dpdoctor.codemod.base import Case, Patch, no_doubts
 from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.project import Files, Project, imported_files
 from dpdoctor.codemod.survey import Survey
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 # Unless --timeout says otherwise. The report is waiting.
 _MAX_SECONDS = 120.0
 _MAX_SOURCE_BYTES = MIB // 4
+_MEND_A_CRASH = ("loss-is-a-vector", "unused-parameters")
 
 
 class _Skipped(Exception):
@@ -40,7 +41,7 @@ class _Skipped(Exception):
 
 def site_to_patch(run: Run, finding: Finding, files: Files) -> Site:
     """Return the finding's line. Raise NoPatch if the run or the file rules out every patch."""
-    if not ran(run) and finding.rule != "loss-is-a-vector":
+    if not ran(run) and finding.rule not in _MEND_A_CRASH:
         raise NoPatch("The script fails for another reason, so no patch can be proved. Mend that first.")
     if ran(run) and not run.steps:
         raise NoPatch("The script made no training step, so no patch can be proved.")
@@ -88,7 +89,7 @@ class Suggester:
         case = Case(self._run, site, usage_of(self._run, finding), self._files, sources, self._seen)
         doubted = []
         for patch in find_rule(finding.rule).load_codemod()(case):
-            if (doubt := next(iter(patch.doubts(self._observed[1])), None)) is None:
+            if patch.doubts is no_doubts or (doubt := next(iter(patch.doubts(self._observed[1])), None)) is None:
                 return Suggestion("unproved", self._diff(patch), patch.summary)
             doubted.append(Suggestion("unsafe", self._diff(patch), patch.summary, doubt))
             if not patch.has_narrower:

@@ -75,6 +75,7 @@ MANIFEST: dict[str, list[Names]] = {
         Names("torch.backends.cuda:matmul", "fp32_precision", since=(2, 9), without="TF32 may go unnoticed"),
         Names("torch.cuda:OutOfMemoryError", "__init__"),
         Names("torch.nn:Module", "__getattribute__ __setattr__ load_state_dict state_dict to cuda _compiled_call_impl"),
+        Names("torch.nn:Module", "zero_grad"),
         Names("torch.nn:Module", "_buffers _modules _parameters", used_in="__init__", without=_FINDINGS),
         Names("torch.nn.modules.batchnorm", "_BatchNorm"),
         Names("torch.nn.modules.conv", "_ConvNd"),

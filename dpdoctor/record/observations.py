@@ -104,6 +104,17 @@ class KeptGraph:
 
 
 @dataclass
+class Clearing:
+    """A line that calls `zero_grad`."""
+
+    site: Site | None
+    sets_to_none: bool
+    calls: int = 0
+    # Those that came after a forward pass, and before its backward pass.
+    late_calls: int = 0
+
+
+@dataclass
 class BatchNorms:
     """The BatchNorm layers of a wrapped module that trained on the statistics of one replica's samples."""
 
@@ -146,6 +157,7 @@ class Observations(_OfStrategies):
     dropped_move: DroppedMove | None = None
     gpu_lines: list[GpuLine] = field(default_factory=list)
     kept_graphs: list[KeptGraph] = field(default_factory=list)
+    clearings: list[Clearing] = field(default_factory=list)
     # The shape of the tensor whose `backward()` ended the script.
     backward_root: Shape | None = None
     late_visibility: LateVisibility | None = None

@@ -40,6 +40,8 @@ class ProofConditions:
     smaller: SmallerBatch | None = None
     # Keep only the gradients of the last backward pass before each optimizer step, and no losses.
     by_step: bool = False
+    # Record what the script reads from tensors on the host too, and not the copies that bring them there.
+    reads_on_host: bool = False
 
 
 @dataclass

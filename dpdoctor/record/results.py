@@ -98,6 +98,8 @@ class Attempt(InCell):
     patch: str | None = None
     # It was refused because the change breaks the script, so making it by hand would too.
     harmful: bool = False
+    # Of a speed patch: how much shorter the step is in the patched script's profile.
+    saves_seconds: float | None = None
 
 
 @dataclass

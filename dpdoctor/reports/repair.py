@@ -11,7 +11,7 @@ from dpdoctor.record.results import PORT, Attempt, Repair
 from dpdoctor.reports import profile, wording
 from dpdoctor.reports.stand_ins import stand_ins_of
 from dpdoctor.reports.view import Entry, Heading, Part, Table, Verdict, paragraph, present
-from dpdoctor.units import format_size
+from dpdoctor.units import format_seconds, format_size
 
 
 def for_terminal(repair: Repair) -> list[Part]:
@@ -35,12 +35,15 @@ def for_terminal(repair: Repair) -> list[Part]:
 def _attempt(attempt: Attempt) -> Entry:
     saving = attempt.peak_before_bytes - (attempt.peak_after_bytes or attempt.peak_before_bytes)
     patch = [] if attempt.applied else (attempt.patch or "").split("\n")
+    gain = f"frees {format_size(saving)}" if saving > attempt.peak_before_bytes / 100 else ""
+    if attempt.saves_seconds:
+        gain = f"saves about {format_seconds(attempt.saves_seconds)} a step"
     return Entry(
         label=attempt.outcome,
         style="good" if attempt.outcome == "proved" else "warning",
         rule=attempt.rule,
         location=wording.place(attempt.file, attempt.line),
-        gain=f"frees {format_size(saving)}" if saving > attempt.peak_before_bytes / 100 else "",
+        gain=gain,
         sentences=[text for text in (attempt.summary, attempt.proof, attempt.reason) if text],
         code_title="It is left out. --unsafe would add:",
         code=[line.rstrip() for line in patch if line[:1] in ("+", "-") and line[1:].strip()],
@@ -119,6 +122,11 @@ def conclusion(repair: Repair) -> list[str]:
         lines.append(f"With {count} the highest peak stays at {format_size(new)}.")
     else:
         lines.append(f"With {count} the highest peak goes from {format_size(old)} to {format_size(new)}.")
+    is_timed = repair.before.phases and repair.after.phases and not repair.after.shares_one_gpu
+    if is_timed and any(attempt.applied and attempt.saves_seconds for attempt in repair.attempts):
+        slow, fast = (format_seconds(run.step_seconds) for run in (repair.before, repair.after))
+        basis = "measured" if repair.after.backend == "cuda" else "estimated"
+        lines.append(f"The {basis} step goes from {slow} to {fast}.")
     if held:
         lines.append("1 other needs --unsafe." if held == 1 else f"{held} others need --unsafe.")
     if repair.written:

@@ -3,6 +3,10 @@ import re
 import pytest
 
 from dpdoctor.analysis.usage import usages
+from dpdoctor.codemod.base import Case
+from dpdoctor.codemod.project import Files, Project
+from dpdoctor.record.basics import Site
+from dpdoctor.rules.large_linear.fix import patches
 from dpdoctor.strategies.dp.speed import left_out
 from tests.rules.fixing import prose, swap
 from tests.rules.speed_support import as_if_measured, rediagnosed, run_well, speed_rules, write_and_run
@@ -109,6 +113,17 @@ def test_the_fix_runs_and_does_to_memory_what_was_said(faulty, tmp_path):
     promised = int(re.search(r"to about (\d+) MiB", found.message)[1]) * MIB
     assert peaks(cured)[1] == pytest.approx(promised, abs=0.1 * (peaks(run)[1] - peaks(cured)[1]))
     assert found.saves_bytes == pytest.approx(run.highest_peak - cured.highest_peak, rel=0.1, abs=16 * MIB)
+
+
+def test_the_patch_keeps_the_checkpoints_keys_and_shortens_the_step(faulty, tmp_path):
+    path, run = faulty
+    files = Files(Project(), {})
+    case = Case(run, Site(str(path), finding(run, RULE).line), None, files, files.sources([str(path)]), None)
+    check = "assert list(model.state_dict()) == [f'module.{key}' for key in Net().state_dict()]"
+    (patched := tmp_path / "patched.py").write_text(f"{next(patches(case)).changes[str(path)].decode()}{check}\n")
+    cured = run_well(patched)
+    assert cured.step_seconds < run.step_seconds
+    assert [found.rule for found in cured.findings if found.rule == RULE or found.kind == "correctness"] == []
 
 
 def test_no_warning_where_the_link_is_fast_and_the_gpu_slow(faulty):

@@ -16,7 +16,7 @@ def begin(experiment: Experiment, answers: Answers) -> None:
         if experiment.port is not None:
             port_values.record(experiment.port, answers.values)
         else:
-            values.record(answers.values, experiment.conditions.by_step)
+            values.record(answers.values, experiment.conditions.by_step, experiment.conditions.reads_on_host)
     elif experiment.marked:
         survey.install(answers.value_infos)
         module_calls.install(answers.module_calls)

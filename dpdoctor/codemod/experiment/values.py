@@ -44,9 +44,10 @@ def digest(label: str, tensor: torch.Tensor) -> Digest:
 
 
 class _Recorder:
-    def __init__(self, values: Values, by_step: bool = False) -> None:
-        self.values, self._by_step = values, by_step
-        self.has_stepped = True
+    def __init__(self, values: Values, by_step: bool = False, reads_on_host: bool = False) -> None:
+        self.values, self._by_step, self._reads_on_host = values, by_step, reads_on_host
+        # The latest backward pass's gradients, until an optimizer steps on them.
+        self._pending: list[dict[int, Digest]] = []
         # In the order met, which a patch leaves alone.
         self._parameters: dict[int, nn.Parameter] = {}
         self._names: dict[int, str] = {}
@@ -72,7 +73,8 @@ class _Recorder:
             self.add(self.values.outputs, f"the output{path} at {_here()}", tensor)
 
     def add(self, digests: list[Digest], label: str, tensor: torch.Tensor, is_term: bool = False) -> None:
-        if tensor.is_cuda and not tensor.is_nested and len(digests) < _MAX_DIGESTS:
+        counts = tensor.is_cuda or (self._reads_on_host and digests is self.values.reads)
+        if counts and not tensor.is_nested and len(digests) < _MAX_DIGESTS:
             digests.append(digest(label, tensor))
             digests[-1].is_term = is_term
 
@@ -80,16 +82,19 @@ class _Recorder:
         self.values.backward_passes += 1
         if len(self.values.gradients) == _MAX_BACKWARD_PASSES:
             return
-        if self._by_step and not self.has_stepped:
-            self.values.gradients.pop()
-        self.has_stepped = False
         for _, root in tensors_in(() if self._by_step else roots):
             self.add(self.values.losses, "the loss", root)
-        self.values.gradients.append({
+        self._pending = [{
             place: digest(f"the gradient of {self._names.get(key, 'a parameter')}", parameter.grad)
             for place, (key, parameter) in enumerate(self._parameters.items())
             if parameter.grad is not None
-        })  # fmt: skip
+        }]  # fmt: skip
+        if not self._by_step:
+            self.keep_gradients()
+
+    def keep_gradients(self) -> None:
+        self.values.gradients += self._pending
+        self._pending = []
 
     def note_precision(self, output: Any) -> None:
         dtype = output.dtype if isinstance(output, torch.Tensor) else None
@@ -117,9 +122,9 @@ def _here() -> str:
     return f"{os.path.relpath(site.file)}:{site.line}" if is_notebook(site.file) else f"line {site.line}"
 
 
-def record(values: Values, by_step: bool) -> None:
-    recorder = _Recorder(values, by_step)
-    register_optimizer_step_post_hook(lambda *_: setattr(recorder, "has_stepped", True))
+def record(values: Values, by_step: bool, reads_on_host: bool) -> None:
+    recorder = _Recorder(values, by_step, reads_on_host)
+    register_optimizer_step_post_hook(lambda *_: recorder.keep_gradients())
 
     # For the outputs of the modules that the script itself calls.
     @wrap(nn.Module, "__call__")
@@ -163,5 +168,5 @@ def record(values: Values, by_step: bool) -> None:
 
     vars(builtins)[WITNESS] = witness
     # For what the script logs, or decides by.
-    for name in _READS:
+    for name in {*_READS, "numpy"} - {"cpu"} if reads_on_host else _READS:
         wrap_tensor_method(name)(read)

@@ -71,6 +71,12 @@ def with_keyword(call: cst.Call, name: str, code: str) -> cst.Call:
     return with_arguments(call, [*others, cst.Arg(cst.parse_expression(code), cst.Name(name), tight)])
 
 
+def operand(source: Source, node: cst.BaseExpression) -> str:
+    """Return the expression's code, in parentheses where `and`, or a conditional expression, would take it apart."""
+    is_loose = isinstance(node, cst.IfExp | cst.Lambda | cst.NamedExpr | cst.BooleanOperation) and not node.lpar
+    return f"({source.code(node)})" if is_loose else source.code(node)
+
+
 def unused_name(wanted: str, taken: Iterable[str]) -> str:
     forbidden = {*taken, *keyword.kwlist}
     return next(name for number in itertools.count(1) if (name := wanted + str(number) * (number > 1)) not in forbidden)

@@ -28,12 +28,18 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
             yield diagnosis
 
 
-def _diagnose(evidence: Evidence, usage: Usage, step: Step) -> Diagnosis | None:
-    def gpu_time_saved(group: list[Layer]) -> float:
-        return step.gpu_time_saved(left_out.without(step, usage, group))
+def _gpu_time_saved(step: Step, usage: Usage, group: list[Layer]) -> float:
+    return step.gpu_time_saved(left_out.without(step, usage, group))
 
-    group = max(left_out.candidates(usage), key=gpu_time_saved, default=None)
-    severity = time_severity(gpu_time_saved(group), step.untuned().under(FAST_HOST).busy_seconds) if group else None
+
+def best_left_out(step: Step, usage: Usage) -> list[Layer] | None:
+    """Return the layers that gain most from running on one GPU."""
+    return max(left_out.candidates(usage), key=lambda group: _gpu_time_saved(step, usage, group), default=None)
+
+
+def _diagnose(evidence: Evidence, usage: Usage, step: Step) -> Diagnosis | None:
+    group, busy = best_left_out(step, usage), step.untuned().under(FAST_HOST).busy_seconds
+    severity = time_severity(_gpu_time_saved(step, usage, group), busy) if group else None
     if group is None or severity is None:
         return None
     what_if, fixed = left_out.on_one_gpu(usage, group), left_out.without(step, usage, group)
@@ -80,9 +86,9 @@ def _fix(run: Run, usage: Usage, group: list[Layer]) -> str:
     if wrapper.kind != "DataParallel" or under_trainer(usage.trace):
         return f"# This wrapper takes the whole model. DDP sends no weights.\n{port_code(run, usage)}"
     rest = left_out.rest_of(left_out.running_layers(usage), group)
-    if body := _holder(rest, group):
+    if body := holder_of(rest, group):
         prose = f"Wrap only `{body}`"
-    elif group[-1].gives_result and group[0].type == "Linear" and (head := _holder(group, rest)):
+    elif group[-1].gives_result and group[0].type == "Linear" and (head := holder_of(group, rest)):
         prose = f"Replace `{head}` with nn.Identity() and call it after the model. Wrap only what remains"
     else:
         paths = ", ".join(f"`{layer.path}`" for layer in group)
@@ -94,7 +100,7 @@ def _fix(run: Run, usage: Usage, group: list[Layer]) -> str:
     return f"{comment(prose)}\n{EXAMPLE.format(devices=wrapper.devices, dim=wrapper.dim)}"
 
 
-def _holder(layers: list[Layer], others: list[Layer]) -> str | None:
+def holder_of(layers: list[Layer], others: list[Layer]) -> str | None:
     """Return the outermost module that was called, and has all of these layers and none of the others."""
     common = set.intersection(*(set(layer.called_within) for layer in layers))
     return min(common.difference(*(layer.called_within for layer in others)), key=len, default=None)

@@ -16,6 +16,7 @@ from dpdoctor.backends.tensors import size_of, tensors_in
 from dpdoctor.compat import frames
 from dpdoctor.compat.patch import replace, wrap
 from dpdoctor.record import trace
+from dpdoctor.record.observations import Clearing
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.step_detector import OptimizerProgress
 from dpdoctor.tracker.watchers.base import Watcher, after_init
@@ -72,6 +73,16 @@ class Optimizers(Watcher):
                 if not its_record.steps and getattr(other, "param_groups", None) is optimizer.param_groups:
                     its_record.delegates = True
 
+    def cleared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Note a call of `zero_grad` with these arguments, of which the first is its object."""
+        key = frames.user_site(), bool(args[1] if len(args) > 1 else kwargs.get("set_to_none", True))
+        known = self._session.trace.observations.clearings
+        record = next((found for found in known if (found.site, found.sets_to_none) == key), None)
+        if record is None:
+            known.append(record := Clearing(*key))
+        record.calls += 1
+        record.late_calls += self._session.current.phase == "loss"
+
     def progress(self) -> Iterator[OptimizerProgress]:
         for optimizer, record in list(self._records.items()):
             parameters = [parameter for parameter in parameters_of(optimizer) if parameter.is_cuda]
@@ -120,6 +131,13 @@ def watch(session: Session) -> Optimizers:
     @wrap(Optimizer, "zero_grad")
     def zero_grad(original: Any, /, *args: Any, **kwargs: Any) -> None:
         check_step_boundary()
+        optimizers.cleared(args, kwargs)
+        original(*args, **kwargs)
+
+    # Some scripts clear the gradients through their model.
+    @wrap(torch.nn.Module, "zero_grad")
+    def zero_module_grad(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        optimizers.cleared(args, kwargs)
         original(*args, **kwargs)
 
     # Torch passes every optimizer class's `step` through this. Its step hooks miss a step that raises.
