@@ -166,6 +166,8 @@ class Transfer:
     # Of a classification loss: the target that it leaves out, and whether it weighs the classes.
     ignored_target: int | None = None
     weighs_classes: bool = False
+    # The ids of the calls of wrappers that were given this very tensor.
+    passed_to: list[int] = field(default_factory=list)
 
 
 @dataclass

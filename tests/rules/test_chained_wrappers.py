@@ -28,3 +28,28 @@ def test_one_wrapper_around_both_saves_what_it_says(tmp_path):
 def test_features_that_are_mixed_across_the_batch_in_between_must_be_gathered(tmp_path):
     run = run_source(tmp_path, SOURCE.replace("decoder(features)", "decoder(features - features.mean(0))"))
     assert RULE not in memory_rules(run)
+
+
+def test_lists_of_features_are_followed_past_the_calls_between(tmp_path):
+    source = """
+        class Generator(nn.Sequential):
+            def forward(self, x):
+                return [self[0](x), self[1](x)]
+
+        class Sampler(nn.Linear):
+            def forward(self, features):
+                return [nn.Linear.forward(self, feature[:, :8]) for feature in features]
+
+        generator = nn.DataParallel(Generator(nn.Linear(64, 1024), nn.Linear(64, 2048))).cuda()
+        sampler = nn.DataParallel(Sampler(8, 4)).cuda()
+        for step in range(3):
+            queries = generator(torch.randn(16384, 64))
+            keys = generator(torch.randn(16384, 64))
+            sampled_keys = sampler(keys)
+            sampled_queries = sampler(queries)
+            sum((q * k.detach()).mean() for q, k in zip(sampled_queries, sampled_keys)).backward()
+    """
+    found = finding(run_source(tmp_path, source), RULE)
+    assert "Generator gathers 2 outputs" in found.message
+    # Three quarters of both calls' features leave the first GPU.
+    assert found.saves_bytes >= 0.7 * 2 * 16384 * (1024 + 2048) * 4

@@ -48,6 +48,8 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _links(blocks: Blocks, first: Usage, second: Usage) -> Iterator[_Link]:
+    yield from _direct_links(first, second)
+    # The rest were passed on as views or detached, and are known by their shapes.
     calls = first.trace.calls
     for place, (source, sink) in enumerate(itertools.pairwise(calls)):
         is_pair = source in first.calls and sink in second.calls
@@ -61,7 +63,7 @@ def _links(blocks: Blocks, first: Usage, second: Usage) -> Iterator[_Link]:
             & (blocks["born"] < scatter[0].start) & (blocks["died"] > scatter[0].start)
         ]  # fmt: skip
         outputs = []
-        for output in source.outputs:
+        for output in (output for output in source.outputs if not output.passed_to):
             made = blocks[gathered_rows(blocks, first, source, [output])]
             is_alive = (made["died"] > scatter[0].start).any()
             newer = rivals[(rivals["requested"] == output.bytes) & (rivals["born"] > made["born"].min())]
@@ -71,6 +73,21 @@ def _links(blocks: Blocks, first: Usage, second: Usage) -> Iterator[_Link]:
                 outputs.append(output)
         if outputs:
             yield _Link(source, sink, outputs)
+
+
+def _direct_links(first: Usage, second: Usage) -> Iterator[_Link]:
+    """Yield the outputs that one later call of the step takes as they are, whatever calls come between."""
+    sinks = {call.id: call for call in second.calls}
+    for source in first.calls:
+        taken: dict[int, list[Transfer]] = {}
+        for output in source.outputs:
+            if len(set(output.passed_to)) == 1 and not (output.loss_ops or output.feeds_parameters):
+                taken.setdefault(output.passed_to[0], []).append(output)
+        for sink_id, outputs in taken.items():
+            sink = sinks.get(sink_id)
+            if sink is not None and (sink.step, sink.devices) == (source.step, source.devices):
+                same_chunks = [output for output in outputs if any(_alike(output, tensor) for tensor in sink.inputs)]
+                yield from [_Link(source, sink, same_chunks)] if same_chunks else []
 
 
 def _alike(output: Transfer, tensor: Transfer) -> bool:

@@ -27,6 +27,7 @@ from dpdoctor.tracker.watchers.wrappers import Wrappers
 Gathered = weakref.WeakKeyDictionary[Any, tuple[Call, Transfer]]
 
 _MAX_TRANSFERS_PER_CALL = 64
+_MAX_OUTPUTS_FOLLOWED = 256
 _ORDER = ["scatter", "replicate", "apply", "gather"]
 
 
@@ -44,6 +45,8 @@ class Calls(Watcher):
         self._done: set[str] = set(_ORDER)
         self._paths: dict[int, str] = {}
         self._counted: set[int] = set()
+        # The gathered tensors that are alive, by id.
+        self._outputs: dict[int, tuple[weakref.ref[torch.Tensor], Transfer]] = {}
 
     @property
     def _is_nested(self) -> bool:
@@ -97,6 +100,9 @@ class Calls(Watcher):
         self._count_moved(chunks, gpu_of(tensor))
         if self._session.current.phase == "scatter":
             self._session.tag([tensor], "input")
+            reference, output = self._outputs.get(id(tensor), (None, None))
+            if reference and output and reference() is tensor and len(output.passed_to) < _MAX_TRANSFERS_PER_CALL:
+                output.passed_to.append(self._call.id)
             self._call.devices = self._call.devices or [chunk.get_device() for chunk in chunks]
             if len(self._call.inputs) < _MAX_TRANSFERS_PER_CALL:
                 self._call.inputs.append(_transfer(self._paths.get(id(tensor), ""), tensor, dim, chunks))
@@ -162,10 +168,13 @@ class Calls(Watcher):
     def returned(self, result: Any, /, outputs: Sequence[Any], target_device: Any, dim: int = 0) -> None:
         if self._is_nested:
             return
+        self._outputs = {key: entry for key, entry in self._outputs.items() if entry[0]() is not None}
         shards = [dict(tensors_in(output)) for output in outputs]
         for path, whole in list(tensors_in(result))[:_MAX_TRANSFERS_PER_CALL]:
             transfer = _transfer(path, whole, dim, [shard[path] for shard in shards if path in shard])
             self._call.outputs.append(transfer)
+            if len(self._outputs) < _MAX_OUTPUTS_FOLLOWED:
+                self._outputs[id(whole)] = weakref.ref(whole), transfer
             if isinstance(whole.grad_fn, torch.autograd.function.BackwardCFunction):
                 self.gathered[whole.grad_fn] = self._call, transfer
 
