@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpdoctor.analysis.batch import batch_of, rows_of
 from dpdoctor.record.proof import SmallerBatch
@@ -15,8 +15,8 @@ _BYTES = 3 * GIB
 # What one core gets through, with the copying that a simulation adds.
 _FLOPS_A_CORE = 15e9
 _BYTES_A_SECOND = 1 * GIB
-_HOST_BYTES_FOR_A_GPU_BYTE = 1.5
-_BYTES_OF_A_PROCESS = 512 * MIB
+_HOST_BYTES_FOR_A_GPU_BYTE = 1.1
+_BYTES_OF_A_PROCESS = 768 * MIB
 _GROWING = ("input", "activation", "backward-temporary", "gathered-output", "loss")
 _OF_A_REPLICA = ("replica", "replica-gradient")
 # BatchNorm needs two rows in each chunk.
@@ -79,9 +79,22 @@ class Workload:
         batches = [SmallerBatch(size, samples, self.rows, used, self.samples is not None) for size, used in sizes]
         return next(filter(self._is_cheap, batches), batches[-1] if batches else None)
 
+    def sizes(self, uneven: bool) -> list[SmallerBatch | None]:
+        """Return the batches to try in turn. The last is None, for the script's own."""
+        smaller = self.smaller(uneven)
+        if smaller is None:
+            return [None]
+        if uneven and smaller.replicas == 2 and self.host_bytes(smaller) > _BYTES and not self._is_light(smaller):
+            # The fewest rows that make unequal chunks. Not every model takes a chunk of one.
+            return [replace(smaller, samples=3), smaller, None]
+        return [smaller, None]
+
+    def _is_light(self, smaller: SmallerBatch | None) -> bool:
+        """Return whether the batch takes so little that a smaller one cannot save much."""
+        return self.growing_bytes * _share(smaller) <= _BYTES / 8
+
     def _is_cheap(self, smaller: SmallerBatch | None) -> bool:
-        # Where the weights alone are over the budget, a small batch saves little memory.
-        fits = self.host_bytes(smaller) <= _BYTES or self.growing_bytes * _share(smaller) <= _BYTES / 8
+        fits = self.host_bytes(smaller) <= _BYTES or self._is_light(smaller)
         return fits and self.seconds_a_step(smaller) <= _SECONDS_A_STEP
 
 

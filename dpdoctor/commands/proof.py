@@ -30,8 +30,8 @@ _MAX_STEPS = 5
 # More steps are checked only while they take about this long.
 _SECONDS_FOR_MORE_STEPS = 10.0
 _SECONDS_TO_START = 5.0
-# Otherwise glibc keeps freed tensors in a heap for each replica's thread.
-_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(MIB)}
+# Otherwise glibc keeps freed tensors in a heap for each replica's thread. Huge pages make up for the page faults.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(MIB), "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -105,15 +105,17 @@ class Prover:
         """Return the cheapest trial that the script itself comes through, or why none can be afforded."""
         work = Workload.of(run, psutil.cpu_count(logical=False) or 1) if self._simulates else None
         marked = old.coverage.texts(patch.witnessed.before if patch.witnessed else {})
-        sizes = dict.fromkeys([_still_split(work.smaller(patch.joins_chunks), patch) if work else None, None])
+        sizes = dict.fromkeys(
+            _still_split(size, patch) for size in (work.sizes(patch.joins_chunks) if work else [None])
+        )
         found: _Trial | str = ""
         alike = against_one_gpu or patch.changes_statistics
         # The script may count on its own batch, or on torch's way of splitting.
         for uneven, smaller in itertools.product(dict.fromkeys([patch.joins_chunks, False]), sizes):
             if work and (obstacle := self._too_costly(work, smaller, patch.step)):
-                if smaller:
+                if smaller == next(iter(sizes)):
                     return obstacle
-                found = f"A smaller batch did not serve. {obstacle}" if len(sizes) > 1 else obstacle
+                found = f"The script failed, or showed too little, with a smaller batch. {obstacle}"
                 continue
             affordable = int(_SECONDS_FOR_MORE_STEPS / max(work.seconds_a_step(smaller) if work else 0, 1e-3))
             steps = max(patch.step, min(affordable, _MAX_STEPS, self._runner.plan.settings.steps or _MAX_STEPS))

@@ -38,6 +38,11 @@ def test_the_batch_is_the_largest_cheap_one_that_leaves_each_gpu_two_rows(change
         assert max(chunks) > min(chunks) >= 2
 
 
+def test_three_rows_come_first_only_where_five_take_too_much_memory():
+    assert [size and size.samples for size in HEAVY.sizes(True)] == [3, 5, None]
+    assert [size and size.samples for size in dataclasses.replace(HEAVY, growing_bytes=GIB).sizes(True)] == [5, None]
+
+
 SCRIPT = """
     model = nn.DataParallel(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6))).cuda()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dpdoctor.backends.tensors import tensors_in
@@ -22,6 +23,15 @@ def impose(smaller: SmallerBatch) -> None:
         _cut_batches(smaller)
     else:
         _lower_option(smaller)
+
+    # BatchNorm has no statistics of a single value, as after pooling in a chunk of one row.
+    @wrap(functional, "batch_norm")
+    def normalise(
+        original: Any, /, input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+        training: bool = False, *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        training = training and (input.numel() > input.size(1) or running_mean is None)
+        return original(input, running_mean, running_var, weight, bias, training, *args, **kwargs)
 
     @wrap(nn.DataParallel, "__init__")
     def build(original: Any, wrapper: nn.DataParallel[nn.Module], /, *args: Any, **kwargs: Any) -> None:
