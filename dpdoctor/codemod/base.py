@@ -13,7 +13,7 @@ from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.project import Files
 from dpdoctor.codemod.syntax.editing import Edit, Replacement
 from dpdoctor.codemod.syntax.origins import origins
-from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name
+from dpdoctor.codemod.syntax.source import NoPatch, Source, called, last_name
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import WITNESS, ModuleCall, ValueInfo
 from dpdoctor.record.run import Run
@@ -105,7 +105,7 @@ class Case:
         return source, calls[0]
 
     def calls_wrapper(self, call: cst.CSTNode) -> bool:
-        info = self.seen(call.func) if isinstance(call, cst.Call) else None
+        info = self.seen(called(call)) if isinstance(call, cst.Call) else None
         return info is not None and info.kind == "wrapper"
 
     def steady_entry(self, source: Source, call: cst.Call) -> Site | None:
@@ -116,7 +116,7 @@ class Case:
             given = (last_name(origin) for _, origin in origins(self.sources, source, arg.value))
             if arg.star or is_none or not {"None", "get"}.isdisjoint(given):
                 return None
-        info = self.seen(call.func)
+        info = self.seen(called(call))
         return info.code_at if info else None
 
 

@@ -6,6 +6,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import libcst as cst
@@ -13,6 +14,7 @@ import libcst as cst
 from dpdoctor.codemod.syntax.editing import Replacement, applied, replaced
 from dpdoctor.codemod.syntax.flow import Place
 from dpdoctor.codemod.syntax.source import Body, Source, last_name, walk
+from dpdoctor.codemod.syntax.unused import unused_definitions
 from dpdoctor.record.proof import REACHED, Answers
 
 _Line = cst.SimpleStatementLine | cst.SimpleStatementSuite
@@ -76,6 +78,17 @@ class Coverage:
             if outer is not node and isinstance(outer, Body):
                 break
         return True
+
+    def cannot_run(self, source: Source, node: cst.CSTNode) -> bool:
+        """Return whether the node is in a function of a definition that nothing names and that did not run."""
+        if self.ran(source, node) or source.body_of(node) is source.module:
+            return False
+        *_, definition, _ = node, *source.around(node)
+        return definition in self._unused and not any(map(self.was_called, walk(definition, cst.FunctionDef)))
+
+    @cached_property
+    def _unused(self) -> set[cst.CSTNode]:
+        return unused_definitions(list(self._changes))
 
     def missed(self, source: Source, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
         """Yield the outermost parts of the node that did not run."""

@@ -6,8 +6,9 @@ calls or reads. Each function here yields sentences for the report, and the firs
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import libcst as cst
 
@@ -66,18 +67,21 @@ class Doubts:
                 if not self._harmless(source, part):
                     yield f"{_named(source, part)} did not run in {self._run}, and {why}."
 
-    def other_paths(self, functions: list[Place], entry: Site | None, why: str) -> Iterator[str]:
+    def other_paths(
+        self, functions: list[Place], entry: Site | None, why: str, fixed: Collection[cst.CSTNode] = ()
+    ) -> Iterator[str]:
         """Yield each way through these functions that the proof did not take, be it only past an `if`.
 
         `entry` is where the function begins that the patched call gives the same arguments every time.
+        `fixed` are the tests that the patch's own checks decide.
         """
         for source, function in functions:
             is_entry = (
                 entry is not None
                 and source.path == os.path.realpath(entry.file)
-                and _begins_at(source, function, entry.line)
+                and begins_at(source, function, entry.line)
             )
-            settled, dead = self._settled_by_arguments(source, function) if is_entry else ([], [])
+            settled, dead = self._settled_choices(source, function, is_entry, fixed)
             for part in self._coverage.missed(source, function):
                 if not any(source.holds(outer, part) for outer in dead):
                     yield from self.unrun([(source, part)], why)
@@ -86,24 +90,33 @@ class Doubts:
                 if choice not in settled and not all(only_reports(source, line) for line in lines):
                     yield f"The test at {_named(source, choice.test)} never failed in {self._run}, and {why}."
 
-    def _settled_by_arguments(
-        self, source: Source, function: cst.CSTNode
+    def _settled_choices(
+        self, source: Source, function: cst.CSTNode, is_entry: bool, fixed: Collection[cst.CSTNode]
     ) -> tuple[list[cst.CSTNode], list[cst.CSTNode]]:
-        """Return the choices that ask only whether an argument was given, and the code that they rule out."""
+        """Return the choices that are fixed or ask only whether an argument was given, and the code they rule out."""
         choices: list[cst.If | cst.IfExp] = [*walk(function, cst.If), *walk(function, cst.IfExp)]
-        choices = [choice for choice in choices if _asks_for_an_argument(source, choice.test)]
+        choices = [c for c in choices if c.test in fixed or (is_entry and _asks_for_an_argument(source, c.test))]
         dead: list[cst.CSTNode] = []
         for choice in choices:
             for side in filter(None, (choice.body, choice.orelse)):
                 first = next(expressions_in(side), None)
-                dead += [side] * (first is not None and not self._coverage.ran(source, first))
-            if choice in self._coverage.never_skipped(choice) and source.statement_of(choice) is choice:
+                is_reached = self._coverage.ran(source, choice.test)
+                dead += [side] * (is_reached and first is not None and not self._coverage.ran(source, first))
+            if choice in self._coverage.never_skipped(choice) or getattr(choice, "orelse", None) in dead:
+                # An `elif` rules out what follows its chain only if the tests before it are settled too.
+                chain = itertools.takewhile(lambda outer: isinstance(outer, cst.If), (choice, *source.around(choice)))
                 returns = any(source.parent(source.parent(found)) is choice.body for found in walk(choice, cst.Return))
-                dead += source.siblings(choice)[1] if returns else []
+                if returns and all(link in choices for link in chain):
+                    dead += source.siblings(source.statement_of(choice))[1]
         return list(choices), dead
 
-    def other_callees(self, code: list[Place], calls: Iterable[tuple[Source, cst.Call]] | None = None) -> Iterator[str]:
-        """Yield the ways in which a call, by default any in the code, can come to run something else than it did."""
+    def other_callees(
+        self, code: list[Place], calls: Iterable[tuple[Source, cst.Call]] | None = None, has_modules: bool = True
+    ) -> Iterator[str]:
+        """Yield the ways in which a call, by default any in the code, can come to run something else than it did.
+
+        Without `has_modules`, none of them reaches a module, so hooks cannot matter.
+        """
         calls = [(s, call) for s, node in code for call in walk(node, cst.Call)] if calls is None else list(calls)
         calls = [(source, call) for source, call in calls if self._coverage.ran(source, call)]
         for source, call in calls:
@@ -111,7 +124,7 @@ class Doubts:
                 yield from self.other_values(code, source, call.func)
             if isinstance(call.func, cst.Attribute):
                 yield from self._other_methods(source, call)
-        if calls:
+        if calls and has_modules:
             yield from self._late_hooks()
 
     def other_values(self, code: list[Place], source: Source, node: cst.CSTNode) -> Iterator[str]:
@@ -132,7 +145,9 @@ class Doubts:
             elif (loop := _loop_that_binds(other, origin)) is not None:
                 yield from self._late_entries(other, loop.iter, why)
         if isinstance(node, cst.Attribute):
-            yield from self._unrun_stores(self.late_stores({node.attr.value}), why)
+            stores = self.late_stores({node.attr.value})
+            # A meter's `self.sum += value` is no new `sum()` for a tensor.
+            yield from self._unrun_stores((s for s in stores if not (_is_called(source, node) and _counts(s[1]))), why)
         elif isinstance(node, cst.Subscript):
             yield from self._late_entries(source, node.value, why)
 
@@ -201,7 +216,8 @@ class Doubts:
     def _late_hooks(self) -> Iterator[str]:
         for source in self._sources:
             for node in hooks_in(source):
-                if not self._coverage.ran(source, node) and not self._is_in_unused_constructor(source, node):
+                is_unused = self._is_in_unused_constructor(source, node) or self._coverage.cannot_run(source, node)
+                if not self._coverage.ran(source, node) and not is_unused:
                     why = "can change what a module's call does"
                     yield f"{_named(source, node)} did not run in {self._run}, and {why}."
 
@@ -211,12 +227,14 @@ class Doubts:
             stores: list[cst.CSTNode] = [n for n in source.attributes if n.attr.value in labels and source.is_stored(n)]
             for node, name in _stores_by_name(source):
                 stores += [node] * (name in labels if name else not self._coverage.ran(source, node))
-            yield from ((source, source.statement_of(store)) for store in stores if not _builds_self(source, store))
+            stores = [s for s in stores if not (_builds_self(source, s) or self._coverage.cannot_run(source, s))]
+            yield from ((source, source.statement_of(store)) for store in stores)
 
     def other_state(self, code: list[Place]) -> Iterator[str]:
         """Yield the stores that did not run, to what the code reads from outside. A number is no harm."""
         why = "it changes a value that the patched code reads"
-        labels = {part.attr.value for _, node in code for part in walk(node, cst.Attribute)}
+        # `other_callees` judges what is called.
+        labels = {part.attr.value for s, node in code for part in walk(node, cst.Attribute) if not _is_called(s, part)}
         stores = list(self.late_stores(labels))
         for source, node in code:
             variables = set(source.variables).intersection(walk(node, cst.Name))
@@ -232,14 +250,20 @@ class Doubts:
         stores.sort(key=lambda place: (place[0].path, place[0].start(place[1])))
         yield from self.unrun((place for place in stores if not _stores_a_number(place[1])), why)
 
-    def other_settings(self, code: list[Place]) -> Iterator[str]:
-        """Yield the ways in which a loss that is not taken apart can come to reduce its samples in another way."""
+    def other_settings(
+        self, code: list[Place], fixed: Collection[cst.CSTNode] = (), has_modules: bool = True
+    ) -> Iterator[str]:
+        """Yield the ways in which a loss that is not taken apart can come to reduce its samples in another way.
+
+        `fixed` are the arguments that the patch checks. Without `has_modules`, the code calls no other criterion.
+        """
         for source in self._sources:
             for call in source.calls:
                 is_loss = any(word in last_name(call).lower() for word in ("loss", "entropy", "kl_div"))
                 is_affected = any(other is source and source.holds(outer, call) for other, outer in code)
-                if is_affected or (is_loss and last_name(call)[0].isupper()):
-                    yield from self._unsettled(source, call, is_loss)
+                builds_one = has_modules and is_loss and last_name(call)[0].isupper()
+                if is_affected or (builds_one and not self._coverage.cannot_run(source, call)):
+                    yield from self._unsettled(source, call, is_loss, fixed)
         for source, node in code:
             for part in walk(node, cst.BinaryOperation):
                 divisors = origins(self._sources, source, part.right) if isinstance(part.operator, cst.Divide) else []
@@ -247,13 +271,24 @@ class Doubts:
                 # The graph takes such a number for a constant.
                 if names & {"item", "int", "float", "len"} and names & {"sum", "nonzero", "count_nonzero"}:
                     yield f"{_named(source, part)} divides by a count that depends on the data."
-        for source, line in self.late_stores({"reduction", "ignore_index", "weight", "dim"}):
+        labels = {"reduction", "ignore_index", "weight", "dim"}
+        if not has_modules:
+            parts = ((s, part) for s, node in code for part in walk(node, cst.Attribute))
+            labels &= {part.attr.value for s, part in parts if part not in fixed and not _is_called(s, part)}
+        for source, line in self.late_stores(labels):
             if not self._coverage.ran(source, line) or _may_run_again(source, line):
                 yield f"{_named(source, line)} can change how the loss joins its samples."
 
-    def _unsettled(self, source: Source, call: cst.Call, is_loss: bool) -> Iterator[str]:
+    def _unsettled(
+        self, source: Source, call: cst.Call, is_loss: bool, fixed: Collection[cst.CSTNode]
+    ) -> Iterator[str]:
+        reduction = keyword(call, "reduction")
+        # Only a mean counts its targets and their weights.
+        counts_nothing = reduction is not None and source.code(reduction.value)[1:-1] in ("none", "sum")
         for arg in call.args:
             name = last_name(arg.keyword or arg)
+            if arg.value in fixed or (counts_nothing and name in ("ignore_index", "weight")):
+                continue
             found = origins(self._sources, source, arg.value) if arg.keyword else []
             if name in ("reduction", "ignore_index"):
                 names = {part.value for _, origin in found for part in walk(origin, cst.Name)}
@@ -307,7 +342,7 @@ def _builds_self(source: Source, store: cst.CSTNode) -> bool:
     return names[:1] == ["self"] and (has_forward or len(names) == 1)
 
 
-def _begins_at(source: Source, function: cst.CSTNode, line: int) -> bool:
+def begins_at(source: Source, function: cst.CSTNode, line: int) -> bool:
     """Return whether the function begins at this line. Python counts a function's decorators among its lines."""
     return any(source.lines(part)[0] == line for part in (function, *getattr(function, "decorators", ())))
 
@@ -342,6 +377,21 @@ def _may_run_again(source: Source, node: cst.CSTNode) -> bool:
     body = source.body_of(node)
     sets_up = body is source.module or (isinstance(body, cst.FunctionDef) and body.name.value in ("__init__", "main"))
     return not sets_up or any(isinstance(outer, Loop | cst.BaseComp) for outer in source.around_in_body(node))
+
+
+def _is_called(source: Source, node: cst.CSTNode) -> bool:
+    return getattr(source.parent(node), "func", None) is node
+
+
+def _counts(line: cst.CSTNode) -> bool:
+    """Return whether the line stores a number or the result of arithmetic, neither of which can be called."""
+    match line:
+        case cst.SimpleStatementLine(
+            body=[cst.AugAssign(value=value) | cst.Assign(value=cst.BinaryOperation() as value)]
+        ):
+            # Two `Sequential`s can be added.
+            return not any(last_name(call)[:1].isupper() for call in walk(value, cst.Call))
+    return _stores_a_number(line)
 
 
 def _stores_a_number(line: cst.CSTNode) -> bool:

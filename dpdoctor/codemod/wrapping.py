@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import libcst as cst
 
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.syntax.editing import Edit
 from dpdoctor.codemod.syntax.origins import origins
-from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name, root_of, walk
+from dpdoctor.codemod.syntax.source import NoPatch, Source, called, last_name, root_of, walk
 from dpdoctor.record.basics import Site
 
 _IS_PLAIN = '''\
@@ -45,7 +46,7 @@ def is_always_wrapped(case: Case, source: Source, call: cst.Call) -> bool:
 
     Many scripts wrap only where they see several GPUs, or choose DDP by a flag. A patch must suit those runs too.
     """
-    found = [origin for _, origin in origins(case.sources, source, call.func) if last_name(origin) != "None"]
+    found = [origin for _, origin in origins(case.sources, source, called(call)) if last_name(origin) != "None"]
     names = {last_name(origin) if isinstance(origin, cst.Call) else "" for origin in found}
     return len(names) == 1 and all(name.endswith("DataParallel") and "Distributed" not in name for name in names)
 
@@ -71,7 +72,7 @@ class Helper:
     members: list[Member] = field(default_factory=list)
 
 
-def plainness(edit: Edit, user: cst.CSTNode, module: str, kind: str, **settings: int | str) -> str:
+def plainness(edit: Edit, user: cst.CSTNode, module: str, kind: str, **settings: Any) -> str:
     """Return the code of a check that the module is still what the proof saw."""
     check = edit.helper("is_plain", _IS_PLAIN, user, forward=edit.literal("forward"))
     return f"{check}({', '.join([module, kind, *(f'{name}={edit.literal(v)}' for name, v in settings.items())])})"
@@ -79,7 +80,7 @@ def plainness(edit: Edit, user: cst.CSTNode, module: str, kind: str, **settings:
 
 def wrapper_class(case: Case, edit: Edit, call: cst.Call) -> str:
     """Return the file's name for the class of the wrapper that `call` calls."""
-    source, info = edit.source, case.seen(call.func)
+    source, info = edit.source, case.seen(called(call))
     assert info is not None
     if info.name.startswith("torch."):
         return f"{edit.library('torch.nn')}.DataParallel"
@@ -90,11 +91,11 @@ def wrapper_class(case: Case, edit: Edit, call: cst.Call) -> str:
 
 def rewrapped(case: Case, edit: Edit, call: cst.Call, helper: Helper, model: str) -> tuple[str, str]:
     """Define the helper. Return the code of the check that `model` may be replaced, and of what replaces it."""
-    source, info = edit.source, case.seen(call.func)
+    source, info = edit.source, case.seen(called(call))
     assert info is not None and case.usage is not None
     if info.does_more:
         raise NoPatch(f"The wrapper called at {source.where(call)} has hooks or methods of its own.")
-    if root_of(call.func) is None:
+    if root_of(called(call)) is None:
         raise NoPatch(f"The wrapper called at {source.where(call)} has no name.")
     kind, name = wrapper_class(case, edit, call), edit.name(helper.name)
     edit.define(_class_of(helper, name, edit.library("torch.nn")), call)

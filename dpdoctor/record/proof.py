@@ -96,6 +96,12 @@ class ValueInfo:
     does_more: bool = False
     # Of a wrapper: the names of its attributes, of its modules', and of the objects that those hold.
     attributes: list[str] = field(default_factory=list)
+    # Of None, a number or a short string: how it is written.
+    literal: str = ""
+    # Of a module: the same for each of its attributes, and "" for those that are something else.
+    settings: dict[str, str] = field(default_factory=dict)
+    # Of a module: those of its children that are torch's own criteria, by name.
+    criteria: dict[str, ValueInfo] = field(default_factory=dict)
 
     @property
     def short_name(self) -> str:

@@ -136,6 +136,8 @@ RIGHT = {
         "pass", "padded = y % 2",
     )),
     "own_loss_left_alone": (LOSS, with_criterion("pass", "Own()", OWN_LOSS)),
+    "inner_weights": (LOSS, with_criterion("criterion.inner.weight = weights", "Own()", OWN_LOSS)),
+    "inner_reduction": (LOSS, with_criterion('criterion.inner.reduction = "sum"', "Own()", OWN_LOSS)),
     "hook_reads_the_outputs": (OUTPUT, loop(
         PACKING, "model.register_forward_hook(lambda m, args, out: (out[0] + out[1].mean(), None))", TRIMMED
     )),
@@ -178,11 +180,12 @@ for step in STEPS:
 
 # For each: the code that the reason must name.
 UNSAFE = {
-    "inner_weights": (LOSS, "criterion.inner.weight = weights", with_criterion(
-        "criterion.inner.weight = weights", "Own()", OWN_LOSS
+    "inner_weights_out_of_reach": (LOSS, "inner.weight = weights", with_criterion(
+        "inner.weight = weights", "lambda out, y: inner(out, y)", ["inner = nn.CrossEntropyLoss()"]
     )),
-    "inner_reduction_from_a_list": (LOSS, "criterion.inner.reduction =", with_criterion("pass", "Own()", OWN_LOSS)
-        + '\n    criterion.inner.reduction = ["mean", "sum"][step // 2]'),
+    "inner_reduction_out_of_reach": (LOSS, "inner.reduction =", with_criterion(
+        "pass", "lambda out, y: inner(out, y)", ["inner = nn.CrossEntropyLoss()"]
+    ) + '\n    inner.reduction = ["mean", "sum"][step // 2]'),
     "function_rebound": (LOSS, "F.multi_margin_loss", with_criterion(
         "criterion = F.multi_margin_loss", "F.cross_entropy"
     )),

@@ -158,6 +158,130 @@ EXACT = {
         loss = F.cross_entropy(out[keep.cuda().to(torch.bool)], y.cuda()[keep.cuda().to(torch.bool)])
         loss.backward()
     """,
+    "forward_called_by_name": """
+        out = model.forward(x)
+        F.cross_entropy(out, y.cuda()).backward()
+    """,
+    "metric": """
+        out = model(x)
+        loss = F.cross_entropy(out, y.cuda())
+        loss.backward()
+        _, predicted = torch.max(out.data, 1)
+        said = predicted.eq(y.cuda()).sum().item(), predicted.tolist()
+    """,
+    "metrics_now_and_then": """
+        for step in STEPS:
+            out = model(x)
+            right = (out.argmax(dim=-1) == y.cuda()).float().mean()
+            F.cross_entropy(out, y.cuda()).backward()
+            if (step + 1) % 4 == 0:
+                with torch.no_grad():
+                    best, classes = out.softmax(1).topk(2)
+                    said = right.item(), best.requires_grad, classes.tolist(), (out.sigmoid() > 0.5).tolist()
+    """,
+    "metric_across_the_batch": """
+        out = model(x)
+        F.cross_entropy(out, y.cuda()).backward()
+        said = out.argmax(0).tolist()
+        del out
+    """,
+    "metric_that_needs_its_condition": """
+        out = model(x)
+        F.cross_entropy(out, y.cuda()).backward()
+        if len(weights) >= 10:
+            said = out.topk(10, 1)[1].tolist()
+    """,
+    "metric_in_a_function": """
+        def accuracy(output, target, k):
+            return output.topk(k, 1, True, True)[1].eq(target[:, None]).sum().item()
+
+        out = model(x)
+        said = accuracy(out.data, y.cuda(), 2)
+        F.cross_entropy(out, y.cuda()).backward()
+    """,
+    "second_loss_later": """
+        for step in STEPS:
+            out = model(x)
+            loss = F.cross_entropy(out, y.cuda())
+            if step == 2:
+                loss = loss + out.std(0).mean()
+            loss.backward()
+    """,
+    "step_returns_its_outputs": """
+        class Trainer:
+            def __init__(self, model):
+                self.model, self.criterion = model, nn.CrossEntropyLoss()
+
+            def compute_loss(self, out, y):
+                return self.criterion(out, y)
+
+            def step(self, x, y):
+                out = self.model(x)
+                loss = self.compute_loss(out, y)
+                return loss, out
+
+        loss, out = Trainer(model).step(x, y.cuda())
+        loss.backward()
+        said = out.argmax(1).tolist()
+    """,
+    "loss_by_branch": """
+        for step in STEPS:
+            kind = ["ce", "margin", "none", "ce"][step]
+            out = model(x)
+            y = y.cuda()
+            # Choose.
+            if kind == "margin":
+                loss = F.multi_margin_loss(out, y)
+            elif kind == "ce":
+                scores = out / 2
+                loss = 0.9 * F.cross_entropy(scores, y)
+            else:
+                loss = out.std()
+            loss.backward()
+            said = out.argmax(1).tolist()
+    """,
+    "own_criterion_by_flag": FOCAL
+    + """
+    for step in STEPS:
+        criterion = Focal(extra=step == 2) if step < 3 else nn.MultiMarginLoss()
+        criterion(model(x), y.cuda()).backward()
+    """,
+    "settings_as_arguments": """
+        def total(out, y, pad, reduction="mean"):
+            if out.dim() > 2:
+                out, y = out.flatten(0, 1), y.flatten()
+            loss = F.cross_entropy(out, y, ignore_index=pad)
+            if reduction == "none":
+                return out
+            elif reduction == "mean":
+                return loss
+            return loss * 2
+
+        for step in STEPS:
+            pad = step // 2
+            total(model(x), padded.cuda(), pad).backward()
+    """,
+    "beside_code_that_cannot_matter": """
+        class Meter:
+            def reset(self):
+                self.mean = 0
+
+            def update(self, value):
+                self.mean += value
+
+        def summary(module):
+            module.register_forward_hook(print)
+            module.weight = module.weight.half()
+
+        def own(out, y):
+            return F.cross_entropy(out, y, reduction="none").mean()
+
+        meter = Meter()
+        if len(x) > 100:
+            model.half()
+            net.register_forward_hook(print)
+        own(model(x), y.cuda()).backward()
+    """,
     "criterion_changes": """
         criterion = nn.CrossEntropyLoss()
         for step in range(2):
@@ -168,16 +292,20 @@ EXACT = {
 }
 
 REFUSED = {
-    "metric": ("feed other code", """
+    "changed_before_the_loss": ("feed other code", """
+        def hide(out):
+            out[:, 0] = -9
+
         out = model(x)
+        if len(x) > 100:
+            hide(out)
         F.cross_entropy(out, y.cuda()).backward()
-        accuracy = (out.argmax(1) == y.cuda()).float().mean()
     """),
-    "branch_not_taken": ("feed other code", """
+    "gradient_of_the_outputs": ("feed other code", """
         out = model(x)
         loss = F.cross_entropy(out, y.cuda())
         if len(x) > 100:
-            loss = loss + out.square().mean()
+            out.register_hook(print)
         loss.backward()
     """),
     "read_by_a_function": ("feed other code", """
@@ -230,7 +358,7 @@ REFUSED = {
 }  # fmt: skip
 
 UNSAFE = {
-    "term_by_flag": (f"(`{EXTRA_TERM}`) did not run", FOCAL + """
+    "term_by_flag": (f"(`{EXTRA_TERM}`) did not run", FOCAL.replace("self.extra:", "any([self.extra]):") + """
     criterion = Focal(extra=len(x) > 100)
     criterion(model(x), y.cuda()).backward()
     """),
@@ -269,6 +397,12 @@ def test_the_moved_loss_and_its_gradients_are_the_scripts_own(workshop, name):
     assert "class ModelWithLoss" in workshop.text(name) and "dpdoctor" not in workshop.text(name)
     assert workshop.doubts[name] is None
     assert_same(workshop.left(name, patched=False), workshop.left(name, patched=True))
+
+
+def test_only_a_metric_that_works_within_each_sample_is_reduced_in_the_replicas(workshop):
+    assert "sums, counts, (_, predicted) = wrap_like(" in workshop.text("metric")
+    assert "sums, counts, predictions, predictions2, predictions3 = " in workshop.text("metrics_now_and_then")
+    assert "sums, counts, out = wrap_like(" in workshop.text("metric_across_the_batch")
 
 
 def test_a_script_that_wraps_only_several_gpus_still_runs_on_one(workshop):

@@ -55,6 +55,26 @@ SCRIPTS = {
         result = model(x, y)
     result[1].mean().backward()
     """),
+        "sliced_later": ("patch", "outputs = trimmed(model).forward(x, y)", WITH_LOSS + """
+    model = nn.DataParallel(Net(as_tuple))
+    outputs = model.forward(x, y)
+    loss, logits = outputs[:2]
+    loss = loss.mean()
+    loss.backward()
+    """),
+        "named_and_unread": ("patch", '{**outputs, "logits": None}', WITH_LOSS + """
+    model = nn.DataParallel(Net(as_dict))
+    result = model(x, y)
+    loss, logits = result["loss"].mean(), result["logits"]
+    loss.backward()
+    """),
+        "sliced_and_read": ("refused", "`logits` feeds other code", WITH_LOSS + """
+    model = nn.DataParallel(Net(as_tuple))
+    losses, logits = model(x, y)[:2]
+    losses.mean().backward()
+    if len(x) > 100:
+        print(logits)
+    """),
         "read_later": ("refused", "`logits` feeds other code", WITH_LOSS + """
     model = nn.DataParallel(Net(as_tuple))
     losses, logits = model(x, y)

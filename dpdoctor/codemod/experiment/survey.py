@@ -7,6 +7,7 @@ import dis
 import functools
 import inspect
 import itertools
+import math
 import numbers
 from collections import Counter
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ from dpdoctor.record.proof import SURVEYOR, ValueInfo
 _MAX_LOOKS = 200
 _MAX_TENSORS = 200
 _MAX_GPUS = 64
+_MAX_LITERAL = 40
+_TORCHS_CRITERIA = "torch.nn.modules.loss"
 _WRAPPERS_WORK = ("__init__", "__call__", "forward", "scatter", "replicate", "gather")
 _DEPEND_ON_SPLIT = nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd
 _STORES = {"STORE_ATTR", "STORE_GLOBAL"}
@@ -64,16 +67,26 @@ def _describe(value: Any) -> ValueInfo:
         info.depends_on_split = any(isinstance(part, _DEPEND_ON_SPLIT) for part in value.modules())
         _describe_code([part.forward for part in value.modules()], info)
         info.does_more |= _has_hooks(value)
+        children = {name: part for name, part in value.named_children() if type(part).__module__ == _TORCHS_CRITERIA}
+        info.criteria = {name: _describe(part) for name, part in children.items()}
+        held = vars(value) | value._buffers | value._parameters
+        info.settings = {name: _literal(setting) for name, setting in held.items() if not name.startswith("_")}
     elif inspect.ismodule(value):
         info.kind = "library"
     elif callable(value):
         info.kind = "callable"
         _describe_code([value], info)
     elif _is_plain(value):
-        info.kind = "plain"
+        info.kind, info.literal = "plain", _literal(value)
     else:
         _describe_tensors(value, info)
     return info
+
+
+def _literal(value: Any) -> str:
+    is_finite = type(value) is float and math.isfinite(value)
+    text = ascii(value) if value is None or type(value) in (bool, int, str) or is_finite else ""
+    return text if len(text) <= _MAX_LITERAL else ""
 
 
 def _is_plain(value: Any) -> bool:

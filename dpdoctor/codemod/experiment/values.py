@@ -126,7 +126,8 @@ def record(values: Values, by_step: bool, reads_on_host: bool) -> None:
     recorder = _Recorder(values, by_step, reads_on_host)
     register_optimizer_step_post_hook(lambda *_: recorder.keep_gradients())
 
-    # For the outputs of the modules that the script itself calls.
+    # For the outputs of the modules that the script itself calls, also as `model.forward(...)`.
+    @wrap(nn.DataParallel, "forward")
     @wrap(nn.Module, "__call__")
     def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -45,6 +45,11 @@ def last_name(node: cst.CSTNode) -> str:
     return node.attr.value if isinstance(node, cst.Attribute) else node.value if isinstance(node, cst.Name) else ""
 
 
+def called(call: cst.Call) -> cst.BaseExpression:
+    """Return `model` of `model(x)`, and of `model.forward(x)`."""
+    return call.func.value if isinstance(call.func, cst.Attribute) and call.func.attr.value == "forward" else call.func
+
+
 def key_of(node: cst.CSTNode) -> int | str | None:
     """Return the literal in `x[0]` or `x["loss"]`."""
     match node:

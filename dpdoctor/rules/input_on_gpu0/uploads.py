@@ -15,6 +15,7 @@ from dpdoctor.codemod.syntax.source import (
     HarmfulFix,
     NoPatch,
     Source,
+    called,
     expressions_in,
     key_of,
     keyword,
@@ -97,14 +98,14 @@ class Uploads:
                     raise NoPatch(
                         f"The model may not always be a plain wrapper, and {self._source.where(move)} cannot tell."
                     )
-                unsure.append(source.code(end.func))
+                unsure.append(source.code(called(end)))
         self.unsure = list(dict.fromkeys([*self.unsure, *unsure]))
         self.needless.append(move)
         self.late.update(dict.fromkeys(late, move))
 
     def _calls_a_wrapper(self, source: Source, call: cst.Call) -> bool:
         """Return whether its function was a wrapper in this run, here or where the same function mentions it again."""
-        alike = (node for node in expressions_in(source.body_of(call)) if node.deep_equals(call.func))
+        alike = (node for node in expressions_in(source.body_of(call)) if node.deep_equals(called(call)))
         was_one = any((info := self._case.seen(node)) and info.kind == "wrapper" for node in alike)
         return was_one or is_always_wrapped(self._case, source, call)
 
@@ -113,7 +114,7 @@ class Uploads:
         if source is not self._source or source.body_of(move) is not source.body_of(call):
             return False
         first, last = source.start(move), source.start(call)
-        named = [node for node in expressions_in(call.func) if root_of(node) in source.variables]
+        named = [node for node in expressions_in(called(call)) if root_of(node) in source.variables]
         changes = [*(store for node in named for store in flow.stores_to(source, node)), *hooks_in(source)]
         is_on_the_way = source.holds(source.statement_of(call), move) or first < last
         return is_on_the_way and not any(first < source.start(change) < last for change in changes)

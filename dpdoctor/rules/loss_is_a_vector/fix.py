@@ -16,7 +16,7 @@ from dpdoctor.codemod.moves import unmoved
 from dpdoctor.codemod.reductions import DEFAULT_IGNORED, DEPENDS_ON_DATA, ways_to_join, without_targets
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit
-from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, keyword, last_name, root_of, walk
+from dpdoctor.codemod.syntax.source import NoPatch, Source, called, expressions_in, keyword, last_name, root_of, walk
 from dpdoctor.record.proof import Reduction
 from dpdoctor.strategies.dp.inspected import InspectedPass, inspected_passes
 from dpdoctor.strategies.dp.record import ReplicaOutput
@@ -99,9 +99,11 @@ class _Joiner:
         if "" in results:
             self._join_in_place(call, results[""])
         elif (names := outputs.unpacked(source, call)) is not None:
-            line, joined = source.own_line(call), []
+            line, joined = source.own_line(names[0]), []
             for place, name in enumerate(names):
-                if (result := results.get(f"[{place}]")) and not all(map(self._is_joined, flow.readers(source, name))):
+                if (result := results.get(self._path_of(place))) and not all(
+                    map(self._is_joined, flow.readers(source, name))
+                ):
                     edit.insert_after(line, cst.parse_statement(f"{name.value} = {self._joined(name.value, result)}"))
                     joined.append(name.value)
             self.joined_after[line] = f"[{', '.join(joined)}]"
@@ -123,7 +125,7 @@ class _Joiner:
         yield from judge.other_callees([(source, self._call), *forward])
         yield from judge.other_settings(forward)
         yield from judge.other_state(forward)
-        wrapper = self._case.seen(self._call.func)
+        wrapper = self._case.seen(called(self._call))
         assert wrapper is not None
         yield from judge.unrun_changes(set(wrapper.attributes), "it can change how the model computes its loss")
         yield from judge.unrun(self._readers_of_vectors(coverage), "it may expect one loss for each GPU")
@@ -148,9 +150,16 @@ class _Joiner:
                 if (is_iterated or is_indexed or is_listed) and not coverage.ran(other, node):
                     yield other, parent if is_indexed else node
 
+    def _path_of(self, key: int | str) -> str:
+        """Return the path of an output. Hugging Face's model outputs are dicts that can be read by place."""
+        keys = list(dict.fromkeys(result.path.partition("]")[0] + "]" for result in self._each.record.results))
+        info = self._case.seen(self._call)
+        is_ordered = info is not None and not info.name.startswith("builtins.") and all("'" in found for found in keys)
+        return keys[key] if is_ordered and isinstance(key, int) and key < len(keys) else f"[{key!r}]"
+
     def _join_parts(self, results: dict[str, ReplicaOutput]) -> None:
         for part, key in outputs.parts_read(self.edit.source, self._call).items():
-            if (result := results.get(f"[{key!r}]")) and not self._is_joined(part):
+            if (result := results.get(self._path_of(key))) and not self._is_joined(part):
                 self._join_in_place(part, result)
 
     def _join_each_entry(self, results: dict[str, ReplicaOutput]) -> None:

@@ -11,13 +11,15 @@ from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.doubts import Doubts
 from dpdoctor.codemod.moves import unmoved
+from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit
 from dpdoctor.codemod.syntax.flow import Place
 from dpdoctor.codemod.syntax.origins import origins
-from dpdoctor.codemod.syntax.source import HarmfulFix, Source, keyword, last_name, root_of, walk
+from dpdoctor.codemod.syntax.source import HarmfulFix, Source, called, keyword, last_name, root_of, walk
 from dpdoctor.codemod.wrapping import plainness
 from dpdoctor.record.proof import ValueInfo
 from dpdoctor.rules.loss_on_output_device.carrying import Carrier
+from dpdoctor.rules.loss_on_output_device.settings import Settings
 from dpdoctor.rules.loss_on_output_device.slicing import Slice
 from dpdoctor.rules.loss_on_output_device.terms import Term
 
@@ -29,6 +31,8 @@ _ALONG: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("roll", "quantile", "norm"), (1, None)),
     "normalize": (1, 1),
 }
+_TENSOR_METHODS = """view reshape flatten permute transpose contiguous squeeze unsqueeze size dim numel float long to
+    type_as view_as detach clone exp log abs pow sqrt square sigmoid clamp gather masked_fill eq ne""".split()
 _RANDOM = ("rand", "dropout", "bernoulli", "normal_", "multinomial", "gumbel")
 
 
@@ -38,9 +42,36 @@ def checks(case: Case, edit: Edit, found: Slice, carrier: Carrier) -> list[str]:
         info = case.seen(call.func)
         if info is not None and info.code_at is not None and info.does_more:
             raise HarmfulFix(f"The function called at {found.source.where(call)} keeps or reports something.")
-    return list(
-        dict.fromkeys([*_checks_of_values(case, edit, found, carrier), *_checks_of_devices(case, found, carrier)])
-    )
+    settings = _settings(case, found, carrier).values()
+    found_checks = [check for each in settings for check in each.checks(edit)]
+    found_checks += [*_checks_of_values(case, edit, found, carrier), *_checks_of_devices(case, found, carrier)]
+    if any(_casts_the_model(found, *place) for place in _half_casts(case)):
+        # A sum of losses can overflow in float16.
+        weights = f"{found.source.code(called(found.call))}.parameters()"
+        found_checks.append(f"all(weight.dtype != {edit.library('torch')}.half for weight in {weights})")
+    return list(dict.fromkeys(found_checks))
+
+
+def _settings(case: Case, found: Slice, carrier: Carrier) -> dict[cst.Call, Settings]:
+    """Return them for each call of the user's code in the moved lines."""
+    calls = (call for call in _calls_inside(found, carrier) if (info := case.seen(call.func)) and info.code_at)
+    return {call: Settings(case, found, call) for call in calls}
+
+
+def _half_casts(case: Case) -> Iterator[tuple[Source, cst.Call]]:
+    return ((s, call) for s in case.sources for call in s.calls if last_name(call) == "half" and not call.args)
+
+
+def _casts_the_model(found: Slice, source: Source, cast: cst.Call) -> bool:
+    """Return whether it casts a module, or a tensor on its way to the model, which then needs such weights too."""
+    is_statement = isinstance(source.parent(cast), cst.Expr)
+    if is_statement or source is not found.source or source.body_of(cast) is not source.body_of(found.call):
+        return is_statement
+    target = flow.partner(source, cast)
+    if not isinstance(target, cst.Name) or source.holds(cast, found.call):
+        return source.holds(found.call, cast)
+    reads = flow.readers(source, target)
+    return all(source.holds(found.call, read) or source.holds(cast, read) for read in reads)
 
 
 def _checks_of_values(case: Case, edit: Edit, found: Slice, carrier: Carrier) -> Iterator[str]:
@@ -86,7 +117,7 @@ def _checks_of_devices(case: Case, found: Slice, carrier: Carrier) -> Iterator[s
     assert case.usage is not None
     is_chosen = any(b"output_device" in source.content for source in case.sources)
     if is_chosen or case.usage.wrapper.output_device != case.usage.source_device:
-        source_device = f"{found.source.code(found.call.func)}.src_device_obj"
+        source_device = f"{found.source.code(called(found.call))}.src_device_obj"
         for member in carrier.members:
             code, info = found.source.code(member.value), case.seen(member.value)
             if info is not None and info.kind == "module":
@@ -100,22 +131,34 @@ def doubts(
 ) -> Iterator[str]:
     source, judge = found.source, Doubts(case.sources, coverage)
     calls = list(_calls_inside(found, carrier))
-    own = [call for call in calls if (info := case.seen(call.func)) and info.code_at is not None]
+    own = _settings(case, found, carrier)
     # The model's forward is not among them: it runs in the replicas as it did.
     callees = [place for call in own for place in coverage.callees(source, call, outside_wrapper=True)]
     moved: list[Place] = [*((source, part) for part in found.code), *dict.fromkeys(callees)]
+    beneath = [(other, call) for other, function in callees for call in walk(function, cst.Call)]
+    fixed: set[cst.CSTNode] = set()
+    for call, settings in own.items():
+        # Another call of the same code may have other settings.
+        alike = (each.settled for each in own.values() if each.code_at == settings.code_at)
+        if all(last_name(inner) != last_name(call) for _, inner in beneath):
+            fixed |= set.intersection(*alike)
     why = "the patch has each GPU run it on its own chunk"
     for call in own:
         functions = coverage.callees(source, call, outside_wrapper=True)
-        yield from judge.other_paths(functions, case.steady_entry(source, call), why)
+        yield from judge.other_paths(functions, case.steady_entry(source, call), why, fixed)
     for part in found.code:
         missed = (node for node in coverage.missed(source, part) if carrier.is_inside(node))
         yield from judge.unrun(((source, node) for node in missed), why)
     yield from filter(None, (term.unsafe for term in terms.values()))
 
-    unchecked = [(source, call) for call in calls if not _is_checked(case, call)]
-    beneath = [(other, call) for other, function in callees for call in walk(function, cst.Call)]
-    yield from judge.other_callees(moved, [*unchecked, *beneath])
+    checked = [call for call, settings in own.items() if settings.is_checked]
+    unchecked = [(source, call) for call in calls if call not in checked and not _is_checked(case, call)]
+    inner = [call for settings in own.values() for call in settings.inner_calls]
+    unchecked += [(other, call) for other, call in beneath if call not in inner]
+    has_modules = any(_may_reach_a_module(case, *place) for place in unchecked)
+    # Nothing checks how one of torch's criteria counts its samples, where it is not taken apart.
+    has_modules |= any(term.is_inferred and call not in own and _is_checked(case, call) for call, term in terms.items())
+    yield from judge.other_callees(moved, unchecked, has_modules)
     for node, info in carrier.values.items():
         is_constant = info.kind == "tensor" and any(member.value is node for member in carrier.members)
         if is_constant and root_of(unmoved(node)):
@@ -123,14 +166,28 @@ def doubts(
     yield from judge.other_state(callees)
     is_opaque = bool(callees) or any(term.is_inferred for term in terms.values())
     if is_opaque or any(keyword(call, "reduction") for call in calls if call not in terms):
-        yield from judge.other_settings(moved)
+        yield from judge.other_settings(moved, fixed, has_modules)
     for other, call in (*((source, call) for call in calls if call not in terms), *beneath):
         if _depends_on_split(case, found, other, call):
             yield f"The result of {other.where(call)} can depend on how the batch is split, though it did not here."
     yield from _sliced_batches(case, found)
     yield from _passed_lines(found, judge)
-    casts = (s.where(call) for s in case.sources for call in s.calls if last_name(call) == "half" and not call.args)
-    yield from (f"A sum of losses can overflow in float16, which {where} can bring in." for where in casts)
+    for other, cast in _half_casts(case):
+        if not (_casts_the_model(found, other, cast) or coverage.cannot_run(other, cast)):
+            yield f"A sum of losses can overflow in float16, which {other.where(cast)} can bring in."
+
+
+def _may_reach_a_module(case: Case, source: Source, call: cst.Call) -> bool:
+    """Return False only for torch's and Python's functions, and for the usual methods of a tensor."""
+    name = source.imported_name(call.func)
+    if name.startswith(("torch.", "builtins.", "math.")):
+        return name == "builtins.super" or (name.startswith("torch.") and last_name(call)[0].isupper())
+    if isinstance(call.func, cst.Attribute) and not name and last_name(call.func.value) != "self":
+        return last_name(call) not in (*_ALONG, *_TENSOR_METHODS)
+    # The calls inside a function of the user's are judged by themselves.
+    made = origins(case.sources, source, call.func)
+    is_imported = bool(name) and any(flow.definitions(case.sources, call))
+    return not (is_imported or all(isinstance(other.parent(node), cst.FunctionDef) for other, node in made))
 
 
 def _calls_inside(found: Slice, carrier: Carrier) -> Iterator[cst.Call]:

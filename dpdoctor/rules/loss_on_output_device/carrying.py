@@ -24,7 +24,7 @@ from dpdoctor.codemod.syntax.source import (
 )
 from dpdoctor.codemod.wrapping import Member
 from dpdoctor.record.proof import ValueInfo
-from dpdoctor.rules.loss_on_output_device.slicing import Slice
+from dpdoctor.rules.loss_on_output_device.slicing import Slice, surveyed_rows
 
 # One value for each class, even where there are as many classes as samples.
 _PER_CLASS = ("weight", "pos_weight")
@@ -51,11 +51,12 @@ class Carrier:
         self.values: dict[cst.BaseExpression, ValueInfo] = {}
         self._changes: dict[cst.CSTNode, Replacement] = {}
         self._names: dict[object, str] = {}
-        variables = {name for part in found.code for name in walk(part, cst.Name)}.intersection(found.source.variables)
+        parts = [*found.code, *(metric.node for metric in found.metrics)]
+        variables = {name for part in parts for name in walk(part, cst.Name)}.intersection(found.source.variables)
         self._variables = variables
         self._bound = {name.value for name in variables if found.source.is_stored(name)}
         self._taken = {"self", "torch", "len", *self._bound, *(n.value for n in variables if self._stays(n))}
-        self._rows = self._rows_of_outputs()
+        self._rows = surveyed_rows(self._usage)
         for part in found.code:
             self._carry(part)
 
@@ -71,11 +72,6 @@ class Carrier:
         """Reserve the first of these names that is free in the helper's `forward`."""
         self._taken.add(name := unused_name(next((n for n in wanted if n not in self._taken), wanted[0]), self._taken))
         return name
-
-    def _rows_of_outputs(self) -> int | None:
-        """Return the rows in the surveyed call, which need not have had the largest batch."""
-        first = next(call for call in self._usage.calls if call.site == self._usage.typical.site)
-        return next((sum(tensor.chunks.values()) for tensor in first.inputs), None)
 
     def _stays(self, name: cst.Name) -> bool:
         info = self._case.seen(name)

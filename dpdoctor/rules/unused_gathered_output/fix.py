@@ -11,10 +11,11 @@ from dpdoctor.codemod import outputs
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit
-from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch
+from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch, called
 from dpdoctor.codemod.wrapping import Helper, rewrapped
 from dpdoctor.record.trace import Call
 
+_IF_NO_SEQUENCE = "if not isinstance(outputs, (tuple, list)):\n    return outputs"
 _TRIMMED = '''\
 def {name}(model):
     """The wrapper for one call that does not gather the unread outputs."""
@@ -30,13 +31,19 @@ def patches(case: Case) -> Iterator[Patch]:
     source, call = case.wrapper_call(typical.site)
     edit = Edit(source)
     names = outputs.unpacked(source, call)
-    lines = _by_key(case, edit, call, typical) if names is None else _by_place(edit, call, names, typical)
+    lines = _by_key(edit, call, typical) if names is None else _by_place(edit, call, names, typical)
+    if lines[0] == _IF_NO_SEQUENCE and not ((info := case.seen(call)) and info.name.startswith("builtins.")):
+        # Hugging Face's model outputs are dicts that can be read by place.
+        is_iterated = names is not None and outputs.is_iterated(source, names)
+        to_tuple = f"if hasattr(outputs, {edit.literal('to_tuple')}):\n    outputs = outputs.to_tuple()"
+        lines = [*[to_tuple] * (not is_iterated), *lines]
     body = [cst.parse_statement(line) for line in ("outputs = self.model(*args, **kwargs)", *lines)]
     purpose = "Returns only what the training loop reads, so that the rest is not gathered on one GPU."
     helper = Helper("ModelTrimmed", purpose, ["*args", "**kwargs"], body)
     check, wrapper = rewrapped(case, edit, call, helper, "model")
     edit.replace(
-        call.func, f"{edit.helper('trimmed', _TRIMMED, call, check=check, wrapper=wrapper)}({source.code(call.func)})"
+        called(call),
+        f"{edit.helper('trimmed', _TRIMMED, call, check=check, wrapper=wrapper)}({source.code(called(call))})",
     )
     summary = "Each GPU returns only the outputs that the script reads."
     # It is refused unless no path can read the outputs, and it checks the wrapper as it runs.
@@ -55,7 +62,8 @@ def _by_place(edit: Edit, call: cst.Call, names: list[cst.Name], typical: Call) 
     key = _largest_unused(typical)
     large = names[min(int(key), len(names) - 1)] if key.isdigit() else names[-1]
     kept = [name for name in names if reads[name]]
-    if reads[large] or not kept:
+    is_left_out = key.isdigit() and int(key) >= len(names) and not outputs.is_iterated(source, names)
+    if (reads[large] and not is_left_out) or not kept:
         raise HarmfulFix(
             f"`{large.value}` feeds other code, at {source.where(reads[large][0] if reads[large] else call)}."
         )
@@ -71,31 +79,34 @@ def _keeping_places(places: list[int]) -> list[str]:
     """
     is_kept = f"place == {places[0]}" if len(places) == 1 else f"place in {tuple(places)}"
     return [
-        "if not isinstance(outputs, (tuple, list)):\n    return outputs",
+        _IF_NO_SEQUENCE,
         f"return tuple(value if {is_kept} else None for place, value in enumerate(outputs))",
     ]
 
 
-def _by_key(case: Case, edit: Edit, call: cst.Call, typical: Call) -> list[str]:
+def _by_key(edit: Edit, call: cst.Call, typical: Call) -> list[str]:
     """Return code that drops the unread outputs.
 
     What is left keeps its keys and places, since another call may feed the same lines.
     """
     source, large = edit.source, _largest_unused(typical)
-    parts, info = outputs.parts_read(source, call), case.seen(call)
+    named = outputs.parts_read(source, call)
+    parts = {part: key for part, key in named.items() if not outputs.is_unread(source, part)}
     for part, key in parts.items():
         if str(key) == large:
             raise HarmfulFix(f"`{source.code(part)}` feeds other code, at {source.where(part)}.")
     places = sorted({key for key in parts.values() if isinstance(key, int)})
-    if places and all(isinstance(key, int) for key in parts.values()):
-        # Hugging Face's model outputs are dicts that can be read by place.
-        to_tuple = f"if hasattr(outputs, {edit.literal('to_tuple')}):\n    outputs = outputs.to_tuple()"
-        is_builtin = info is not None and info.name.startswith("builtins.")
-        return [*[to_tuple] * (not is_builtin), *_keeping_places(places)]
-    if places or large.isdigit():
+    if places and all(isinstance(key, int) for key in named.values()):
+        return _keeping_places(places)
+    if any(isinstance(key, int) for key in named.values()) or large.isdigit():
         raise NoPatch(f"The outputs of {source.where(call)} are read both by name and by place.")
     kept = f"{{key: value for key, value in outputs.items() if key != {edit.literal(large)}}}"
-    by_attribute = any(isinstance(part, cst.Attribute) for part in parts)
+    by_attribute = any(isinstance(part, cst.Attribute) for part in named)
+    if any(key == large and isinstance(part, cst.Subscript) for part, key in named.items()):
+        if by_attribute:
+            raise NoPatch(f"The outputs of {source.where(call)} are read both by key and as attributes.")
+        # The line that names it must still find it.
+        kept = f"{{**outputs, {edit.literal(large)}: None}}"
     return [
         "if not isinstance(outputs, dict):\n    return outputs",
         f"return type(outputs)(**{kept})" if by_attribute else f"return {kept}",
