@@ -15,7 +15,7 @@ from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.backends.simulated.world.membership import membership
 from dpdoctor.backends.tensors import size_of
 from dpdoctor.hardware.links import Links
-from dpdoctor.record.collectives import NcclEnvironment
+from dpdoctor.record.collectives import OF_FSDP, NcclEnvironment
 from dpdoctor.record.work import Work
 
 Wait = Callable[[], None]
@@ -57,7 +57,8 @@ class GroupStream:
         if entry and is_held and entry.purpose == "gradients":
             _gradient_waits.append(wait)
             return wait if entry.function else None
-        if entry and entry.function and not entry.blocks:
+        # Join hands its work to DDP's reducer, whose wait in C++ would never return from one of ours.
+        if entry and entry.function and not entry.blocks and entry.purpose in ("script", *OF_FSDP):
             return wait
         # This includes the functional collectives behind DTensor, whose wait is in C++ and nearly always comes at once.
         wait()
