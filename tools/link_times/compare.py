@@ -44,10 +44,12 @@ def factor_off(row: dict[str, str]) -> float:
 
 
 def main() -> None:
-    groups = defaultdict(list)
+    groups, added = defaultdict(list), []
     for row in rows():
         link, measured = links_of(row).nccl_link, float(row["step_ms"]) - float(row["base_ms"])
         groups[row["use"], "through the host" if link in THROUGH_HOST.values() else link.name].append(factor_off(row))
+        if row["use"] == "unseen" and link in THROUGH_HOST.values():
+            added.append(max(added_ms(row) / measured, measured / added_ms(row)))
         print(
             f"{row['model']:10} on {row['gpus']} x {row['gpu']:12} {link.name:22} {row['use']:6} "
             f"adds {added_ms(row):4.0f} ms, measured {measured:4.0f} ms; the step is off by {factor_off(row):.2f}x"
@@ -56,6 +58,7 @@ def main() -> None:
         print(
             f"{use}, {link}: {len(factors)} rows, median {statistics.median(factors):.2f}x, worst {max(factors):.2f}x"
         )
+    print(f"the added time, unseen, through the host: median {statistics.median(added):.1f}x, worst {max(added):.1f}x")
 
 
 if __name__ == "__main__":
