@@ -17,6 +17,7 @@ from dpdoctor.analysis.devices import imbalance, merge_devices
 from dpdoctor.analysis.nvml_usage import add_nvml_usage
 from dpdoctor.analysis.phases import summarize_phases
 from dpdoctor.analysis.ranges import add_peak_ranges
+from dpdoctor.commands.killed_ranks import name_cublas_workspaces
 from dpdoctor.commands.secrets import mask_secrets
 from dpdoctor.commands.settings import Plan
 from dpdoctor.hardware.gpus import MODELS
@@ -59,6 +60,8 @@ def assemble(target: Target, plan: Plan, outcome: Outcome) -> Run:
         texts = _add_notebook(run, path, patched.get(os.path.realpath(path), target.notebook_code), outcome)
     _shorten_paths(run, outcome.generated_path, texts, patched)
     mask_secrets(run)
+    if run.backend == "cuda":
+        name_cublas_workspaces(run.processes)
     run.devices = merge_devices(run.processes)
     add_peak_ranges(run)
     fill_in_gpus(run)
