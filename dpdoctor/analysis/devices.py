@@ -71,7 +71,7 @@ def _device(index: int, host: str, views: list[tuple[int, Gpu]], traces: Sequenc
     blocks = [block for process, gpu in views for block in blocks_at_peak(traces[process], gpu)]
     device.at_peak = _holdings(blocks, device.peak_allocated_bytes)
     process, largest = max(views, key=lambda view: view[1].peak_allocated_bytes)
-    if largest.peak_tick is not None:
+    if largest.peak_tick is not None and not largest.peaked_in_light_step:
         spans = traces[process].spans
         span = spans[bisect.bisect_right(spans, largest.peak_tick, key=lambda span: span.start) - 1]
         device.peak_step, device.peak_phase, device.peak_stage = span.step, span.phase, span.stage

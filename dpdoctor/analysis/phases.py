@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from dpdoctor.analysis.batch_shapes import of_usual_size
+from dpdoctor.analysis.light_steps import light_steps, without_outlier
 from dpdoctor.record.basics import Site
+from dpdoctor.record.light_steps import LightStep
 from dpdoctor.record.run import Device, DevicePhase, Phase, Run
 from dpdoctor.record.trace import Block, Span, Trace
 from dpdoctor.strategies.registry import MODEL_PHASES, PHASES, phases_of
@@ -20,6 +22,10 @@ _REPORTED_AS = {
     **{name: phase.reported_as or name for name, phase in PHASES.items()},
 }
 _MOVES = phases_of("inputs", "weights", "outputs", "gradients")
+
+
+def reported_as(phase: str) -> str:
+    return _REPORTED_AS.get(phase, phase)
 
 
 def steady_steps(trace: Trace) -> list[list[Span]]:
@@ -78,7 +84,11 @@ def lead_process(run: Run) -> Trace:
 
 def summarize_phases(run: Run) -> list[Phase]:
     """Return the lead process's phases. Each rank gives its own GPU's figures."""
-    summaries = {process: _Summary(trace) for process, trace in enumerate(run.processes) if trace.gpus and trace.spans}
+    summaries = {
+        process: _Summary(trace, without_outlier(light_steps(run, trace)))
+        for process, trace in enumerate(run.processes)
+        if trace.gpus and trace.spans
+    }
     if not summaries:
         return []
     lead = next(summary for summary in summaries.values() if summary.trace is lead_process(run))
@@ -112,7 +122,7 @@ def _steps_by_phase(trace: Trace) -> list[dict[str, list[Span]]]:
     for spans in steady_steps(trace):
         steps.append(defaultdict(list))
         for span in spans:
-            steps[-1][_REPORTED_AS.get(span.phase, span.phase)].append(span)
+            steps[-1][reported_as(span.phase)].append(span)
     if trace.ending == "finished" and len(steps) > 1:
         # The script's last step runs on into whatever follows its loop.
         steps[-1]["other"] = steps[-2]["other"]
@@ -120,21 +130,36 @@ def _steps_by_phase(trace: Trace) -> list[dict[str, list[Span]]]:
 
 
 class _Summary:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, light: Sequence[LightStep]) -> None:
         self.trace = trace
         self._steps = _steps_by_phase(trace)
         self._kept = {name: self._kept_by(name) for name in MODEL_PHASES}
+        # The light steps give the step's time and its wait for data. The other phases share the rest as they did.
+        # Their steps are alike then, so a phase that took longer in one met a pause, such as a garbage collection.
+        self._usual: Callable[[Iterable[float]], float] = min if light else statistics.fmean
+        self._data: float | None = None
+        self._pace = 1.0
+        if light and (rest := sum(self.seconds(name) for name in ORDER if name != "data" and self.has(name))):
+            self._data = statistics.fmean(step.data_seconds for step in light)
+            self._pace = max(0.0, statistics.fmean(step.seconds for step in light) - self._data) / rest
 
     def has(self, name: str) -> bool:
         return any(step.get(name) for step in self._steps)
 
     def seconds(self, name: str) -> float:
         """Return the phase's mean time, so that one that comes only in some steps, as under accumulation, counts."""
-        return statistics.fmean(sum(span.seconds for span in step[name]) for step in self._steps)
+        if name == "data" and self._data is not None:
+            return self._data
+        return self._pace * self._usual(sum(span.seconds for span in step[name]) for step in self._steps)
 
     def device_seconds(self, name: str, device: int) -> float | None:
-        spans = [span for step in self._steps for span in step[name] if device in span.device_seconds]
-        return sum(span.device_seconds[device] for span in spans) / len(self._steps) if spans else None
+        if not any(device in span.device_seconds for step in self._steps for span in step[name]):
+            return None
+        if name == "data" and self._data is not None:
+            return self._data
+        return self._pace * self._usual(
+            sum(x.device_seconds.get(device, 0) for x in step[name]) for step in self._steps
+        )
 
     def bytes(self, name: str, device: int) -> int | None:
         if name in self._kept:

@@ -55,6 +55,10 @@ class Usage:
 
     def end_of_step(self, step: int) -> float:
         """Return the tick at which the step ends, or NEVER if the record does not reach past it."""
+        if self.trace.light and self.trace.light.steps:
+            # Light steps are not recorded. What the first of them replaces is freed in the next step that is.
+            later = (call.step for call in self.calls if call.step >= step and is_trained(call))
+            step = next(later, self.trace.steps + 1)
         return next((span.start for span in self.trace.spans if span.step > step), NEVER)
 
 

@@ -16,5 +16,11 @@ class SkipsRepeats(Protocol):
     def skip(self) -> None:
         """Drop the memory events since the previous drain."""
 
+    def pause(self, stamps: int) -> None:
+        """Stop recording after a drain and a resume, and prepare that many stamps."""
+
+    def end_pause(self) -> None:
+        """Record again. The next drain begins with what the pause changed."""
+
     def readdressing(self) -> Readdressing:
         """Return, after a drain, the new addresses of the blocks that were alive before the skipped steps."""

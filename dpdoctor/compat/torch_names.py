@@ -94,7 +94,8 @@ MANIFEST: dict[str, list[Names]] = {
         Names("torch.distributed", "destroy_process_group init_process_group device_mesh.init_process_group",
               without=_COLLECTIVES),
         Names("torch.distributed.distributed_c10d",
-              "_new_process_group_helper _world destroy_process_group init_process_group", without=_COLLECTIVES),
+              "_get_default_store _new_process_group_helper _world destroy_process_group init_process_group",
+              without=_COLLECTIVES),
         Names("torch.nn.parallel:DistributedDataParallel",
               "_check_global_requires_backward_grad_sync _find_common_rank _sync_module_buffers", without=_FINDINGS),
     ],
@@ -203,7 +204,7 @@ MANIFEST: dict[str, list[Names]] = {
         Names("torch:ops.c10d", "_allgather_base_ _reduce_scatter_base_ allreduce_.default._schema",
               without=_COLLECTIVES),
         Names("torch._C:DispatchKey", "BackendSelect"),
-        Names("torch.cuda", "_lazy_call"),
+        Names("torch.cuda", "_lazy_call CUDAGraph.capture_begin"),
         Names("torch.cuda.memory", "_record_memory_history _snapshot"),
     ],
     "simulated": [

@@ -13,6 +13,7 @@ from dpdoctor.record.collectives import CollectiveLog
 from dpdoctor.record.columns import columns_type, from_columns, to_columns
 from dpdoctor.record.constraints import duration, within
 from dpdoctor.record.encoding import CustomEncoded
+from dpdoctor.record.light_steps import LightSteps
 from dpdoctor.record.observations import Observations
 from dpdoctor.record.work import Work
 from dpdoctor.record.world import World
@@ -72,7 +73,7 @@ class Span:
     end: int = 0
     site: Site | None = None
     call: int | None = None
-    # Nothing costly was recorded, so the times are the script's own.
+    # No stacks were taken and nothing was inspected, so the times are close to the script's own.
     timed: bool = False
     seconds: Annotated[float, duration()] = 0.0
     device_seconds: dict[int, Annotated[float, duration()]] = field(default_factory=dict)
@@ -86,6 +87,8 @@ class Span:
     batch: list[Shape] | None = None
     # The collectives that were issued in it, by their `index`.
     collectives: list[int] = field(default_factory=list)
+    # How long it had lasted when the first of them was issued. Only real GPUs' clocks are read for this.
+    seconds_before_collectives: Annotated[float, duration()] | None = None
 
     @property
     def fetched_a_batch(self) -> bool:
@@ -266,6 +269,8 @@ class Gpu:
     benchmark_peak_bytes: int | None = None
     # Of a run that went on past its first steps by skipping.
     first_steps_peak_bytes: int | None = None
+    # The peak came in a light step. `peak_tick` is then that of the highest peak that was recorded.
+    peaked_in_light_step: bool = False
     # The predicted reserved peak if the host runs as far ahead of the GPU as it can, where that is higher.
     late_reserved_bytes: int | None = None
     # In a simulation, `benchmark_peak_bytes` is the bottom of a range, and this is its top.
@@ -390,10 +395,17 @@ class Trace:
     # among them. With none listed, that is all of its devices.
     gpu_shift: int = 0
     shifted_gpus: list[int] = field(default_factory=list)
+    # They have no calls, spans or blocks. None in a simulation, and in older files.
+    light: LightSteps | None = None
     # A long run keeps its first steps, its last, and those in which a GPU peaked.
     calls: list[Call] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     blocks: BlockList = field(default_factory=BlockList)
+
+    @property
+    def hooked_steps(self) -> int:
+        """Return the number of steps in which the tracker counted calls."""
+        return self.steps - (len(self.light.steps) if self.light else 0)
 
     @property
     def all_calls(self) -> list[Call | DirectCall]:

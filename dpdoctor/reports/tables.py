@@ -8,6 +8,7 @@ from dpdoctor.analysis.batch import as_sum
 from dpdoctor.analysis.devices import highest
 from dpdoctor.record.run import Device, Holding, Phase, Run
 from dpdoctor.reports import communication, wording
+from dpdoctor.reports.timed_steps import source_of_times
 from dpdoctor.reports.view import Table
 from dpdoctor.strategies.registry import MODEL_PHASES, phases_of
 from dpdoctor.units import MIB, format_seconds, format_shape, format_size
@@ -121,7 +122,7 @@ def phases(run: Run) -> Table | None:
     notes = [f"Estimated speed-up over one GPU: {wording.factor_range(ends)}."] if ends else []
     if notes and run.one_gpu_seconds:
         notes[0] += f" A step there would take about {format_seconds(run.one_gpu_seconds)}."
-    return Table(title, [""] * 4, rows, range(1, 3), notes=[*communication.notes(run), *notes])
+    return Table(title, [""] * 4, rows, range(1, 3), notes=[*source_of_times(run), *communication.notes(run), *notes])
 
 
 def _share(fraction: float) -> str:

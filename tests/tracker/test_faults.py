@@ -43,7 +43,7 @@ def test_the_report_says_that_the_tracker_failed(sabotaged):
 @pytest.mark.parametrize("debug", ["", "1"])
 def test_a_hooks_traceback_is_shown_once_and_only_when_debugging(debug, monkeypatch, capfd):
     monkeypatch.setenv("DPDOCTOR_DEBUG", debug)
-    session = Session(mock.Mock(), mock.Mock(), ExitHandler(None, new_trace()))
+    session = Session(mock.Mock(skips=None), mock.Mock(), ExitHandler(None, new_trace()))
     hook = session.shielded(lambda: 1 / 0)
     assert [hook(), hook()] == [None, None] and len(session.trace.notes) == 1
     assert capfd.readouterr().err.count("lambda: 1 / 0") == int(debug or 0)

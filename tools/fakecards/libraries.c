@@ -60,4 +60,5 @@ int ncclBroadcast(long* from, long* to, size_t count, int type, int root, struct
 }
 
 NOTHING(ncclGetUniqueId) NOTHING(ncclGroupStart) NOTHING(ncclGroupEnd) NOTHING(ncclBcast)
-NOTHING(ncclReduce) NOTHING(ncclAllReduce) NOTHING(ncclCommDestroy) NOTHING(ncclCommAbort) NOTHING(ncclCommFinalize)
+NOTHING(ncclReduce) NOTHING(ncclAllReduce) NOTHING(ncclReduceScatter)
+NOTHING(ncclCommDestroy) NOTHING(ncclCommAbort) NOTHING(ncclCommFinalize)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dpdoctor.backends.allocator_settings import caching_is_off
-from dpdoctor.backends.base import MemoryEvent, Reading, RoleTag, Stamp
+from dpdoctor.backends.base import Allocation, MemoryEvent, Reading, RoleTag, Stamp
 from dpdoctor.backends.collectives import CollectiveObserver
 from dpdoctor.backends.cuda.clocks import Clocks
 from dpdoctor.backends.cuda.collectives import watch_collectives
@@ -41,6 +41,9 @@ class CudaBackend:
         self._totals_at_resuming: list[tuple[int, ...]] = []
         self._has_skipped = False
         self._readdressing: Readdressing = {}
+        self._changes_in_pause: list[MemoryEvent] = []
+        # By device: the allocator's peak, where it was reached in a pause.
+        self._peaks_in_pause: dict[int, int] = {}
         self._peaks: dict[int, Counter[str]] = defaultdict(Counter)
         self._out_of_memory: OutOfMemory | None = None
         self._broken = False
@@ -124,6 +127,13 @@ class CudaBackend:
             return []
         snapshot = _snapshot()
         self._clear_history()
+        events, self._changes_in_pause = [*self._changes_in_pause, *self._events_in(snapshot)], []
+        if last:
+            events += self._find_cublas_workspaces()
+            time.sleep(_SETTLING_SECONDS)
+        return events
+
+    def _events_in(self, snapshot: Any) -> list[MemoryEvent]:
         events: list[MemoryEvent] = []
         for device, entries in enumerate(snapshot["device_traces"]):
             history = self._histories.setdefault(device, History(device))
@@ -134,9 +144,6 @@ class CudaBackend:
             events += history.read(entries, torch.backends.cudnn.benchmark)
             events += history.reconcile(segments)
         self._has_skipped = False
-        if last:
-            events += self._find_cublas_workspaces()
-            time.sleep(_SETTLING_SECONDS)
         return events
 
     def _clear_history(self) -> None:
@@ -172,6 +179,22 @@ class CudaBackend:
         self._has_skipped = True
         self._clear_history()
 
+    def pause(self, stamps: int) -> None:
+        torch.cuda.memory._record_memory_history(None)
+        # A job's GPUs wait for each other in every step, so one of them shows the pace of all.
+        fullest = sorted(self._devices_in_use(), key=lambda device: self._peaks[device]["allocated_bytes"])[-1:]
+        self._clocks.restart(fullest, stretches_ahead=0, at_least=stamps)
+
+    def end_pause(self) -> None:
+        self._record()
+        self._has_skipped = True
+        # A block with no forerunner was most likely made for the call that has ended the pause.
+        site, changes = frames.user_site(), self._events_in(_snapshot())
+        self._changes_in_pause = [x._replace(site=x.site or site) if isinstance(x, Allocation) else x for x in changes]
+        for device, (*_, peak_before) in enumerate(self._totals_at_resuming):
+            if (peak := self._read_counters(device)["allocated_bytes"]) > peak_before:
+                self._peaks_in_pause[device] = self._histories[device].peak = peak
+
     def readdressing(self) -> Readdressing:
         taken, self._readdressing = self._readdressing, {}
         return taken
@@ -199,10 +222,12 @@ class CudaBackend:
             # The next step will most likely be skipped too, so the host's clock will do.
             self._clocks.restart([], stretches_ahead=0)
             return
-        # Only devices in use: an event would give any other a context, and take its memory.
-        used = [device for device in devices if self._read_counters(device)["reserved_bytes"]]
         # Timed steps follow each other with no pause in between.
-        self._clocks.restart(used, stretches_ahead=1 if with_stacks else 2)
+        self._clocks.restart(self._devices_in_use(), stretches_ahead=1 if with_stacks else 2)
+
+    def _devices_in_use(self) -> list[int]:
+        """Return the devices whose clocks are read. An event would give any other a context, and take its memory."""
+        return [device for device in range(torch.cuda.device_count()) if self._read_counters(device)["reserved_bytes"]]
 
     def describe(self, trace: Trace) -> None:
         if not self.started:
@@ -215,10 +240,18 @@ class CudaBackend:
         if not self._has_history:
             allocator = torch.cuda.get_allocator_backend()
             yield f"The allocator {allocator} keeps no history, so the peaks are not broken down."
+        if any(map(self._peaked_in_pause, self._peaks_in_pause)):
+            yield (
+                "A peak came while dpdoctor's hooks were off to time the steps, so its top is unattributed. "
+                "With --steps they stay on."
+            )
         if caching_is_off():
             yield "With PYTORCH_NO_CUDA_MEMORY_CACHING set, torch counts no memory. Unset it to measure the peaks."
         if self._limits and release_of(torch.__version__) < (2, 10):
             yield "Before torch 2.10, --gpu-memory makes each process open a CUDA context on every GPU that it sees."
+
+    def _peaked_in_pause(self, device: int) -> bool:
+        return self._peaks[device]["allocated_bytes"] == self._peaks_in_pause.get(device)
 
     def _describe(self, device: int) -> Gpu:
         properties, counters = torch.cuda.get_device_properties(device), self._read_counters(device)
@@ -227,7 +260,7 @@ class CudaBackend:
         )
         gpu.peak_allocated_bytes = counters["allocated_bytes"]
         gpu.peak_reserved_bytes, gpu.reserved_bytes = counters["reserved_bytes"], counters["reserved_now"]
-        gpu.limit_bytes = self._limit(device)
+        gpu.limit_bytes, gpu.peaked_in_light_step = self._limit(device), self._peaked_in_pause(device)
         history = self._histories.get(device)
         if history is not None and history.saw_trials and history.peak < gpu.peak_allocated_bytes:
             gpu.benchmark_peak_bytes, gpu.peak_allocated_bytes = gpu.peak_allocated_bytes, history.peak

@@ -28,9 +28,9 @@ class Clocks:
         self._events: dict[int, list[torch.cuda.Event]] = defaultdict(list)
         self._used = 0
 
-    def restart(self, devices: Iterable[int], stretches_ahead: int) -> None:
+    def restart(self, devices: Iterable[int], stretches_ahead: int, at_least: int = 0) -> None:
         """Discard the earlier marks, and make enough events for `stretches_ahead` recordings like the last one."""
-        wanted = stretches_ahead * self._used + 1
+        wanted = max(stretches_ahead * self._used, at_least) + 1
         self._used = 0
         self._origins = {}
         for device in devices:

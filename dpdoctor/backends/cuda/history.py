@@ -80,7 +80,8 @@ class History:
     def catch_up(self, entries: Sequence[Entry], segments: Sequence[Entry]) -> dict[int, int]:
         """Match the blocks from before some skipped steps to the blocks of the same sizes that replaced them.
 
-        Return the new address of each block that was replaced.
+        Return the new address of each block that was replaced. One with no successor gets a negative address, so that
+        another block may take its place before `reconcile` releases it.
         """
         blocks = ((address, block) for address, block in _blocks_in(segments) if block["state"] == "active_allocated")
         alive = {address: block["requested_size"] for address, block in blocks}
@@ -93,10 +94,7 @@ class History:
         for address, requested in sorted(alive.items() - self._requested.items(), reverse=True):
             successors[requested].append(address)
         replaced = sorted(self._requested.items() - alive.items())
-        moves = {address: successors[requested].pop() for address, requested in replaced if successors[requested]}
-        if len(moves) < len(replaced):
-            # The steps only seemed alike. `reconcile` will put that right.
-            return {}
+        moves = {address: successors[size].pop() if successors[size] else ~address for address, size in replaced}
         self._sizes = {moves.get(address, address): size for address, size in self._sizes.items()}
         self._requested = {moves.get(address, address): size for address, size in self._requested.items()}
         self._walls = sorted([*self._segment_ends.values(), *self._sizes])

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from dpdoctor.analysis.absent_ranks import ranks_in
+from dpdoctor.analysis.light_steps import light_steps, without_outlier
 from dpdoctor.analysis.phases import lead_process, steady_steps
 from dpdoctor.analysis.problems import is_whole
 from dpdoctor.record.results import Arm, Comparison
@@ -52,6 +53,7 @@ def _arm(run: Run, strategy: StrategyArm) -> Arm:
     # A simulation's wait for data is real time on a host that is busy simulating.
     left_out = ("data",) if run.backend == "simulated" else ()
     steps = [sum(span.seconds for span in spans if span.phase not in left_out) for spans in steady_steps(lead)]
+    steps = [step.seconds for step in without_outlier(light_steps(run, lead))] or steps
     seconds = sum(phase.seconds for phase in run.phases if phase.name not in left_out)
     spread = [min(*steps, seconds), max(*steps, seconds)] if steps else []
     ends = [end - (run.step_seconds - seconds) for end in step_range(run) or ()]

@@ -67,7 +67,7 @@ def _candidates(blocks: Blocks, trace: Trace) -> list[DirectCall]:
         # The script places its layers itself.
         return []
     made = blocks[(blocks["phase"] == "forward") & (blocks["category"] == "activation")].groupby("call")["size"].sum()
-    steps = max(trace.steps, 1)
+    steps = max(trace.hooked_steps, 1)
     found = [
         call
         for call in trace.direct_calls

@@ -31,7 +31,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
                 f"than forward, let forward call it."
             )
             fix = with_example(prose, _EXAMPLE)
-            steps = f"{min(use.steps, trace.steps)} of {counted(trace.steps, 'step')}"
+            steps = f"{min(use.steps, trace.hooked_steps)} of {counted(trace.hooked_steps, 'step')}"
             message = f"In {steps}, {wrapper.module_type} was trained without a call to its {wrapper.kind}. "
             if wrapper.kind == "DistributedDataParallel":
                 message += "The gradients are never averaged, so each rank trains a different model."

@@ -12,7 +12,7 @@ def bypass_of(trace: Trace, wrapper: Wrapper) -> DirectUse | None:
     A DataParallel that the script builds and never touches does not count.
     """
     for use in trace.observations.direct_uses:
-        is_regular = use.steps >= min(2, trace.steps) and 2 * use.steps >= trace.steps
+        is_regular = use.steps >= min(2, trace.steps) and 2 * use.steps >= trace.hooked_steps
         if use.wrapper == wrapper.id and use.steps and is_regular:
             return use if use.through_wrapper or wrapper.kind == "DistributedDataParallel" else None
     return None

@@ -18,6 +18,7 @@ def around_watchers(session: Session) -> contextlib.AbstractContextManager[None]
     session.on_phase.append(session.shielded(job.phase_changed))
     session.on_step.append(session.shielded(job.step_began))
     session.wants_another_step = session.shielded(job.wants_another_step)
+    session.room_for_light_steps = job.room_for_light_steps
     ranges = Ranges(session, job)
     job.on_pass.append(ranges.pass_began)
     job.lines.listeners.append(ranges.at_line)

@@ -134,7 +134,15 @@ class Job:
         # So is the optimizer's state for a layer that has just been unfrozen.
         if self._has_first_steps() and any(found.grew_in_step >= steps for found in self._session.optimizers()):
             return True
+        # Light steps are not worth a second epoch.
+        if steps <= self._session.last_light_step and (not self._training or any(x.is_awaited for x in self.epochs)):
+            return True
         return (follows_a_branch and not self._training) or steps < self._goes_on_until or self._waits_for_intervals()
+
+    def room_for_light_steps(self) -> float:
+        """Return the last step that would otherwise be skipped. One hooked step follows the light ones."""
+        lengths = (epoch.length for epoch in self.epochs if epoch.trains and epoch.length is not None)
+        return min(lengths, default=math.inf) - _LAST_BATCHES - 2
 
     def _time_ran_out(self) -> None:
         self._is_out_of_time = True
@@ -200,7 +208,8 @@ class Job:
 
     def _is_due(self, epoch: Epoch) -> bool:
         if epoch.trains:
-            return self._has_first_steps() and not self._waits_for_intervals()
+            is_past_light_steps = self.steps > self._session.last_light_step
+            return self._has_first_steps() and is_past_light_steps and not self._waits_for_intervals()
         if epoch.rounds == _FIRST_BATCHES:
             # Losses may be added up over several batches before the first backward pass.
             may_train = self.last_pass_had_gradients and not self._updates

@@ -12,6 +12,7 @@ from dpdoctor.tracker.watchers import (
     collectives,
     compiled_calls,
     errors,
+    graph_capture,
     loaders,
     optimizers,
     ranks,
@@ -56,6 +57,7 @@ class Watchers:
         self.optimizers = optimizers.watch(session)
         compiled_calls.watch(session, self.modules)
         transfers.watch(session, dropped_moves)
+        graph_capture.watch(session)
         ranks.watch(session)
         saving.watch(session)
         state_dicts.watch(session)

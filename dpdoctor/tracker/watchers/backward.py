@@ -29,7 +29,8 @@ def watch(session: Session, listeners: BackwardListeners, modules: Modules) -> N
         for listen in listeners.after:
             listen()
         session.afterwards("other")
-        modules.tag_gradients()
+        if not session.light:
+            modules.tag_gradients()
 
     check_step_boundary, note_training = (
         session.shielded(session.check_step_boundary),

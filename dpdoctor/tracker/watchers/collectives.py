@@ -85,6 +85,8 @@ class Collectives(Watcher):
         self._log = CollectiveLog(os.getpid())
         self._places: dict[str, int] = {}
         self._count = self._worlds = self._backward_passes = 0
+        # How many of the first collectives the log keeps, once light steps have begun.
+        self._first: int | None = None
         self._conditions: dict[tuple[Site, ...], str | None] = {}
         self._lock = threading.Lock()
         self._publisher: LogPublisher | None = None
@@ -92,10 +94,11 @@ class Collectives(Watcher):
     def initializing(self) -> None:
         """Begin a new log, since a new world numbers its groups anew."""
         self._log = self._session.trace.collectives = CollectiveLog(os.getpid())
-        self._places, self._count = {}, 0
+        self._places, self._count, self._first = {}, 0, None
         self._worlds += 1
         if self._worlds == 1:
             self._session.backend.watch_collectives(self)
+            self._session.agree_on_last_step = _first_ranks_proposal
             self._session.exit_handler.before_finishing.append(self.finishing)
             os.register_at_fork(after_in_child=self._after_fork)
         if self._publisher is None:
@@ -186,10 +189,13 @@ class Collectives(Watcher):
                 entry.order = log.groups[entry.group].issued = log.groups[entry.group].issued + 1
             entry.index, self._count = self._count, self._count + 1
             log.collectives.append(entry)
-            if len(log.collectives) > _FIRST + _LAST:
-                del log.collectives[_FIRST : _FIRST + _DROPPED_AT_ONCE]
+            if session.light and self._first is None:
+                # The light steps' collectives must not push out those of the recorded steps.
+                self._first = max(_FIRST, len(log.collectives))
+            if len(log.collectives) > (first := self._first or _FIRST) + _LAST:
+                del log.collectives[first : first + _DROPPED_AT_ONCE]
         if self._is_training_thread():
-            session.span.collectives.append(entry.index)
+            session.note_collective(entry.index)
         return entry
 
     def _end_as(self, state: RankState) -> None:
@@ -206,6 +212,13 @@ class Collectives(Watcher):
             groups = [dataclasses.replace(group) for group in self._log.groups]
             collectives, loops = list(self._log.collectives), list(self._log.loops)
             return dataclasses.replace(self._log, groups=groups, collectives=collectives, loops=loops)
+
+
+def _first_ranks_proposal(step: int) -> int:
+    """Return the step that the first rank to ask has proposed. It waits for no other rank."""
+    if not dist.is_initialized():
+        return step
+    return int(dist.distributed_c10d._get_default_store().compare_set("dpdoctor/last light step", "", str(step)))
 
 
 def _note_caller(entry: Collective, frame: FrameType | None) -> None:

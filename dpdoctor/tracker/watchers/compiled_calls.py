@@ -50,6 +50,7 @@ def watch(session: Session, modules: Modules) -> None:
         # A model that is inlined in a compiled function runs no hook of its own.
         @wrap(module.OutputGraph, "call_user_compiler")
         def compile_graph(original: Any, output: Any, graph: Any, inputs: list[Any], /, *args: Any) -> Any:
+            modules.has_compiled = True
             found = session.shielded(_model_in)(output, graph, inputs)
             compiled = original(output, graph, inputs, *args)
             return compiled if found is None else as_forward_pass(compiled, *found)

@@ -95,11 +95,15 @@ class Loaders(Watcher):
         frame = frames.user_frame()
         is_a_for_loop = frame is not None and current_instruction(frame) == "FOR_ITER"
         self._session.check_step_boundary(iterator if is_a_for_loop else None)
+        self._session.note_fetch()
 
     def note_shapes(self, batch: Any) -> None:
-        self._session.span.batch = first_shapes(batch)
+        self._session.note_batch(batch)
+        if not self._session.light:
+            self._session.span.batch = first_shapes(batch)
 
     def waited(self, seconds: float) -> None:
+        self._session.note_fetch()
         self._session.backend.waited(seconds)
         self._session.afterwards("other")
 
@@ -115,6 +119,7 @@ class Loaders(Watcher):
             listen(epoch, batch)
 
     def ran_out(self, iterator: Any, end: StopIteration) -> None:
+        self._session.note_batch(None)
         self._session.step_detector.loader_ran_out(iterator)
         for listen in self.end_listeners if iterator in self._epochs else ():
             listen(self._epochs[iterator])

@@ -34,6 +34,8 @@ class Modules(Watcher):
         self._hooks: list[RemovableHandle] = []
         self._wrapper_is_training: bool | None = None
         self._wrapper_call_before: int | None = None
+        # Dynamo's guards then include the hooks, and removing those would make it compile again.
+        self.has_compiled = False
         self.direct_calls = DirectCalls(session)
         # Told of each call that ends outside the replicas. They are shielded.
         self.listeners: list[Observer] = []
@@ -99,7 +101,7 @@ class Modules(Watcher):
                 return
             if self._open_call and self._open_call[0] == id(module):
                 self.finish_call(module, output)
-            for listen in self.listeners:
+            for listen in () if self._session.light else self.listeners:
                 listen(module, args, output)
 
         self._remove_hooks()
@@ -111,6 +113,18 @@ class Modules(Watcher):
     def _remove_hooks(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+    def _unhook_until_end_of(self, root: nn.Module) -> None:
+        """Leave only a hook on the root, so that the modules inside it take torch's fast path."""
+
+        def after_call(module: nn.Module, args: Any, output: Any) -> None:
+            hook.remove()
+            self.hook_script_calls()
+            self.finish_call(module, output)
+
+        # A scripted module refuses the method, though it runs the hook.
+        hook = nn.Module.register_forward_hook(root, after_call, always_call=True)
+        self._remove_hooks()
 
     def parameter_made(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if id(module) not in self._known:
@@ -142,6 +156,7 @@ class Modules(Watcher):
             return
         if isinstance(module, self.direct_calls.wrapper_classes):
             self._wrapper_is_training = module.training
+            session.note_batch(args)
             return
         # Losses and transforms are modules too, but have no parameters, or only a learned scale.
         if threading.get_ident() != session.driver_thread or next(module.parameters(), None) is None:
@@ -149,6 +164,12 @@ class Modules(Watcher):
         if session.current.phase == "loss" and not has_layers(module):
             return
         session.check_step_boundary()
+        session.note_batch(args)
+        if session.light:
+            self._open_call = id(module), session.enter("forward")
+            if not self.has_compiled:
+                self._unhook_until_end_of(module)
+            return
         if not session.timed and id(module) not in self._roots_called:
             self._roots_called[id(module)] = module
             self.register(module)

@@ -39,13 +39,14 @@ def watch(session: Session, dropped: DroppedMoves) -> None:
             session.afterwards("other")
 
     def move(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and session.current.phase == "loss":
+        if torch.compiler.is_compiling() or (session.light and not session.is_between_phases):
+            return original(tensor, *args, **kwargs)
+        if session.current.phase == "loss":
             end_the_loss_at_a_fetch(tensor)
+        session.note_lines()
         moved = original(tensor, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            session.note_lines()
-            if moved is not tensor:
-                copied(tensor, moved)
+        if moved is not tensor and not session.light:
+            copied(tensor, moved)
         return moved
 
     # The allocator cannot tell a copy from a result.

@@ -34,6 +34,8 @@ _ORDER = ["scatter", "replicate", "apply", "gather"]
 class Calls(Watcher):
     """Builds one `Call` for each forward pass. Its methods take the arguments of torch's functions."""
 
+    in_light_steps = ("enter", "failed", "succeeded", "applying", "applied")
+
     def __init__(
         self, session: Session, wrappers: Wrappers, modules: Modules, inspector: Inspector, use: ModuleUse
     ) -> None:
@@ -72,21 +74,25 @@ class Calls(Watcher):
         if name != "gather" and ("apply" in self._done or not self._is_current(name)):
             self._session.driver_thread = threading.get_ident()
             self._session.check_step_boundary()
-            stack = frames.user_stack()
-            site = stack[0] if stack else None
-            self._call = Call(self._call.id + 1, self._session.step, site, torch.is_grad_enabled(), stack=stack)
-            self._call.cudnn_benchmark = bool(torch.backends.cudnn.benchmark)
-            self._session.calls.append(self._call)
-            self._inspector.begin(self._call)
+            if not self._session.light:
+                self._begin_call()
             self._done = set()
         self._done.add(name)
+
+    def _begin_call(self) -> None:
+        stack = frames.user_stack()
+        site = stack[0] if stack else None
+        self._call = Call(self._call.id + 1, self._session.step, site, torch.is_grad_enabled(), stack=stack)
+        self._call.cudnn_benchmark = bool(torch.backends.cudnn.benchmark)
+        self._session.calls.append(self._call)
+        self._inspector.begin(self._call)
 
     def _is_current(self, phase: str) -> bool:
         """Return whether the phase belongs to the latest call."""
         # A wrapper with one device only scatters. One with several may still have just one chunk to apply.
         calls = self._session.calls
         goes_on = len(self._call.devices) != 1 or "replicate" in {phase, *self._done}
-        return bool(calls) and calls[-1] is self._call and goes_on
+        return goes_on and (self._session.light or (bool(calls) and calls[-1] is self._call))
 
     def scattering(self, inputs: Any, kwargs: Any, target_gpus: Sequence[Any], dim: int = 0) -> None:
         if not self._is_nested:
@@ -125,7 +131,11 @@ class Calls(Watcher):
 
     def applying(self, replicas: Sequence[Any], inputs: Any, keywords: Any) -> Arguments | None:
         """Start watching the replicas. Return the inputs and keywords to use in place of these, if any."""
-        self._call.training = self._modules.take_wrappers_mode()
+        training = self._modules.take_wrappers_mode()
+        if self._session.light:
+            self._modules.hook_replicas(None)
+            return None
+        self._call.training = training
         counter = self._flop_counter(replicas)
         self._modules.hook_replicas(self._session.shielded(counter.count) if counter else None)
         return self._inspector.applying(replicas, inputs, keywords)
@@ -134,7 +144,8 @@ class Calls(Watcher):
         self._inspector.apply_failed(inputs, keywords)
 
     def applied(self) -> None:
-        self._inspector.applied()
+        if not self._session.light:
+            self._inspector.applied()
         self._modules.hook_script_calls()
 
     def _needs_layer_count(self) -> bool:

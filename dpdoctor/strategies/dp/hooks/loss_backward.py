@@ -17,6 +17,8 @@ from dpdoctor.tracker.watchers.loss_graph import LossGraph
 
 
 class _LossPasses(Watcher):
+    in_light_steps = ()
+
     def __init__(self, session: Session, gathered: Gathered) -> None:
         super().__init__(session)
         self._gathered = gathered
@@ -68,5 +70,7 @@ def watch(watchers: Watchers, gathered: Gathered) -> None:
     # Here the loss's part of the pass ends, and an output proves to have been needed.
     @wrap(Gather, "backward")
     def split_gradient(original: Any, node: Any, *gradients: Any) -> Any:
+        if session.is_light():
+            return original(node, *gradients)
         with session.phase("gather-backward", passes.reach_output(node)):
             return original(node, *gradients)

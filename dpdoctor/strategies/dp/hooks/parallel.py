@@ -33,6 +33,9 @@ def _as_phase(
     """Return a hook that runs a torch function as `phase`, and calls the observers around it."""
 
     def run(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A light step only needs to see where a call may begin.
+        if session.is_light() and (phase == "gather" or session.current.phase in (phase, "backward")):
+            return original(*args, **kwargs)
         activity = calls.enter(phase)
         try:
             if before:
@@ -97,6 +100,8 @@ def _watch_communication(session: Session, calls: Calls) -> None:
 
     @wrap(comm, "reduce_add_coalesced")
     def reduce(original: Any, /, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if session.is_light():
+            return original(inputs, *args, **kwargs)
         with session.phase("reduce"):
             sums = ()
             try:
