@@ -1,9 +1,8 @@
-"""Trains with DataParallel, and prints each step's times as a line of JSON.
+"""Trains with DataParallel, and prints the time at which each step ends.
 
-Usage: timed_steps.py resnet|transformer|tiny STEPS [--timed-until STEP] [--torch-profiler]
+Usage: timed_steps.py resnet|transformer|tiny STEPS [STEP AFTER WHICH TORCH.PROFILER STARTS]
 """
 
-import json
 import os
 import sys
 import time
@@ -26,25 +25,19 @@ model = nn.DataParallel(net).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 inputs, labels = inputs.pin_memory(), torch.randint(classes, (len(inputs),)).cuda()
 
-# The tracker times two steps, which is too few for a median.
-if "--timed-until" in sys.argv and (tracker := sys.modules.get("dpdoctor.tracker.session")):
-    tracker.TIMED_STEPS = range(tracker.TIMED_STEPS[0], int(sys.argv[sys.argv.index("--timed-until") + 1]) + 1)
-if "--torch-profiler" in sys.argv:
-    profiler = torch.profiler.profile(profile_memory=True, with_stack=True)
-    profiler.start()
+profiled_after = int(sys.argv[3]) if sys.argv[3:] else None
 
-for _ in range(steps):
-    before = time.perf_counter()
-    # The tracker does its bookkeeping here, as a step begins.
+for step in range(steps):
+    if step == profiled_after:
+        profiler = torch.profiler.profile(profile_memory=True, with_stack=True)
+        profiler.start()
     optimizer.zero_grad()
-    started = time.perf_counter()
     loss = nn.functional.cross_entropy(model(inputs), labels)
     loss.backward()
     optimizer.step()
     loss.item()
-    now = time.perf_counter()
-    print(json.dumps({"step": now - started, "whole": now - before, "ended": time.time()}), flush=True)
+    print("ended", time.time(), flush=True)
 
-if "--torch-profiler" in sys.argv:
+if profiled_after is not None:
     # Stopping it would take minutes, and only the steps are measured.
     os._exit(0)
