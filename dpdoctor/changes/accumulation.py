@@ -11,7 +11,7 @@ from dpdoctor.analysis.timeline import Change
 from dpdoctor.changes import estimates
 from dpdoctor.changes.base import SourceChange
 from dpdoctor.changes.batch_parts import BatchParts, batch_parts, rows_of_the_run
-from dpdoctor.changes.framework_accumulation import accumulate_in_framework
+from dpdoctor.changes.framework_accumulation import accumulate_in_framework, training_loader
 from dpdoctor.changes.micro_batches import define_micro_batches, over_all_ranks
 from dpdoctor.changes.segments import (
     Backward,
@@ -49,7 +49,7 @@ class Accumulation(SourceChange):
             f"Each batch runs as {self.count} micro-batches, whose gradients add up to the batch's.",
             accumulate_in_framework(case, owner, self.count) if owner else self._in_own_loop(case),
             keeps_outputs=False,
-            splits_batches_from=rows_of_the_run(case) if owner else 2 * _least_rows(case),
+            splits_batches_from=training_loader(case).batch_size if owner else 2 * _least_rows(case),
             changes_statistics=True,
         )
 

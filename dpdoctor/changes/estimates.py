@@ -58,9 +58,14 @@ def accumulated(run: Run, count: int) -> Change:
 
     def change(blocks: Blocks) -> Blocks:
         starts = blocks[_in_training(blocks, "activation")].groupby(_STEP)["born"].min().rename("start")
-        gradients = blocks[_in_training(blocks, "gradient")].join(starts, on=_STEP, how="inner")
+        gradients = blocks[_in_training(blocks, "gradient")].merge(starts.reset_index(), on=_STEP)
         ends = gradients.groupby(_STEP)["born"].transform("max") + 1 if is_replicated else gradients["born"]
-        earlier = gradients.assign(born=gradients["start"], died=ends).drop(columns="start")
+        # After a late `zero_grad`, the last step's gradients were there already.
+        freed = blocks[blocks["category"] == "gradient"].assign(step=lambda old: old["step"] + 1)
+        deaths = freed.groupby(_STEP)["died"].min().rename("until").reset_index()
+        until = gradients.merge(deaths, on=_STEP, how="left")["until"].fillna(0)
+        born = gradients["start"].where(until < gradients["start"], until.clip(upper=gradients["born"]))
+        earlier = gradients.assign(born=born, died=ends).drop(columns="start")
         return joined(scaled(blocks, _in_training(blocks, *_OF_THE_BATCH), 1 / count), earlier)
 
     return change

@@ -20,7 +20,7 @@ _COUNTED_IN_BATCHES = ("limit_train_batches", "val_check_interval", "overfit_bat
 def accumulate_in_framework(case: Case, owner: Literal["trainer", "lightning"], count: int) -> dict[str, bytes]:
     edits = Edits()
     source, call = settings_call(case.sources, owner)
-    loader = _training_loader(case)
+    loader = training_loader(case)
     if owner == "trainer":
         gpus = max((len(call.devices) for trace in case.run.processes for call in trace.calls), default=1)
         _check_divides((loader.batch_size or 0) // max(gpus, 1), count)
@@ -42,7 +42,7 @@ def accumulate_in_framework(case: Case, owner: Literal["trainer", "lightning"], 
     return edits.result()
 
 
-def _training_loader(case: Case) -> Loader:
+def training_loader(case: Case) -> Loader:
     """Return the loader of the largest data set."""
     loaders = [loader for trace in case.run.processes for loader in trace.loaders]
     if not loaders:

@@ -187,6 +187,8 @@ def _check(case: Case, backward: Backward, segment: Segment) -> None:
     for call in (call for statement in (*segment.repeated, backward.loss) for call in walk(statement, cst.Call)):
         info = case.seen(call.func)
         is_criterion = info is not None and info.kind == "module" and not _calls_a_model(source, segment, call)
+        if (result := case.seen(call)) is not None and result.compares_samples:
+            raise NoPatch(f"The loss at {source.where(call)} compares samples, so micro-batches would change it.")
         if info is not None and info.does_more and (info.kind == "callable" or is_criterion):
             raise NoPatch(f"{source.where(call)} calls code that stores or reports something for each micro-batch.")
     for statement in segment.deferred:

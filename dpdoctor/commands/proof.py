@@ -57,6 +57,8 @@ class _Trial:
     conditions: ProofConditions
     steps: int
     on_one_gpu: bool = False
+    # Go on until each optimizer has stepped twice.
+    waits: bool = False
 
 
 class Prover:
@@ -122,6 +124,9 @@ class Prover:
             by_step = patch.splits_batches_from is not None or patch.defers_averaging
             conditions = ProofConditions(uneven, alike, smaller, by_step, patch.moves_to_host)
             found = _Trial(old.texts, marked, conditions, steps, against_one_gpu)
+            if conditions.by_step and any(trace.frameworks for trace in run.processes):
+                # Trainer and Lightning fetch each micro-batch, so each counts as a step.
+                found = dataclasses.replace(found, steps=1, waits=True)
             if all(done != found for done, _, _ in self._done):
                 self._runner.progress(_announcement(found, work))
             result, values = self._values(found)
@@ -143,7 +148,7 @@ class Prover:
             experiment=Experiment(trial.texts, trial.marked, trial.conditions),
             conversion=OnOneGpu() if trial.on_one_gpu else None,
             steps=trial.steps,
-            wait_for_optimizers=False,
+            wait_for_optimizers=trial.waits,
             real_values=self._simulates,
             unlimited=True,
         )
