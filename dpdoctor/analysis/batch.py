@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
+from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Transfer
 
 
@@ -16,6 +17,19 @@ def batch_of(call: Call) -> Transfer | None:
 
 def rows_of(tensor: Transfer) -> int:
     return sum(tensor.chunks.values())
+
+
+def rows_on_a_gpu(run: Run) -> int:
+    """Return the most rows that one GPU trains on at once, or 0 if that is not known."""
+    rows = [0]
+    for trace in run.processes:
+        batches = filter(None, (batch_of(call) for call in trace.calls if call.with_gradients))
+        rows += (max(batch.chunks.values(), default=0) for batch in batches)
+        direct = (
+            call for call in trace.direct_calls if call.graphs and call.trainable_bytes and not call.holds_wrapper
+        )
+        rows += (call.shape.sizes[0] for call in direct if call.shape and call.shape.sizes)
+    return max(rows)
 
 
 def shares(transfer: Transfer) -> dict[int, float]:
