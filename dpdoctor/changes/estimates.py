@@ -71,6 +71,11 @@ def accumulated(run: Run, count: int) -> Change:
     return change
 
 
+def with_fewer_rows(count: int) -> Change:
+    """Return the change by which each GPU trains on one of `count` parts of its rows."""
+    return lambda blocks: scaled(blocks, _in_training(blocks, *_OF_THE_BATCH), 1 / count)
+
+
 def _in_training(blocks: Blocks, *categories: str) -> pd.Series[bool]:
     return blocks["category"].isin(categories) & (blocks["stage"] == "training")
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import dpdoctor
-from dpdoctor.cli import check, compare, fit, fix, profile, report, rules
+from dpdoctor.cli import check, compare, fit, fix, plan, profile, report, rules
 from dpdoctor.cli.invocation import with_run_options
 from dpdoctor.cli.output import print_error, undelivered, write
 from dpdoctor.cli.target import CommandGroup, TargetCommand
@@ -19,7 +19,8 @@ from dpdoctor.errors import BadInput, DpdoctorError, ExitCode, is_debugging, mos
 app = typer.Typer(
     cls=CommandGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _name, _module in {"profile": profile, "compare": compare, "fit": fit, "fix": fix, "check": check}.items():
+_RUN_A_SCRIPT = {"profile": profile, "compare": compare, "fit": fit, "fix": fix, "plan": plan, "check": check}
+for _name, _module in _RUN_A_SCRIPT.items():
     app.command(_name, cls=TargetCommand, options_metavar="[OPTIONS] TARGET")(with_run_options(_module.command))
 app.command("report")(report.command)
 app.command("rules")(rules.command)

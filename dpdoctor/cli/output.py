@@ -18,7 +18,7 @@ from rich.text import Text
 from dpdoctor.errors import BadInput, DpdoctorError
 from dpdoctor.record.cells import name_cells
 from dpdoctor.record.encoding import write_whole
-from dpdoctor.record.results import Repair, Saved
+from dpdoctor.record.results import Planning, Repair, Saved
 from dpdoctor.reports import contents, formats, terminal
 from dpdoctor.reports.terminal import plain_text
 from dpdoctor.reports.text import as_encodable, escape_ci_commands
@@ -178,6 +178,6 @@ def _show_diff(patch: str, stream: TextIO) -> None:
 def deliver(result: Saved, outputs: Outputs, with_traceback: bool = False) -> None:
     name_cells(result)
     with outputs.saving(lambda name: formats.text_of(result, name)):
-        if isinstance(result, Repair):
+        if isinstance(result, Repair | Planning):
             _show_diff(result.patch, outputs.screen)
         show_report(contents.for_terminal(result, with_traceback), outputs.screen)

@@ -47,10 +47,10 @@ def _check(path: str, project: Project) -> None:
     name = os.path.relpath(path)
     if path not in project.on_disk:
         if os.path.lexists(path):
-            raise BadInput(f"The patch adds {name}, which exists now.", f"{_UNTOUCHED} Run `dpdoctor fix` again.")
+            raise BadInput(f"The patch adds {name}, which exists now.", f"{_UNTOUCHED} Run the command again.")
         return
     if path in project.stale or Path(path).read_bytes() != project.on_disk[path]:
-        raise BadInput(f"{name} has changed since it was run.", f"{_UNTOUCHED} Run `dpdoctor fix` again.")
+        raise BadInput(f"{name} has changed since it was run.", f"{_UNTOUCHED} Run the command again.")
     if not os.access(path, os.W_OK) or not os.stat(path).st_mode & 0o222:
         raise BadInput(f"Cannot write {name}: it is read-only.", _UNTOUCHED)
 

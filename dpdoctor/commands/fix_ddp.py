@@ -10,7 +10,7 @@ from dpdoctor.codemod import diff
 from dpdoctor.codemod.project import Project, texts_of
 from dpdoctor.codemod.syntax.source import NoPatch
 from dpdoctor.commands.interruption import unless_interrupted
-from dpdoctor.commands.porting import PortProver, ported_job, python_arguments, study_of
+from dpdoctor.commands.porting import DDP_RULES, PortProver, ported_job, python_arguments, study_of
 from dpdoctor.commands.profile import Runner
 from dpdoctor.commands.proof import Verdict, failure_of
 from dpdoctor.errors import BadInput, DpdoctorError, is_debugging
@@ -23,12 +23,6 @@ from dpdoctor.strategies.ddp.porting.script import Study
 from dpdoctor.strategies.ddp.porting.wrappers import DDP, ZERO
 
 _MAX_ATTEMPTS = 3
-# An error or a warning of one of these means that the port is wrong.
-_DDP_RULES = {
-    "all-gather-drops-gradient", "buffers-overwritten", "collective-mismatch", "collective-on-wrong-device",
-    "marked-ready-twice", "ranks-diverge", "ranks-read-same-data", "ranks-share-seed", "ranks-use-gpu0",
-    "ranks-write-one-file",
-}  # fmt: skip
 
 
 class Porter:
@@ -107,7 +101,7 @@ class Porter:
         run, answers = runner.experiment(job)
         runner.diagnose(unless_interrupted(run), job)
         for finding in run.findings:
-            if finding.rule in _DDP_RULES and finding.severity != "note":
+            if finding.rule in DDP_RULES and finding.severity != "note":
                 raise NoPatch(f"A port was tried, and {finding.rule} finds a fault in it. {finding.message}")
         if not ran(run) and not run.ran_out_of_memory:
             raise NoPatch(f"A port was tried, and over the whole job it {failure_of(run)}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -63,7 +63,11 @@ def _by_cell(value: T, run: Run) -> T:
 
 
 class Fixer:
-    def __init__(self, runner: Runner, target: Target, project: Project, unsafe: bool) -> None:
+    def __init__(
+        self, runner: Runner, target: Target, project: Project, unsafe: bool, rules: Collection[str] | None = None
+    ) -> None:
+        """With `rules`, only their findings are patched."""
+        self._rules = rules
         self._runner, self._target, self._project, self._unsafe = runner, target, project, unsafe
         self._prover = Prover(runner, target)
         self._unlimited = False
@@ -85,7 +89,7 @@ class Fixer:
         while len(applied) < _MAX_PATCHES:
             # A patch that was of no use may be of use once another has lowered the peak.
             repair.attempts = list(applied)
-            for finding in (found for found in version.run.findings if find_rule(found.rule).has_codemod):
+            for finding in filter(self._is_wanted, version.run.findings):
                 attempt, better = self._attempt(version, finding)
                 repair.attempts.append(attempt)
                 if better is not None:
@@ -97,6 +101,9 @@ class Fixer:
         if self._unlimited and applied:
             job = runner.job(self._target, "discard", experiment=Experiment(texts_of(self.patched)))
             repair.after = runner.diagnose(unless_interrupted(runner.observe(job)), job)
+
+    def _is_wanted(self, finding: Finding) -> bool:
+        return find_rule(finding.rule).has_codemod and (self._rules is None or finding.rule in self._rules)
 
     def _profile(self, patched: dict[str, bytes]) -> _Version:
         job = self._runner.job(

@@ -27,6 +27,12 @@ from dpdoctor.units import MIB, counted, format_size
 _MAX_SECONDS = 600.0
 # Weights, gradients, DDP's buckets and two optimizer states.
 _COPIES_OF_THE_WEIGHTS = 5
+# An error or a warning of one of these means that the port is wrong.
+DDP_RULES = {
+    "all-gather-drops-gradient", "buffers-overwritten", "collective-mismatch", "collective-on-wrong-device",
+    "marked-ready-twice", "ranks-diverge", "ranks-read-same-data", "ranks-share-seed", "ranks-use-gpu0",
+    "ranks-write-one-file",
+}  # fmt: skip
 
 
 def study_of(
@@ -93,13 +99,14 @@ class PortProver:
         self._simulates = runner.plan.settings.backend == "simulated"
         self._originals: dict[PortConditions, tuple[Run, list[Values]]] = {}
 
-    def prove(self, port: Port, texts: dict[str, str] | None = None) -> Verdict:
-        """`texts` are all the changed files, where the port builds on other patches."""
+    def prove(self, port: Port, texts: dict[str, str] | None = None, samples: int = 4) -> Verdict:
+        """`texts` are all the changed files, where the port builds on other patches. `samples` is the least batch."""
         weights = max(trace.parameter_bytes for trace in self._study.run.processes)
         if obstacle := self._too_large(PROOF_RANKS * _COPIES_OF_THE_WEIGHTS * weights):
             return Verdict("unverified", obstacle)
         # Unequal shares show a wrong weighting of the ranks.
-        small = PortConditions(2 * self._study.facts.accumulation, (4,) if port.weighs_ranks_alike else (4, 5))
+        sizes = (samples,) if port.weighs_ranks_alike else (samples, samples + 1)
+        small = PortConditions(2 * self._study.facts.accumulation, sizes)
         first, expected = self._original(conditions := small)
         if not (ran(first) and has_substance(expected)):
             if obstacle := self._too_large(2 * sum(device.peak_allocated_bytes for device in self._study.run.devices)):

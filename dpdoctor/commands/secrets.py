@@ -27,12 +27,20 @@ def secrets_in(argv: Sequence[str]) -> Iterator[str]:
         yield from _VALUE.findall(word)
 
 
+def masked(words: Sequence[str]) -> list[str]:
+    pattern = _pattern(words)
+    return [pattern.sub(MASK, word) if pattern else word for word in words]
+
+
+def _pattern(words: Sequence[str]) -> re.Pattern[str] | None:
+    secrets = sorted(filter(None, set(secrets_in(words))), key=len, reverse=True)
+    return re.compile("|".join(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])" for secret in secrets)) if secrets else None
+
+
 def mask_secrets(run: Run) -> None:
     words = [*run.script.argv, *(word for command in run.refused_commands for word in command.split())]
-    secrets = sorted(filter(None, set(secrets_in(words))), key=len, reverse=True)
-    if not secrets:
+    if (pattern := _pattern(words)) is None:
         return
-    pattern = re.compile("|".join(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])" for secret in secrets))
     run.script.argv = [pattern.sub(MASK, word) for word in run.script.argv]
     run.refused_commands = [pattern.sub(MASK, command) for command in run.refused_commands]
     # An error often repeats the argument that it objects to.

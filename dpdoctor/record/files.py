@@ -8,13 +8,13 @@ from dpdoctor.errors import BadInput
 from dpdoctor.record.consistency import check_consistency
 from dpdoctor.record.decoding import decode
 from dpdoctor.record.limits import MAX_EVENTS
-from dpdoctor.record.results import Comparison, Fit, Repair, Saved, runs_in
+from dpdoctor.record.results import Comparison, Fit, Planning, Repair, Saved, runs_in
 from dpdoctor.record.run import FORMAT, Run
 from dpdoctor.record.unpacking import MAKE_ONE, read_json
 from dpdoctor.strategies.registry import STRATEGIES
 
 # Each kind of result, by a key that only it has.
-_KINDS: dict[str, type[Saved]] = {"runs": Comparison, "patch": Repair, "run": Fit, "backend": Run}
+_KINDS: dict[str, type[Saved]] = {"runs": Comparison, "plans": Planning, "patch": Repair, "run": Fit, "backend": Run}
 
 
 def is_run_file_name(word: str) -> bool:
@@ -26,7 +26,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     saved = load(path)
     if isinstance(saved, Comparison):
         raise BadInput(f"{path} holds a comparison, not one run.", f"Show it with `dpdoctor report {path}`.")
-    return saved.run if isinstance(saved, Fit) else saved.after if isinstance(saved, Repair) else saved
+    return saved.run if isinstance(saved, Fit | Planning) else saved.after if isinstance(saved, Repair) else saved
 
 
 def load(path: str | os.PathLike[str]) -> Saved:

@@ -1,4 +1,4 @@
-"""Describes the results of `compare`, `fit`, `fix` and `check`."""
+"""Describes the results of `compare`, `fit`, `fix`, `plan` and `check`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from dpdoctor.errors import ExitCode, most_severe
 from dpdoctor.record.basics import InCell
-from dpdoctor.record.constraints import within
+from dpdoctor.record.constraints import duration, within
 from dpdoctor.record.run import Run
 from dpdoctor.units import format_size
 
@@ -117,8 +117,61 @@ class Repair:
     command: list[str] = field(default_factory=list)
 
 
+@dataclass
+class SetUp:
+    """A patch and a command with which the job fits, and the run that showed it."""
+
+    # Such as "ddp" or "bf16". Empty for the script as it stands.
+    changes: list[str]
+    patch: str
+    command: list[str]
+    run: Run
+    # The changes with their settings, as the report names the set-up.
+    title: str = ""
+    # The estimated time for one batch of the script's, however many passes that now takes.
+    step_seconds: Annotated[float, duration()] | None = None
+    # What it changes about the training. Empty if it should compute the same.
+    effects: list[str] = field(default_factory=list)
+    # What was and was not proved about its values.
+    proofs: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Rejection:
+    """A change that could not be written, or a set-up that was run and is not offered."""
+
+    title: str
+    reason: str
+
+
+@dataclass
+class Planning:
+    format: int
+    # The best first.
+    plans: list[SetUp]
+    # The script as it stands.
+    before: Run
+    # Its estimated time for one batch, had memory been enough.
+    before_step_seconds: Annotated[float, duration()] | None = None
+    rejected: list[Rejection] = field(default_factory=list)
+    # Where nothing fits: how many or which GPUs would do, by estimate.
+    shortfall: list[str] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    interrupted: bool = False
+
+    @property
+    def patch(self) -> str:
+        return self.plans[0].patch if self.plans else ""
+
+    @property
+    def run(self) -> Run:
+        """Return the best set-up's run, or else the script's own."""
+        return self.plans[0].run if self.plans else self.before
+
+
 # All that a run file can hold.
-Saved = Run | Comparison | Fit | Repair
+Saved = Run | Comparison | Fit | Repair | Planning
 
 
 def runs_in(saved: Saved) -> dict[str, Run]:
@@ -127,6 +180,8 @@ def runs_in(saved: Saved) -> dict[str, Run]:
         return {f"$.runs.{name}": run for name, run in saved.runs.items()}
     if isinstance(saved, Repair):
         return {"$.before": saved.before, "$.after": saved.after}
+    if isinstance(saved, Planning):
+        return {"$.before": saved.before} | {f"$.plans[{n}].run": plan.run for n, plan in enumerate(saved.plans)}
     return {"$.run": saved.run} if isinstance(saved, Fit) else {"$": saved}
 
 

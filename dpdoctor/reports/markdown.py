@@ -11,11 +11,13 @@ from dpdoctor.reports.text import visible
 from dpdoctor.reports.view import (
     Caveats,
     Chart,
+    Command,
     Entry,
     Failure,
     Heading,
     Paragraph,
     Part,
+    Scatter,
     Table,
     Verdict,
     flattened,
@@ -50,6 +52,8 @@ def _blocks(part: Part) -> Iterator[str]:
         case Verdict():
             yield _bold(part.text)
             yield from map(escape, part.reasons)
+        case Command():
+            yield from (escape(part.lead), _code([part.line], "sh"))
         case Failure():
             yield _bold(f"{part.label} {part.headline}")
             yield _code([margin + text for margin, text in part.source])
@@ -69,6 +73,8 @@ def _blocks(part: Part) -> Iterator[str]:
         case Caveats():
             yield f"### {part.title}"
             yield "\n".join(f"- {escape(text)}" for text in part.texts)
+        case Scatter():
+            yield from _blocks(part.table)
         case Chart():
             if part.kind == "peaks":
                 yield _code([line.plain for line in terminal.bars(part.run, _BAR_WIDTH)])

@@ -25,6 +25,7 @@ from dpdoctor.reports.view import (
     paragraph,
     present,
 )
+from dpdoctor.reports.way_out import way_out
 
 _UNPROVED_PATCH = "Patch, not yet proved. `dpdoctor fix` proves it, and with --write applies it:"
 _SAVINGS_OVERLAP = "Each saving of time is for that fix alone. They can overlap, so do not add them up."
@@ -38,7 +39,7 @@ def for_terminal(run: Run, with_traceback: bool = True, with_gaps: bool = True) 
     opening = present(heading(run), *(entry(run, finding) for finding in causes), failure(run, with_traceback))
     opening += collectives.where_ranks_are(run)
     if not wording.has_figures(run):
-        return present(*opening, stand_ins_of([run]), _writes(run))
+        return present(*opening, stand_ins_of([run]), _writes(run), way_out(run))
     return present(
         *opening,
         _verdict(run, with_gaps),
@@ -52,6 +53,7 @@ def for_terminal(run: Run, with_traceback: bool = True, with_gaps: bool = True) 
         stand_ins_of([run]),
         _writes(run),
         caveats_of([run]),
+        way_out(run),
     )
 
 
@@ -75,6 +77,7 @@ def for_document(run: Run, with_gaps: bool = True) -> list[Part]:
         stand_ins_of([run]),
         _writes(run),
         caveats_of([run]),
+        way_out(run),
     )
 
 

@@ -20,6 +20,7 @@ from dpdoctor.reports.text import visible
 from dpdoctor.reports.view import (
     Caveats,
     Chart,
+    Command,
     Entry,
     Failure,
     Heading,
@@ -79,6 +80,9 @@ def _draw_part(part: Part, width: int) -> Iterator[RenderableType]:
         case Verdict():
             yield plain_text(part.text, "bold")
             yield from map(plain_text, part.reasons)
+        case Command():
+            yield plain_text(part.lead)
+            yield Segments([Segment(f"  {visible(part.line)}"), Segment.line()])
         case Failure():
             yield from [plain_text(part.label, "bold")] if part.label else []
             yield plain_text(part.headline, "bold red")

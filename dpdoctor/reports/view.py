@@ -46,6 +46,14 @@ class Verdict:
 
 
 @dataclass
+class Command:
+    """A line to copy into a shell, which is never wrapped."""
+
+    lead: str
+    line: str
+
+
+@dataclass
 class Failure:
     """Why a run gets no verdict."""
 
@@ -117,7 +125,27 @@ class Chart:
         return next(iter(self.runs.values()))
 
 
-Part = Heading | Paragraph | Verdict | Failure | Entry | Table | Caveats | Section | Chart
+@dataclass
+class Point:
+    # What the mark shows, such as its row's number.
+    mark: str
+    name: str
+    seconds: float
+    bytes: int
+    # It leaves the training as it is.
+    is_exact: bool
+
+
+@dataclass
+class Scatter:
+    """Peaks against step times. A format that has no such drawing shows the table alone."""
+
+    points: list[Point]
+    limit_bytes: int
+    table: Table
+
+
+Part = Heading | Paragraph | Verdict | Failure | Entry | Table | Caveats | Section | Chart | Scatter | Command
 
 
 def paragraph(*texts: str, style: Style = "plain") -> Paragraph | None:

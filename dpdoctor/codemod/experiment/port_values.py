@@ -208,6 +208,13 @@ def record(conditions: PortConditions, values: Values) -> None:
     wrap(nn.DataParallel, "forward")(forward)
     wrap(nn.parallel.DistributedDataParallel, "forward")(forward)
 
+    def after_fsdp(wrapper: nn.Module, args: Any, output: Any) -> None:
+        # The port to FSDP has a wrapper of its own around the sharded module.
+        if hasattr(inner := dict(wrapper.named_children()).get("module"), "reshard") and inner is not None:
+            recorder.returned(inner, output)
+
+    register_module_forward_hook(after_fsdp)
+
     # The script gets as many GPUs as its port has ranks.
     @wrap(nn.DataParallel, "__init__")
     def on_few_gpus(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:

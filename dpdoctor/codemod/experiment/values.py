@@ -31,7 +31,8 @@ _READS = ("item", "tolist", "cpu", "__float__", "__int__", "__format__", "__repr
 def digest(label: str, tensor: torch.Tensor) -> Digest:
     """Return the values in rows of 64, added up with signs that are random but the same in every run."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        flat = tensor.detach().cpu()
+        # A DTensor is gathered, which every rank does at the same point.
+        flat = getattr(tensor.detach(), "full_tensor", tensor.detach)().cpu()
         flat = flat.to_dense() if flat.layout != torch.strided else flat
         flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1).float()
         not_finite = flat.numel() - int(flat.isfinite().sum())

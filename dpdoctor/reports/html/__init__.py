@@ -16,7 +16,7 @@ from markupsafe import Markup
 from dpdoctor.record.results import Comparison, Saved
 from dpdoctor.reports import contents, profile, wording
 from dpdoctor.reports.groups import GROUPS, by_group
-from dpdoctor.reports.html import charts, history, speed_up
+from dpdoctor.reports.html import charts, history, scatter, speed_up
 from dpdoctor.reports.text import visible
 from dpdoctor.reports.view import Failure, Verdict
 from dpdoctor.units import format_seconds, format_shape, format_size
@@ -59,6 +59,12 @@ def _template(name: str) -> jinja2.Template:
     )
     environment.filters.update(size=format_size, seconds=format_seconds, shape=format_shape, percent=charts.percent)
     environment.globals.update(
-        GROUPS=GROUPS, by_group=by_group, charts=charts, history=history, speed_up=speed_up, wording=wording
+        GROUPS=GROUPS,
+        by_group=by_group,
+        charts=charts,
+        history=history,
+        scatter=scatter,
+        speed_up=speed_up,
+        wording=wording,
     )
     return environment.get_template(name)

@@ -41,8 +41,9 @@ class Port:
     def settled(self) -> Change:
         return as_ddp(self.usages, settled=True)
 
-    def sharded(self, blocks: Blocks) -> Blocks:
-        share = largest_shard(self.optimizer, self.usage.replicas)
+    def sharded(self, blocks: Blocks, times: int = 1) -> Blocks:
+        """Return the blocks under ZeRO, with the state shared among `times` as many ranks as there are replicas."""
+        share = largest_shard(self.optimizer, times * self.usage.replicas)
         return self.plain(optimizer_scaled(self.usage, share)(blocks))
 
     def gain_of_sharding(self, timeline: Timeline) -> int:

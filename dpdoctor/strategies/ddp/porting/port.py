@@ -61,7 +61,7 @@ def port_of(
     devices.use_own_gpu(script)
     wrappers.wrap_in_ddp(script, wrapping)
     if wrapping.shards_optimizer:
-        wrappers.shard_optimizers(script, decisions)
+        wrappers.shard_optimizers(script, decisions, wrapping.optimizer_helper)
     also_validates = share_loaders(script)
     chosen = tuple(
         _join(script, decisions, place, also_validates, attempt) for place in range(len(facts.backward_passes))

@@ -23,6 +23,8 @@ class Wrapping:
     # More arguments for the helper `wrap`, as code.
     options: dict[str, str] = field(default_factory=dict)
     shards_optimizer: bool = False
+    # The helper that each optimizer then passes through.
+    optimizer_helper: str = "zero"
     # Python text. Its definitions replace the helpers of their names, such as `wrap` and `save`.
     helpers: str = ""
     # Those helpers communicate when they save, so every rank must get to each `torch.save`.
@@ -138,7 +140,7 @@ def _may_change_parameters(script: Script) -> bool:
     return False
 
 
-def shard_optimizers(script: Script, decisions: Decisions) -> None:
+def shard_optimizers(script: Script, decisions: Decisions, helper: str) -> None:
     if script.facts.optimizer_on_host:
         raise NoPatch("ZeRO needs the parameters on the GPU when the optimizer is built. Move the model there first.")
     sites = [found.site for trace in script.study.run.processes for found in trace.optimizers if found.site]
@@ -151,7 +153,7 @@ def shard_optimizers(script: Script, decisions: Decisions) -> None:
     if missing := next((site for site in sites if not set(script.calls_at(site)) & set(built)), None):
         raise NoPatch(f"ZeRO is written only for torch's own optimizers, and {missing.file}:{missing.line} names none.")
     for source, call in built:
-        script.pass_through(source, call, "zero")
+        script.pass_through(source, call, helper)
     for source, call in script.calls("state_dict"):
         if "opt" in source.code(call.func).lower():
             decisions.keep_together(source, call)

@@ -1,0 +1,88 @@
+"""One search from the command line, and the report on a script that runs out of memory."""
+
+import copy
+import json
+import shlex
+from types import SimpleNamespace
+
+import pytest
+
+from dpdoctor.commands.plan.recipes import Recipe
+from dpdoctor.commands.plan.shortfall import shortfall
+from dpdoctor.record.files import load
+from dpdoctor.reports import formats, profile
+from dpdoctor.rules.engine import diagnose
+from tests.support import MIB, dpdoctor, finding, line_of, write_script
+
+RULE = "activations-dominate"
+SOURCE = """
+net = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(32, 32), nn.Tanh()))).cuda()
+for _ in range(3):
+    x = torch.ones(64, 8192, 32, device="cuda")
+    loss = net(x).mean()
+    loss.backward()
+"""
+OPTIONS = ("--gpus", "1", "--gpu-model", "4090", "--gpu-memory", "640MiB")
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plan")
+    script = write_script(folder, SOURCE)
+    line, without = line_of(script, "net(x)"), "accumulate,checkpointing,compile"
+    words = ["--write", "--without", without, "--json", "plan.json", *OPTIONS, "train.py", "--token", "s3cret"]
+    done = dpdoctor("plan", *words, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done, load(folder / "plan.json"), folder, line
+
+
+def test_it_writes_the_set_up_that_it_ran(searched):
+    done, planning, folder, _ = searched
+    saved = json.loads((folder / "plan.json").read_text())
+    (best,) = saved["plans"]
+    assert (best["changes"], best["command"]) == (["bf16"], ["python", "train.py", "--token", "***"])
+    assert done.stdout.startswith(best["patch"]) and "torch.bfloat16" in (folder / "train.py").read_text()
+    run = planning.plans[0].run
+    assert run.script.ending == "finished" and run.devices[0].limit_bytes == 640 * MIB > run.highest_peak
+    assert planning.before.ran_out_of_memory and planning.written == ["train.py"]
+    assert "Not proved: bf16." in done.stdout and "s3cret" not in done.stdout + done.stderr
+
+
+def test_each_format_has_the_set_up(searched):
+    page, markdown = (formats.text_of(searched[1], name) for name in ("html", "markdown"))
+    assert page.count('<b class="point') == 2 and "limit, 640 MiB" in page
+    assert "| 1 | bf16 |" in markdown and "+    with torch.autocast" in markdown
+
+
+def test_an_oom_names_the_line_and_ends_with_the_command(searched):
+    _, planning, _, line = searched
+    found = finding(planning.before, RULE)
+    assert (found.severity, found.line) == ("warning", line) and "Accumulating gradients over 2 parts" in found.fix
+    assert "bfloat16" in found.fix and 0 < found.saves_bytes < planning.before.devices[0].needed_bytes
+    command = profile.for_terminal(planning.before)[-1].line
+    assert shlex.split(command) == ["dpdoctor", "plan", *OPTIONS, "train.py", "--token", "***"]
+
+
+@pytest.mark.parametrize(("fill", "severity"), [(0.93, "note"), (0.85, None)])
+def test_a_job_that_fits_gets_at_most_a_note_without_what_it_has_already(searched, fill, severity):
+    run = copy.deepcopy(searched[1].plans[0].run)
+    run.findings, run.devices[0].limit_bytes = [], int(run.highest_peak / fill)
+    diagnose(run)
+    found = finding(run, RULE)
+    assert (found and found.severity) == severity and not (found and "Mixed precision" in found.fix)
+
+
+def test_where_nothing_fits_it_names_the_smallest_gpus_that_would_do(searched):
+    run = searched[1].plans[0].run
+    estimator = SimpleNamespace(peaks=lambda recipe: [30_000 * MIB])
+    said = " ".join(shortfall(run, estimator, Recipe(), ran_out=False))
+    assert "needs about 30,000 MiB" in said and "such as: a100-40, " in said
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [(["--without", "bf61"], "Did you mean bf16?"), (["--backend", "cuda"], "plan always simulates")],
+)
+def test_bad_usage(searched, words, said):
+    done = dpdoctor("plan", *words, "train.py", cwd=searched[2])
+    assert done.returncode == 2 and said in done.stderr
