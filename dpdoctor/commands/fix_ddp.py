@@ -15,6 +15,7 @@ from dpdoctor.commands.profile import Runner
 from dpdoctor.commands.proof import Verdict, failure_of
 from dpdoctor.errors import BadInput, DpdoctorError, is_debugging
 from dpdoctor.launch.target import Target
+from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import Experiment
 from dpdoctor.record.results import PORT, Attempt, Repair
 from dpdoctor.record.run import Run
@@ -65,15 +66,16 @@ class Porter:
         if verdict.outcome == "differs":
             raise NoPatch(f"A port was tried, and is not right. {verdict.text}")
         after = self._profile(port)
-        attempt.summary = " ".join([f"It runs on {port.ranks} ranks, with the same whole batch.", *port.notes])
+        batch = "" if port.framework == "Lightning" else ", with the same whole batch"
+        attempt.summary = " ".join([f"It runs on {port.ranks} ranks{batch}.", *port.notes])
         attempt.patch = diff.unified_diff(self._project.originals, port.changes)
         attempt.peak_after_bytes = after.highest_peak
-        if verdict.outcome == "unverified":
+        if verdict.outcome == "unverified" and not (port.framework and port.doubts):
             attempt.outcome, attempt.reason = "unverified", verdict.text
         else:
             attempt.proof, attempt.reason = verdict.text, next(iter(port.doubts), None)
             attempt.outcome = "unsafe" if port.doubts else "proved"
-        if attempt.outcome == "proved" or self._unsafe:
+        if attempt.outcome == "proved" or self._unsafe or (port.framework and not port.doubts):
             attempt.applied, self.patched = True, port.changes
             repair.after, repair.command = after, port.command
 
@@ -108,6 +110,6 @@ class Porter:
         writers = [
             {use.stack[0] for use in found.port_facts.files if use.kind == "write"} for found in answers if found.rank
         ]
-        if site := min(set().union(*writers), default=None):
+        if not port.framework and (site := min(set[Site]().union(*writers), default=None)):
             port.doubts.append(f"Ranks other than 0 still write a file at {os.path.relpath(site.file)}:{site.line}.")
         return run

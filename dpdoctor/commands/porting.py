@@ -101,6 +101,8 @@ class PortProver:
 
     def prove(self, port: Port, texts: dict[str, str] | None = None, samples: int = 4) -> Verdict:
         """`texts` are all the changed files, where the port builds on other patches. `samples` is the least batch."""
+        if port.framework:
+            return Verdict("unverified", f"{port.framework} shares out the batches itself, so no values were compared.")
         weights = max(trace.parameter_bytes for trace in self._study.run.processes)
         if obstacle := self._too_large(PROOF_RANKS * _COPIES_OF_THE_WEIGHTS * weights):
             return Verdict("unverified", obstacle)
@@ -190,5 +192,5 @@ def _account(values: Values, run: Run, conditions: PortConditions, difference: f
     if values.met_dropout:
         text += " Dropout was off in both."
     if values.met_batch_norm:
-        text += " BatchNorm used its running statistics in both."
+        text += " BatchNorm normalized each sample by itself in both."
     return text

@@ -1,4 +1,4 @@
-"""The one port to DDP, as the rules and `compare` print it."""
+"""The port to DDP as the rules and `compare` print it, where `fix --ddp` writes no patch."""
 
 import ast
 import gzip
@@ -59,6 +59,10 @@ def saved():
 def test_the_port_saves_the_weights_and_optimizer_state_that_the_original_does(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = run_source(tmp_path, SOURCE, real_values=True)
+    (pointer,) = sentences(before)
+    assert pointer.startswith("`dpdoctor fix --ddp --zero --write ")
+    # As for a notebook.
+    monkeypatch.setattr("dpdoctor.strategies.ddp.port.has_patch", lambda run, usage: False)
     expected, fix = printed(capfd), port_code(before, next(usages(before)), bucket_view=True, sharded=True)
     after = run_printed_launch(tmp_path, paste(SOURCE, fix, *PLACES), fix, real_values=True)
     assert (after.script.error, after.steps) == (None, 3)

@@ -151,6 +151,19 @@ def _draw_alike() -> None:
     when_imported("numpy.random", cover_numpy)
 
 
+def _normalize_samples_apart(values: Values) -> None:
+    """Make BatchNorm normalize each sample by itself. Untrained running statistics let a deep model overflow."""
+
+    @wrap(nn.functional, "batch_norm")
+    def normalize(
+        original: Any, /, input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        values.met_batch_norm = True
+        scale, shift = (None if part is None else part.float() for part in (weight, bias))
+        return torch.group_norm(input.float(), 1, scale, shift).to(input.dtype)
+
+
 class _Recorder:
     def __init__(self, values: Values) -> None:
         self._values = values
@@ -195,6 +208,7 @@ class _Recorder:
 def record(conditions: PortConditions, values: Values) -> None:
     _fix_batches(conditions)
     _draw_alike()
+    _normalize_samples_apart(values)
     recorder = _Recorder(values)
     register_optimizer_step_pre_hook(recorder.before_step)
     register_optimizer_step_post_hook(recorder.after_step)

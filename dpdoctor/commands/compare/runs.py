@@ -110,7 +110,7 @@ def _compare(script: _Script, choices: Choices, chosen: list[str]) -> Comparison
         add_figures(comparison, dp, arms)
         for name in comparison.arms:
             arms[name].add_details(comparison, is_users_port=choices.ddp_script is not None)
-        comparison.verdict = verdict(comparison)
+        comparison.verdict = verdict(comparison, None if choices.ddp_script else dp)
     return comparison
 
 

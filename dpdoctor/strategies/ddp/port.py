@@ -1,4 +1,7 @@
-"""The port from DataParallel to DDP. The rules print it as code, and `compare` as a list of sentences."""
+"""Tells how to port a script to DDP: by `fix --ddp`, or by hand where that writes no patch.
+
+The rules print it as code, and `compare` as a list of sentences.
+"""
 
 from __future__ import annotations
 
@@ -68,6 +71,12 @@ def port_steps(comparison: Comparison, dp: Run, tolerant: bool) -> list[str]:
     return [*sentences, f"{last} {_launch_command(dp, usage.replicas)}"]
 
 
+def has_patch(run: Run, usage: Usage) -> bool:
+    """Return whether `fix --ddp` takes the script: a file or a module that reads its batches from a DataLoader."""
+    is_script = run.notebook is None and run.script.argv[:1] not in ([], ["--model"], ["--"])
+    return is_script and any(loader.samples is not None for loader in usage.trace.loaders)
+
+
 def launch_comment(run: Run, ranks: int) -> str:
     """Return the command that launches the script on `ranks` GPUs, as a comment."""
     return "\n".join(f"# {line}" for line in _launch_command(run, ranks).splitlines())
@@ -91,6 +100,11 @@ def _steps(run: Run, usage: Usage, batch: int | None, options: dict[str, bool], 
     trace = usage.trace
     if framework := next((prose for package, prose in _FRAMEWORKS.items() if package in trace.frameworks), None):
         yield _Step(f"{framework} Launch with:")
+        return
+    if has_patch(run, usage):
+        zero = ["--zero"] if sharded and stateful(trace) else []
+        command = shlex.join(["dpdoctor", "fix", "--ddp", *zero, "--write", *run.script.argv])
+        yield _Step(f"`{command}` writes the port and proves it. Then launch with:")
         return
     yield _Step('Start with this, before anything uses a GPU. After it, write "cuda" for "cuda:0":', _START)
     yield _Step(

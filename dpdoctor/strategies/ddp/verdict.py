@@ -8,6 +8,7 @@ from dpdoctor.analysis.devices import full_peak
 from dpdoctor.analysis.problems import is_whole, problem_of
 from dpdoctor.record.results import Comparison
 from dpdoctor.record.run import Run
+from dpdoctor.strategies.dp.record import ReplicaObservations
 from dpdoctor.strategies.registry import STRATEGIES
 from dpdoctor.units import format_size
 
@@ -26,7 +27,21 @@ _FIXES = {
 }
 
 
-def verdict(comparison: Comparison) -> str:
+def verdict(comparison: Comparison, original: Run | None = None) -> str:
+    """Return which strategy to take. `original` is the script as written, unless the DDP arm is the user's port."""
+    choice = _choice(comparison)
+    seen = (trace.observations.of(ReplicaObservations) for trace in (original.processes if original else ()))
+    site = next((found.compares_samples_at for found in seen if found.compares_samples_at), None)
+    if site is None or "ddp" not in comparison.runs:
+        return choice
+    return (
+        f"A plain port to DDP would train something else: the loss of {site.file}:{site.line} compares the samples of "
+        "the batch with each other, and each rank would see only its own. `dpdoctor fix --ddp` gathers them, which "
+        f"the DDP figures here leave out. With that: {choice[0].lower()}{choice[1:]}"
+    )
+
+
+def _choice(comparison: Comparison) -> str:
     runs = {name: run for name, run in comparison.runs.items() if is_whole(run)}
     if any(run.script.ending == "interrupted" for run in comparison.runs.values()):
         return "Interrupted before every strategy had run, so there is no verdict."

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 class AsWritten(Conversion):
     def install(self, session: Session, rank: int, rendezvous: str) -> None:
-        from dpdoctor.strategies.dp.hooks import routing
+        from dpdoctor.strategies.dp.hooks import routing, sample_pairs
 
         routing.install(session)
+        sample_pairs.watch(session)

@@ -141,3 +141,5 @@ class ReplicaObservations:
     # The first passes of each kind, and the last that failed.
     passes: list[ForwardPass] = field(default_factory=list)
     lost_state: list[LostState] = field(default_factory=list)
+    # Under `compare`: the backward pass of a loss that compares the samples of the batch with each other.
+    compares_samples_at: Site | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -10,11 +11,11 @@ import libcst as cst
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.source import Loop, Source, key_of, keyword, last_name, walk
 from dpdoctor.record.porting import Stack
-from dpdoctor.strategies.ddp.porting.script import Script, called
+from dpdoctor.strategies.ddp.porting.script import Script, called, loads_samples
 
 _PURE = set(
-    """abs all any bool ceil count endswith float floor get getattr hasattr int isinstance join keys len list
-    lower max min range round split startswith str strip upper""".split()
+    """abs all any bool ceil cos count endswith float floor get getattr hasattr int isinstance join keys len
+    list lower max min range round split startswith str strip upper""".split()
 )
 _OF_THE_MACHINE = {"is_available", "device_count"}
 _MUTATORS = {"append", "extend", "add", "update", "insert", "pop"}
@@ -46,13 +47,19 @@ class Decisions:
         if owner is None or name not in ("__call__", "__init__"):
             # `model.train()` is no call of a function `train(epoch)`.
             needed = sum(param.default is None for param in function.params.params) - (owner is not None)
-            calls = script.calls(name)
+            calls = [found for found in script.calls(name) if self._may_call(*found, source)]
             return [
                 (other, call) for other, call in calls if len(call.args) >= needed or any(a.star for a in call.args)
             ]
         built = script.calls(owner.name.value)
         names = [last_name(target) for other, call in built if (target := flow.partner(other, call))]
         return built if name == "__init__" else [found for name in filter(None, names) for found in script.calls(name)]
+
+    def _may_call(self, source: Source, call: cst.Call, home: Source) -> bool:
+        """Return False for a library's function of the same name, such as `json.load`, and for a data set's code."""
+        package = source.imported_name(call.func).lstrip(".").partition(".")[0]
+        is_own = not package or package in home.path.removesuffix(".py").split(os.sep)
+        return is_own and not loads_samples(source, call)
 
     def _agree_around(self, source: Source, node: cst.CSTNode) -> None:
         for branch in _branches_around(source, node):

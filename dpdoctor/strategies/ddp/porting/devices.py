@@ -76,8 +76,13 @@ def use_own_gpu(script: Script) -> None:
             if not (is_own and "arg" not in source.code(device.value)):
                 script.change(source, call, partial(_without_argument, place=call.args.index(device)))
     for source, call in script.calls("device"):
-        if len(call.args) == 2 and source.imported_name(call.func) == "torch.device":
-            script.change(source, call, lambda new: _without_argument(new, 1))
+        if source.imported_name(call.func) != "torch.device" or not call.args:
+            continue
+        if len(call.args) == 2:
+            script.change(source, call, partial(_without_argument, place=1))
+        elif not re.search(r"""['"](cuda|cpu|mps|meta)""", source.code(call)):
+            # The name or the number comes from the script's settings.
+            script.pass_through(source, call, "own_device")
     for source, call in script.calls("set_device"):
         if call.args and not call.args[0].star:
             current = f"{script.edit(source).library('torch')}.cuda.current_device()"

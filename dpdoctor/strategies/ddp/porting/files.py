@@ -6,20 +6,34 @@ import re
 
 import libcst as cst
 
+from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import with_keyword
 from dpdoctor.codemod.syntax.source import NoPatch, Source, keyword, last_name, walk
 from dpdoctor.record.porting import Stack
 from dpdoctor.strategies.ddp.porting.decisions import Decisions
-from dpdoctor.strategies.ddp.porting.script import Script, outwards
+from dpdoctor.strategies.ddp.porting.script import Script, loads_samples, outwards
 
 # Calls that write, by their full names and by the names of methods. The run shows others, on the lines that ran.
 _WRITERS = re.compile(
-    r"numpy\.save(z|z_compressed|txt)?|shutil\.(copy\w*|move|rmtree)|os\.(remove|unlink|rename|replace|symlink|rmdir)"
+    r"numpy\.save(z|z_compressed|txt)?|shutil\.(copy\w*|move|rmtree)|os\.(remove|unlink|rename|replace|symlink|fsync)"
     r"|torch\.(jit\.save|onnx\.export)|safetensors\..*save_\w+|joblib\.dump|wandb\.save|.*\.savemat"
 )
 _WRITING_METHODS = "savefig|save_image|imwrite|imsave|to_csv|to_pickle|to_excel|save_pretrained|write_text|write_bytes"
-_LOGGERS = re.compile(r".*\.(SummaryWriter|Visdom)|tensorboard_logger\.(Logger|configure|log_value)|mlflow\.\w+")
-_HARMLESS = {"format", "join", "str", "int", "array", "asarray", "astype", "fromarray", "cpu", "detach", "numpy"}
+_LOGGERS = re.compile(r".*\.SummaryWriter|tensorboard_logger\.(Logger|configure|log_value)|mlflow\.\w+")
+_HARMLESS = {
+    "format",
+    "join",
+    "str",
+    "int",
+    "array",
+    "asarray",
+    "astype",
+    "fromarray",
+    "cpu",
+    "detach",
+    "numpy",
+    "fileno",
+}
 _EXISTS = re.compile(r"\b(exists|isfile|isdir|is_file|is_dir)\(")
 
 
@@ -28,28 +42,24 @@ class Writes:
         self._script, self._decisions, self._saves_together = script, decisions, saves_together
         # The statements whose writes are taken care of.
         self._handled: set[cst.CSTNode] = set()
+        # All code under an `if` that fills a cache. Every rank may run it, in turn.
+        self._in_caches: set[cst.CSTNode] = set()
+        self._saves_wrapper = False
 
     def port(self) -> None:
         script = self._script
         self._downloads_and_caches()
-        pattern = (
-            rf"save|shutil|os\.|open\(|dump|onnx|Writer|Visdom|logg|mlflow|wandb|mkdir|tqdm|trange|{_WRITING_METHODS}"
-        )
+        pattern = rf"save|shutil|os\.|open\(|dump|onnx|Writer|logg|mlflow|wandb|mkdir|tqdm|trange|{_WRITING_METHODS}"
         for source in script.sources_with(pattern):
             for call in source.calls:
-                if not _loads_samples(source, call) and self._handled.isdisjoint(source.around(call)):
+                if not loads_samples(source, call) and call not in self._in_caches:
                     self._port_call(source, call)
         self._port_loads()
         for use in script.facts.files:
             source, statement = script.at(use.stack[0])
-            if (
-                any(found in self._handled for _, line in script.along(use.stack) for found in (line,))
-                and use.kind != "read-back"
-            ):
-                continue
             if use.kind == "read-back":
                 self._wait_before(source, statement, use.stack)
-            elif self._handled.isdisjoint(source.around(statement)):
+            elif self._handled.isdisjoint(line for _, line in script.along(use.stack)):
                 self._port_unknown(source, statement, use.before_training)
 
     def _downloads_and_caches(self) -> None:
@@ -63,10 +73,12 @@ class Writes:
         for use in script.facts.files:
             for source, statement in script.along(use.stack) if use.before_training and use.kind == "write" else ():
                 for outer in outwards(source, statement):
-                    if isinstance(outer, cst.If) and _EXISTS.search(source.code(outer.test)):
+                    is_test = isinstance(outer, cst.If) and _EXISTS.search(source.code(outer.test))
+                    if is_test and not re.search("state_dict|rmtree|DataParallel", source.code(outer)):
                         # Rank 0 fills the cache, and the others then find it.
                         self._main_first(source, outer)
-                        self._handled.update(walk(outer, cst.CSTNode))  # type: ignore[type-abstract]
+                        self._in_caches.update(walk(outer, cst.CSTNode))  # type: ignore[type-abstract]
+                        self._handled.add(statement)
 
     def _main_first(self, source: Source, statement: cst.CSTNode) -> None:
         self._script.put_under(source, statement, f"with {self._script.helper('main_first')}()")
@@ -75,7 +87,7 @@ class Writes:
         script, name = self._script, last_name(call)
         full = source.imported_name(call.func) or source.code(call.func)
         if full == "torch.save":
-            self._check_saved(source, call)
+            self._save_no_ddp(source, call)
             script.change(source, call.func, script.helper("save"))
             if self._saves_together:
                 self._decisions.keep_together(source, call)
@@ -100,17 +112,20 @@ class Writes:
             return
         self._handled.add(source.statement_of(call))
 
-    def _check_saved(self, source: Source, call: cst.Call) -> None:
-        """Refuse a checkpoint that holds the wrapper itself, which would load only inside a process group."""
-        built = (statement for use in self._script.facts.wrappers for _, statement in self._script.along(use.stack[:2]))
+    def _save_no_ddp(self, source: Source, call: cst.Call) -> None:
+        """Keep DDP itself out of a checkpoint, which would then load only inside a process group."""
+        script = self._script
+        built = (statement for use in script.facts.wrappers for _, statement in script.along(use.stack[:2]))
         wrappers = {last_name(found.target) for statement in built for found in walk(statement, cst.AssignTarget)}
-        saved = call.args[0].value if call.args else call
-        parts = [element.value for element in saved.elements] if isinstance(saved, cst.Dict) else [saved]
-        if any(isinstance(part, cst.Name | cst.Attribute) and last_name(part) in wrappers for part in parts):
-            raise NoPatch(
-                f"{source.where(call)} saves the wrapper itself, and a saved DDP loads only inside a process group. "
-                "Save its state_dict(), and try again."
-            )
+        saved = [call.args[0].value] if call.args else []
+        for assignment in walk(source.body_of(call), cst.Assign):
+            if saved and isinstance(saved[0], cst.Name) and last_name(assignment.targets[0].target) == saved[0].value:
+                saved += [assignment.value] * isinstance(assignment.value, cst.Dict)
+        parts = [part for v in saved for part in ([e.value for e in v.elements] if isinstance(v, cst.Dict) else [v])]
+        for part in parts:
+            if isinstance(part, cst.Name | cst.Attribute) and last_name(part) in wrappers:
+                script.pass_through(source, part, "to_save")
+                self._saves_wrapper = True
 
     def _make_folder(self, source: Source, call: cst.Call, full: str) -> None:
         script = self._script
@@ -132,6 +147,8 @@ class Writes:
 
     def _on_main(self, source: Source, call: cst.Call) -> None:
         script, statement = self._script, source.statement_of(call)
+        # What the call reads, only rank 0 reads.
+        script.once("waits", statement)
         stands_alone = isinstance(source.parent(call), cst.Expr) and source.parent(source.parent(call)) is statement
         # An argument may call the model, which every rank must.
         is_harmless = all(last_name(inner) in _HARMLESS for inner in walk(call, cst.Call) if inner is not call)
@@ -153,18 +170,23 @@ class Writes:
     def _port_loads(self) -> None:
         script = self._script
         for source, call in script.calls("load"):
-            if source.imported_name(call.func) != "torch.load" or not self._handled.isdisjoint(source.around(call)):
+            if source.imported_name(call.func) != "torch.load" or call in self._in_caches:
                 continue
             body = source.body_of(call)
             is_checkpoint = "state_dict" in source.code(body) or re.search("ckpt|checkpoint", source.code(call))
-            if is_checkpoint and not _loads_samples(source, call):
+            if self._saves_wrapper and (target := flow.partner(source, call)) and not loads_samples(source, call):
+                is_checkpoint = True
+                if re.search(rf"\b{re.escape(source.code(target))}(\[|\.train\()|optim", source.code(body)):
+                    script.doubts.append(
+                        f"If {source.where(call)} loads a whole model to train it on, wrap its `.module` in DDP there."
+                    )
+            if is_checkpoint and not loads_samples(source, call):
                 script.change(source, call.func, script.helper("load"))
                 self._decisions.keep_together(source, call)
                 script.once("waits", source.statement_of(call))
 
     def _wait_before(self, source: Source, statement: cst.BaseStatement, stack: Stack) -> None:
-        is_cache = any(outer in self._handled for outer in source.around(statement))
-        if not is_cache and self._script.once("waits", statement):
+        if statement not in self._in_caches and self._script.once("waits", statement):
             self._script.insert(source, statement, f"{self._script.helper('barrier')}()")
             self._decisions.keep_together(source, statement, stack)
 
@@ -191,9 +213,3 @@ def _is_in_class(source: Source, node: cst.CSTNode) -> bool:
     return owner is not None and (
         "__getitem__" in source.code(owner) or "super(" in source.code(source.statement_of(node))
     )
-
-
-def _loads_samples(source: Source, node: cst.CSTNode) -> bool:
-    """Return whether the node is in a data set's class, whose files are its own and may be used in a worker."""
-    owner = next((found for found in source.around(node) if isinstance(found, cst.ClassDef)), None)
-    return owner is not None and any(found.name.value == "__getitem__" for found in walk(owner, cst.FunctionDef))

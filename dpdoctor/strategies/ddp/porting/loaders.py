@@ -11,6 +11,7 @@ from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, last
 from dpdoctor.record.basics import Site
 from dpdoctor.record.porting import LoaderUse
 from dpdoctor.strategies.ddp.porting.script import Script, reference
+from dpdoctor.strategies.ddp.porting.steps import add_up_totals
 
 # These pass on the batches of their first argument.
 _PASSING = {"enumerate", "tqdm", "iter", "cycle", "islice"}
@@ -20,7 +21,8 @@ def share_loaders(script: Script) -> bool:
     """Return whether a loop that is shared out also validates."""
     by_site: dict[Site, list[LoaderUse]] = defaultdict(list)
     for use in script.facts.loaders:
-        by_site[use.stack[0]].append(use) if use.stack else None
+        if use.stack:
+            by_site[use.stack[0]].append(use)
     training = [use for uses in by_site.values() for use in uses if use.trains]
     if not training:
         raise NoPatch(
@@ -49,20 +51,18 @@ def _share(script: Script, use: LoaderUse, is_shared: bool) -> bool:
         # A helper such as `cycle(loader)` may be given the validation's loader too.
         assert isinstance(body, cst.FunctionDef)
         names = {name for frame in use.names[1:] for name in frame}
-        given = [(s, a.value) for s, call in script.calls(body.name.value) for a in call.args]
+        callers = list(dict.fromkeys(other for other, _ in script.along(use.stack)))
+        given = [(s, a.value) for s, call in flow.callers(callers, body, source) for a in call.args]
         if chosen := [(other, node) for other, node in given if reference(other, node) in names]:
             for other, node in chosen:
                 script.pass_through(other, node, "shard")
             return False
     if loader is None or (is_shared and not trains_here):
         raise NoPatch(f"The port cannot tell which part of {source.where(statement)} is the loader that trains.")
-    if is_shared:
-        _share_while_training(script, source, statement, loader)
-    else:
-        script.pass_through(source, loader, "shard")
-    if not trains_here:
-        _share_restarts(script, source, loader)
-    elif isinstance(statement, cst.For):
+    model = _share_while_training(script, source, statement, loader) if is_shared else None
+    script.pass_through(source, loader, "shard")
+    if trains_here and isinstance(statement, cst.For):
+        add_up_totals(script, source, statement, model)
         script.insert(source, statement, f"{script.helper('sync_random_state')}()", after=True)
     else:
         _share_restarts(script, source, loader)
@@ -76,8 +76,8 @@ def _share_restarts(script: Script, source: Source, loader: cst.CSTNode) -> None
             script.pass_through(source, call.args[0].value, "shard")
 
 
-def _share_while_training(script: Script, source: Source, loop: cst.CSTNode, loader: cst.CSTNode) -> None:
-    """Share out the batches of a loop that serves both phases, while the model is in training mode."""
+def _share_while_training(script: Script, source: Source, loop: cst.CSTNode, loader: cst.CSTNode) -> str:
+    """Share out the batches of a loop that serves both phases only in training mode. Return the model's name."""
     sites = [site for wrapper in script.facts.wrappers for stack in wrapper.calls for site in stack]
     calls = [call for site in sites for other, call in script.calls_at(site) if other is source]
     models = [call.func for call in calls if source.holds(loop, call) and reference(source, call.func)]
@@ -89,6 +89,7 @@ def _share_while_training(script: Script, source: Source, loop: cst.CSTNode, loa
     if script.once("shard", loader):
         name, code = script.helper("shard"), source.code(loader)
         script.change(source, loader, f"({name}({code}) if {model}.training else {code})")
+    return model
 
 
 def _is_parameter(source: Source, name: cst.Name) -> bool:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from dpdoctor.codemod.syntax.source import NoPatch
+import libcst as cst
+
+from dpdoctor.codemod.syntax.source import NoPatch, last_name
 from dpdoctor.strategies.ddp.porting import devices, wrappers
 from dpdoctor.strategies.ddp.porting.decisions import Decisions
 from dpdoctor.strategies.ddp.porting.files import Writes
+from dpdoctor.strategies.ddp.porting.frameworks import port_framework
 from dpdoctor.strategies.ddp.porting.helpers import helper_module
 from dpdoctor.strategies.ddp.porting.loaders import share_loaders
 from dpdoctor.strategies.ddp.porting.losses import Joining, Loss, joinings
 from dpdoctor.strategies.ddp.porting.script import Script, Study
+from dpdoctor.strategies.ddp.porting.steps import skip_needless_reductions
 from dpdoctor.strategies.ddp.porting.wrappers import DDP, Wrapping
 
 
@@ -32,6 +36,8 @@ class Port:
     doubts: list[str] = field(default_factory=list)
     joinings: tuple[Joining, ...] = ()
     weighs_ranks_alike: bool = False
+    # What sets up DDP for the script, such as "Trainer".
+    framework: str | None = None
 
     @property
     def command(self) -> list[str]:
@@ -50,11 +56,14 @@ def port_of(
     facts, run = study.facts, study.run
     if any(trace.rank is not None for trace in run.processes):
         raise NoPatch("The script starts a process group already.")
-    if not any(len(use.devices) > 1 and use.calls for use in facts.wrappers):
-        raise NoPatch("The script trains no DataParallel wrapper on two or more GPUs.")
     if not facts.backward_passes or not facts.optimizer_steps:
         raise NoPatch("The run made no training step.")
     script = Script(study, {**study.patched, **(patched or {})})
+    arguments = [re.sub(r"(^|=)cuda:\d+$", r"\1cuda", word) for word in study.arguments]
+    if found := port_framework(script, wrapping.shards_optimizer or bool(wrapping.helpers)):
+        return Port(script.result(), found.ranks, arguments, doubts=script.doubts, framework=found.title)
+    if not any(len(use.devices) > 1 and (use.calls or use.trained_in_eval_mode) for use in facts.wrappers):
+        raise NoPatch("The script trains no DataParallel wrapper on two or more GPUs.")
     decisions = Decisions(script)
     gpus = devices.chosen_gpus(script)
     devices.start_group(script)
@@ -67,13 +76,29 @@ def port_of(
         _join(script, decisions, place, also_validates, attempt) for place in range(len(facts.backward_passes))
     )
     decisions.agree_on_training()
+    if not wrapping.helpers:
+        skip_needless_reductions(script, decisions)
+    script.notes += _caveats(script)
     Writes(script, decisions, wrapping.saves_together).port()
     changes = script.result()
     helpers = helper_module(script.used_helpers, "\n".join([*script.helper_texts, wrapping.helpers]))
     changes[os.path.join(study.folder, f"{script.module}.py")] = helpers.encode()
-    arguments = [re.sub(r"(^|=)cuda:\d+$", r"\1cuda", word) for word in study.arguments]
     shown = [] if sorted(gpus) == list(range(len(gpus))) else gpus
     return Port(changes, len(gpus), arguments, shown, script.notes, script.doubts, chosen, script.weighs_ranks_alike)
+
+
+def _caveats(script: Script) -> Iterator[str]:
+    bodies = {source.body_of(statement) for source, statement in script.training}
+    for source, call in script.calls("randperm|permutation"):
+        in_loop = any(found in script.training_loops for found in source.around(call))
+        if in_loop or "mix" in last_name(getattr(source.body_of(call), "name", call)):
+            yield f"Where {source.where(call)} pairs samples at random, both now come from one rank's share."
+            break
+    for source, call in script.calls("backward"):
+        is_method = isinstance(call.func, cst.Attribute) and not call.args and last_name(call.func.value) != "self"
+        if is_method and source.body_of(call) not in bodies:
+            yield f"The training at {source.where(call)} did not run with these arguments, and is not ported."
+            break
 
 
 def _join(script: Script, decisions: Decisions, place: int, also_validates: bool, attempt: int) -> Joining:

@@ -73,6 +73,8 @@ class Script:
         self._edits: dict[Source, Edit] = {}
         self._changes: dict[Source, dict[cst.CSTNode, list[Callable[[Any], Any]]]] = defaultdict(dict)
         self._headers: dict[Source, dict[cst.CSTNode, str]] = defaultdict(dict)
+        # The statements that new lines stand next to.
+        self._anchors: set[cst.CSTNode] = set()
         self._done: set[tuple[str, cst.CSTNode]] = set()
         self._statements = cache(lambda source: list(walk(source.module, cst.BaseStatement)))  # type: ignore[type-abstract]
         self._line_map = cache(self._map_lines)
@@ -199,6 +201,7 @@ class Script:
     def insert(self, source: Source, statement: cst.CSTNode, code: str, after: bool = False) -> None:
         if self.once(code, statement):
             edit = self.edit(source)
+            self._anchors.add(statement)
             (edit.insert_after if after else edit.insert_before)(statement, cst.parse_statement(code))
 
     def put_under(self, source: Source, statement: cst.CSTNode, header: str) -> None:
@@ -243,7 +246,7 @@ class Script:
 
     def _is_plain(self, source: Source, statement: cst.CSTNode) -> bool:
         """Return whether the statement has no change of its own, and so can be moved as it is."""
-        changed = {*self._changes[source], *(node for _, node in self._done)}
+        changed = {*self._changes[source], *self._anchors}
         return changed.isdisjoint(walk(statement, cst.CSTNode))
 
 
@@ -279,3 +282,9 @@ def outwards(source: Source, statement: cst.CSTNode) -> Iterator[cst.BaseStateme
     for found in (statement, *source.around_in_body(statement)):
         if isinstance(found, cst.BaseStatement) and isinstance(source.parent(found), Block):
             yield found
+
+
+def loads_samples(source: Source, node: cst.CSTNode) -> bool:
+    """Return whether the node is in a data set's class, whose files are its own and may be used in a worker."""
+    owner = next((found for found in source.around(node) if isinstance(found, cst.ClassDef)), None)
+    return owner is not None and any(found.name.value == "__getitem__" for found in walk(owner, cst.FunctionDef))

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dpdoctor.backends.tensors import tensors_in
+from dpdoctor.backends.tensors import first_shapes, tensors_in
 from dpdoctor.compat.patch import wrap
 from dpdoctor.tracker.session import Session
 
@@ -25,6 +26,8 @@ class _Router:
     def __init__(self, session: Session, route: Route) -> None:
         self._session, self._route = session, route
         self._inside = threading.local()
+        # Of the first tensor in the latest batch of a DataLoader.
+        self.fetched_rows = 0
         self._count = session.shielded(self._count_samples)
 
     def call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,8 +52,10 @@ class _Router:
         if not tensors:
             return
         rows = tensors[0].size(min(module.dim if isinstance(module, nn.DataParallel) else 0, tensors[0].dim() - 1))
+        # A sample may be several rows, as with two crops of an image.
+        is_multiple = self.fetched_rows and rows % self.fetched_rows == 0 and getattr(module, "dim", 0) == 0
         # The first model to run is the one that is given the batch. A generator's noise comes from elsewhere.
-        trace.samples_by_step.setdefault(step, rows)
+        trace.samples_by_step.setdefault(step, self.fetched_rows if is_multiple else rows)
         if any(isinstance(part, nn.DataParallel) for part in module.modules()):
             trace.wrapped_rows_by_step[step] = trace.wrapped_rows_by_step.get(step, 0) + rows
 
@@ -73,6 +78,13 @@ def install(session: Session, route: Route = lambda module: None) -> None:
     # A hook could not call a wrapper in the module's place. Scripts also call DataParallel's `forward` directly.
     wrap(nn.Module, "__call__")(router.call)
     wrap(nn.DataParallel, "forward")(router.call)
+
+    # For the samples in a batch.
+    @wrap(_BaseDataLoaderIter, "__next__")
+    def fetch(original: Any, iterator: Any) -> Any:
+        batch = original(iterator)
+        router.fetched_rows = next((shape.sizes[0] for shape in first_shapes(batch) if shape.sizes), 0)
+        return batch
 
 
 def keep_to_one_gpu() -> None:
