@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 
 import libcst as cst
@@ -15,6 +16,7 @@ from dpdoctor.strategies.ddp.porting.steps import add_up_totals
 
 # These pass on the batches of their first argument.
 _PASSING = {"enumerate", "tqdm", "iter", "cycle", "islice"}
+_PHASE = re.compile(r"""\b(is_)?train(ing)?\b(?![_.\[(])|\bphase\b|\boptimizer(:|$| is not None)""")
 
 
 def share_loaders(script: Script) -> bool:
@@ -37,7 +39,9 @@ def share_loaders(script: Script) -> bool:
                 f"The loader that {source.where(statement)} reads has a stream, or no batch sampler of known length, "
                 "so the port cannot share out its batches."
             )
-        is_shared = any(not other.trains and other.fetches > 2 for other in by_site[use.stack[0]])
+        is_shared = any(
+            not other.trains and (other.fetches > 2 or not other.trained_on) for other in by_site[use.stack[0]]
+        )
         validates |= _share(script, use, is_shared)
     return validates
 
@@ -59,6 +63,8 @@ def _share(script: Script, use: LoaderUse, is_shared: bool) -> bool:
             return False
     if loader is None or (is_shared and not trains_here):
         raise NoPatch(f"The port cannot tell which part of {source.where(statement)} is the loader that trains.")
+    statement = _loop_over(source, statement)
+    is_shared = is_shared or (trains_here and _trains_at_times(script, source, statement))
     model = _share_while_training(script, source, statement, loader) if is_shared else None
     script.pass_through(source, loader, "shard")
     if trains_here and isinstance(statement, cst.For):
@@ -67,6 +73,21 @@ def _share(script: Script, use: LoaderUse, is_shared: bool) -> bool:
     else:
         _share_restarts(script, source, loader)
     return is_shared
+
+
+def _loop_over(source: Source, statement: cst.BaseStatement) -> cst.BaseStatement:
+    """Return the `for` loop that reads what the statement assigns, as after `batches = enumerate(loader)`."""
+    line = statement.body[0] if isinstance(statement, cst.SimpleStatementLine) else statement
+    names = {source.code(target) for target in flow.targets_of(line)}
+    loops = (loop for later in source.siblings(statement)[1] for loop in walk(later, cst.For))
+    return next((loop for loop in loops if names & {name.value for name in walk(loop.iter, cst.Name)}), statement)
+
+
+def _trains_at_times(script: Script, source: Source, loop: cst.CSTNode) -> bool:
+    """Return whether the loop's backward pass depends on its phase. The run may not have got to the other phase."""
+    passes = [node for found in script.facts.backward_passes for _, node in script.along(found.stack)]
+    branches = [found for found in walk(loop, cst.If) if _PHASE.search(source.code(found.test))]
+    return any(node in set(walk(branch, cst.CSTNode)) for branch in branches for node in passes)
 
 
 def _share_restarts(script: Script, source: Source, loader: cst.CSTNode) -> None:

@@ -176,7 +176,7 @@ class Loss:
                 name = reference(source, part)
                 if self._has_rows(name) or (found.in_replicas and len(found.tensors[name]) == 1):
                     gathered.append(part)
-                elif name in found.with_graph:
+                else:
                     pending += [a.value for a in self._assignments(part) if a.value not in pending]
         refusal = f"The loss of {self.where} " + (
             "compares the samples of the batch with each other" if found.compares_samples else "is no plain mean or sum"
