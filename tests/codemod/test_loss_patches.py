@@ -191,6 +191,13 @@ EXACT = {
         if len(weights) >= 10:
             said = out.topk(10, 1)[1].tolist()
     """,
+    "plain_choices_before_the_loss": """
+        out = model(x)
+        first = -1 if len(x) > 100 else 0
+        if len(x) > 100:
+            y = y.long()
+        F.cross_entropy(out[:, first:], y.cuda()).backward()
+    """,
     "metric_in_a_function": """
         def accuracy(output, target, k):
             return output.topk(k, 1, True, True)[1].eq(target[:, None]).sum().item()

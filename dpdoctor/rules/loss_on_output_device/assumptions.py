@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import libcst as cst
 
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.coverage import Coverage
-from dpdoctor.codemod.doubts import Doubts
+from dpdoctor.codemod.doubts import Doubts, only_reports
 from dpdoctor.codemod.moves import unmoved
 from dpdoctor.codemod.syntax import flow
 from dpdoctor.codemod.syntax.editing import Edit
 from dpdoctor.codemod.syntax.flow import Place
 from dpdoctor.codemod.syntax.origins import origins
-from dpdoctor.codemod.syntax.source import HarmfulFix, Source, called, keyword, last_name, root_of, walk
+from dpdoctor.codemod.syntax.source import HarmfulFix, Source, called, expressions_in, keyword, last_name, root_of, walk
 from dpdoctor.codemod.wrapping import plainness
 from dpdoctor.record.proof import ValueInfo
 from dpdoctor.rules.loss_on_output_device.carrying import Carrier
@@ -31,8 +32,8 @@ _ALONG: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("roll", "quantile", "norm"), (1, None)),
     "normalize": (1, 1),
 }
-_TENSOR_METHODS = """view reshape flatten permute transpose contiguous squeeze unsqueeze size dim numel float long to
-    type_as view_as detach clone exp log abs pow sqrt square sigmoid clamp gather masked_fill eq ne""".split()
+_TENSOR_METHODS = """view reshape flatten permute transpose contiguous squeeze unsqueeze size dim numel float long
+    to cuda type_as view_as detach clone exp log abs pow sqrt square sigmoid clamp gather masked_fill eq ne""".split()
 _RANDOM = ("rand", "dropout", "bernoulli", "normal_", "multinomial", "gumbel")
 
 
@@ -171,7 +172,7 @@ def doubts(
         if _depends_on_split(case, found, other, call):
             yield f"The result of {other.where(call)} can depend on how the batch is split, though it did not here."
     yield from _sliced_batches(case, found)
-    yield from _passed_lines(found, judge)
+    yield from _passed_lines(found, Doubts(case.sources, coverage, partial(_may_be_passed, found)))
     for other, cast in _half_casts(case):
         if not (_casts_the_model(found, other, cast) or coverage.cannot_run(other, cast)):
             yield f"A sum of losses can overflow in float16, which {other.where(cast)} can bring in."
@@ -243,6 +244,26 @@ def _sliced_batches(case: Case, found: Slice) -> Iterator[str]:
         is_cut = is_cut or (not dim and isinstance(index, cst.Index) and isinstance(index.value, cst.Integer))
         if is_cut and info is not None and info.kind == "tensor" and found.depends_on_outputs(node.value):
             yield f"{found.source.where(node)} takes part of the batch, and with the patch part of each chunk."
+
+
+def _may_be_passed(found: Slice, source: Source, node: cst.CSTNode) -> bool:
+    """Return whether the code does the same before the model's call as after it.
+
+    The place of the call already allows for the variables that it sets, unless the moved code sets them too.
+    """
+    if only_reports(source, node):
+        return True
+    moved = {name.value for line in found.moved for name in walk(line, cst.Name) if found.source.is_stored(name)}
+    stores = [part for part in expressions_in(node) if source.is_stored(part)]
+    if any(isinstance(part, cst.Attribute | cst.Subscript) or last_name(part) in moved for part in stores):
+        return False
+    lines = node.body if isinstance(node, cst.SimpleStatementLine | cst.SimpleStatementSuite) else []
+    if not all(isinstance(line, cst.Assign | cst.Expr) for line in lines):
+        return False
+    # `model.float()` changes a module, and `y.float()` is only of use in an assignment.
+    casts = () if any(isinstance(line, cst.Expr) for line in lines) else _TENSOR_METHODS
+    calls = (call for call in walk(node, cst.Call) if last_name(call) != "zero_grad")
+    return all(isinstance(call.func, cst.Attribute) and last_name(call) in casts for call in calls)
 
 
 def _passed_lines(found: Slice, judge: Doubts) -> Iterator[str]:
