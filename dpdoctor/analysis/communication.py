@@ -21,7 +21,8 @@ def links_of(run: Run, trace: Trace) -> Links:
     ranks = max((len(group.ranks) for group in trace.collectives.groups), default=1) if trace.collectives else 1
     # A job on one node stays there, also in a what-if with more GPUs.
     ranks_per_node = ranks_per_node if ranks > (ranks_per_node or ranks) else None
-    return Links(gpu, LINKS.get(run.setup.link, LINKS[gpu.link]), ranks_per_node, run.setup.network, nccl.p2p_disabled)
+    link = LINKS.get(run.setup.link, LINKS[gpu.link])
+    return Links(gpu, link, ranks_per_node, run.setup.network, nccl.p2p_disabled, run.setup.calibration)
 
 
 def network_of(links: Links) -> float | None:

@@ -26,6 +26,7 @@ class RunKeywords(TypedDict, total=False):
     gpu_memory: str | None
     link: str | None
     network: float | None
+    calibration: Path | None
     steps: int | Literal["all"] | None
     shorten: int | None
     values: Literal["plausible", "real"]

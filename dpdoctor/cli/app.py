@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import dpdoctor
-from dpdoctor.cli import check, compare, fit, fix, plan, profile, report, rules
+from dpdoctor.cli import calibrate, check, compare, fit, fix, plan, profile, report, rules
 from dpdoctor.cli.invocation import with_run_options
 from dpdoctor.cli.output import print_error, undelivered, write
 from dpdoctor.cli.target import CommandGroup, TargetCommand
@@ -22,6 +22,7 @@ app = typer.Typer(
 _RUN_A_SCRIPT = {"profile": profile, "compare": compare, "fit": fit, "fix": fix, "plan": plan, "check": check}
 for _name, _module in _RUN_A_SCRIPT.items():
     app.command(_name, cls=TargetCommand, options_metavar="[OPTIONS] TARGET")(with_run_options(_module.command))
+app.command("calibrate")(calibrate.command)
 app.command("report")(report.command)
 app.command("rules")(rules.command)
 

@@ -42,6 +42,9 @@ Network = Annotated[
     float | None,
     typer.Option(metavar="GBITS", help="Each node's network, in Gb/s. Default: 100, or a card for each SXM GPU."),
 ]
+Calibration = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Estimate times for the machine that `dpdoctor calibrate` measured.")
+]
 Steps = Annotated[
     str | None,
     typer.Option(metavar="N|all", help="Stop after N training steps. Default: skip through the whole job."),

@@ -98,7 +98,7 @@ class ProgressLines:
         show([plain_text(f"dpdoctor: {text}", "dim")], sys.stderr, wrap=False)
 
 
-def _check_writable(path: str, inputs: Iterable[str]) -> None:
+def check_writable(path: str, inputs: Iterable[str]) -> None:
     """Raise BadInput if `path` cannot be written, so that a long run is not lost to a typing mistake."""
     if path == "-":
         return
@@ -133,7 +133,7 @@ class Outputs:
     def checked(cls, inputs: Sequence[str], **given: str | None) -> Outputs:
         paths = {name: path for name, path in given.items() if path is not None}
         for path in paths.values():
-            _check_writable(path, inputs)
+            check_writable(path, inputs)
         places = [path if path == "-" else os.path.realpath(path) for path in paths.values()]
         if len(set(places)) < len(places):
             raise BadInput("Two outputs would go to the same place.", "Give each its own file.")

@@ -118,6 +118,7 @@ def setup_of(plan: Plan) -> Setup:
         fake_missing=settings.fake_missing,
         assume=[found.text for found in settings.assumptions],
         network=settings.network,
+        calibration=settings.calibration,
     )
 
 

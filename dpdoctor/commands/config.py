@@ -91,6 +91,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "gpu-memory": _sizes,
     "link": _text,
     "network": lambda value: _number(value, 0.1, "100"),
+    "calibration": _text,
     "steps": lambda value: value if value == "all" else _count(value, "Give 1 or more, or `all`."),
     "shorten": _count,
     "fake-missing": _exactly(bool, "true or false"),
@@ -174,7 +175,7 @@ def _parse_config(folder: Path, table: Any, prefix: str) -> ProjectConfig:
         raise BadInput(f"{prefix[:-1]} must be a table, and its targets a list.")
 
     def anchored(settings: dict[str, Any]) -> dict[str, Any]:
-        return settings | ({"baseline": str(folder / settings["baseline"])} if "baseline" in settings else {})
+        return settings | {key: str(folder / settings[key]) for key in ("baseline", "calibration") if key in settings}
 
     config = ProjectConfig(folder, anchored(read_settings(table, prefix, ("targets",))))
     for entry in table.get("targets", []):

@@ -15,6 +15,8 @@ from dpdoctor.launch import host_memory
 from dpdoctor.launch.target import Target
 from dpdoctor.launch.torch_build import TorchBuild
 from dpdoctor.record.assumptions import parse_assumption
+from dpdoctor.record.calibration import Calibration
+from dpdoctor.record.calibration_files import load_calibration
 from dpdoctor.record.exchange import Settings, check_torch
 from dpdoctor.record.limits import MAX_GPUS, MAX_RANKS
 from dpdoctor.record.physical_gpus import PhysicalGpu
@@ -38,6 +40,8 @@ class Options:
     gpu_memory: tuple[int, ...] = ()
     link: str | None = None
     network: float | None = None
+    # The path of its file.
+    calibration: str | None = None
     steps: int | Literal["all"] | None = None
     shorten: int | None = None
     ignore: tuple[str, ...] = ()
@@ -74,7 +78,9 @@ def make_plan(options: Options, target: Target, shown: list[PhysicalGpu] | None,
     `build` is None if the script's torch cannot be known beforehand.
     """
     gpus = _gpus_asked_for(options)
-    asked_model = find_model(options.gpu_model) if options.gpu_model else None
+    calibration = None if options.calibration is None else load_calibration(options.calibration)
+    asked_model = _model_asked_for(options, calibration)
+    link = options.link or (calibration and calibration.link)
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = shown or []
     real_model = match_model(visible[0].name) if visible else None
@@ -92,8 +98,9 @@ def make_plan(options: Options, target: Target, shown: list[PhysicalGpu] | None,
         backend=backend,
         gpu_model=model.key,
         unlisted_gpu=(real[0].name or "An unnamed GPU") if real and not real_model else None,
-        link=find_link(options.link).name if options.link else _link_between(real, model),
+        link=find_link(link).name if link else link_between(real, model),
         network=options.network,
+        calibration=calibration,
         steps=_steps(options),
         wait_for_optimizers=options.steps is None,
         skips=ALL_SKIPS if _covers_the_job(options) else None,
@@ -121,6 +128,19 @@ def make_plan(options: Options, target: Target, shown: list[PhysicalGpu] | None,
     if visible and not asked_model and not settings.limits:
         settings.limits = _room_on(visible, settings.gpus, model)
     return Plan(settings, reason=reason, gpus=settings.gpus)
+
+
+def _model_asked_for(options: Options, calibration: Calibration | None) -> GpuModel | None:
+    named = find_model(options.gpu_model) if options.gpu_model else None
+    if calibration is None:
+        return named
+    measured = find_model(calibration.gpu_model)
+    if named is not None and not covers(named, measured):
+        raise BadInput(
+            f"{options.calibration} was measured on {measured.key}, not {named.key}.",
+            "Leave out one of the two options.",
+        )
+    return measured
 
 
 def _gpus_asked_for(options: Options) -> int | None:
@@ -151,7 +171,7 @@ def _covers_the_job(options: Options) -> bool:
     return options.whole_job and options.steps is None and options.shorten is None and not options.allow_writes
 
 
-def _link_between(physical_gpus: list[PhysicalGpu], model: GpuModel) -> str:
+def link_between(physical_gpus: list[PhysicalGpu], model: GpuModel) -> str:
     """Return the slowest link between any two, since a step waits for it. The model's stands in for an unknown one."""
     found = {first.nvlinks.get(second.uuid) for first, second in itertools.combinations(physical_gpus, 2)}
     if False in found:

@@ -3,77 +3,78 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
 
+from dpdoctor.hardware import kernel_times, probes
 from dpdoctor.hardware.gpus import GpuModel
+from dpdoctor.hardware.host import HostCosts, fitted, measured_host
+from dpdoctor.hardware.kernels import Kernel, Precision
 from dpdoctor.hardware.links import Link, Links
+from dpdoctor.record.calibration import Calibration
 from dpdoctor.record.work import Work
 
-Precision = Literal["float32", "tf32", "half"]
-
-# Host time, as measured by tools/step_times. docs/cost-model.md gives the figure behind each.
-FORWARD_OP_SECONDS = 20e-6
-# Replica threads share the GIL, so their ops run one at a time, and handing it over costs extra.
-REPLICA_OP_SECONDS = 28e-6
-BACKWARD_OP_SECONDS = 48e-6
-BACKWARD_START_SECONDS = 0.7e-3
-# Each tensor beyond the usual few, in an op that takes lists of them, as optimizers' do.
-_LISTED_TENSOR_SECONDS = 4e-6
-_USUAL_OPERANDS = 4
-# These four are paid for each replica.
-REPLICATED_TENSOR_SECONDS = 42e-6
-REDUCED_TENSOR_SECONDS = 29e-6
-SPLIT_TENSOR_SECONDS = 150e-6
-REPLICA_THREAD_SECONDS = 550e-6
-# cuDNN keeps its plans for each thread. A new thread makes one for each shape, or under `benchmark` tunes one.
-_CONVOLUTION_PLAN_SECONDS = 4.5e-3
-_CONVOLUTION_TUNING_SECONDS = 70e-3
-# One time step of one layer and direction of an RNN, however small its batch.
-_FORWARD_CELL_SECONDS = 20e-6
-_BACKWARD_CELL_SECONDS = 36e-6
-
-_KERNEL_FLOOR_SECONDS = 2.5e-6
-# The share of the rated speed that real layers reach.
+# However small its batch, an op of these families keeps the GPU this long.
+_SHORTEST_SECONDS = {"convolution": 10e-6, "attention": 10e-6, "product": 6e-6, "batch_norm": 6e-6}
+# The shares of the rated figures that whole networks reach. They price the ops whose shapes are not known.
 _ARITHMETIC_EFFICIENCY: dict[Precision, float] = {"float32": 0.65, "tf32": 0.25, "half": 0.4}
-# A plain pointwise kernel reaches 0.8, but normalisations, reductions and changes of layout make several passes.
 _BANDWIDTH_EFFICIENCY = 0.4
 
 
-def planning(shapes: int, tunes: bool) -> Work:
-    """Return the cost of convolutions that are new to their thread. `tunes` is `cudnn.benchmark`."""
-    return Work(plans=shapes, planning=shapes * (_CONVOLUTION_TUNING_SECONDS if tunes else _CONVOLUTION_PLAN_SECONDS))
+def host_factors(calibration: Calibration) -> tuple[float, float]:
+    """Return how many times as long as on the fitted host its main thread takes, and its autograd threads."""
+    theirs, ours = fitted("probe") | calibration.host, fitted("probe")
+    main = (theirs["forward"] + theirs["update"]) / (ours["forward"] + ours["update"])
+    return main, theirs["backward"] / ours["backward"]
 
 
 @dataclass(frozen=True)
 class CostModel:
     gpu: GpuModel
     link: Link
+    calibration: Calibration | None = None
+
+    @cached_property
+    def host(self) -> HostCosts:
+        if self.calibration is None:
+            return measured_host()
+        return measured_host().scaled(*host_factors(self.calibration), self.calibration.host.get("plan"))
+
+    @cached_property
+    def _kernel_factors(self) -> dict[str, float]:
+        return probes.factors(self.calibration.kernels, self.gpu) if self.calibration else {}
 
     @property
     def links(self) -> Links:
-        return Links(self.gpu, self.link)
+        return Links(self.gpu, self.link, calibration=self.calibration)
 
-    def op(self, flops: float, traffic_bytes: float, precision: Precision = "float32", tensors: int = 0) -> Work:
-        """Return an op's cost, less its launch. A kernel waits for the slower of its arithmetic and its memory."""
+    def kernel(self, kernel: Kernel, in_backward: bool) -> Work:
+        """Return an op's cost, less the launch that every op of its family needs."""
+        seconds, host = kernel_times.seconds(kernel, self.gpu), self.host.thread(in_backward)
+        seconds *= self._kernel_factors.get(probes.group_of(kernel, self.gpu), 1.0)
+        if kernel.family == "recurrent":
+            return Work(ops=1, cells=kernel.cells * host["cell"], cell_arithmetic=seconds)
+        fixed = min(seconds, _SHORTEST_SECONDS.get(kernel.family, kernel_times.FLOOR_SECONDS))
+        least_arithmetic, least_memory = kernel_times.limits(kernel, self.gpu)
+        arithmetic = (seconds - fixed) * min(1.0, least_arithmetic / max(least_memory, 1e-15))
+        memory = max(0.0, seconds - fixed - arithmetic)
+        return Work(ops=1, host=kernel.listed * host["listed"], arithmetic=arithmetic, memory=memory, fixed=fixed)
+
+    def op(self, flops: float, traffic_bytes: float, precision: Precision = "float32") -> Work:
+        """Return the rough cost of an op whose shapes are not known, less its launch."""
         arithmetic = self._arithmetic_seconds(flops, precision)
-        return Work(
-            ops=1,
-            host=_LISTED_TENSOR_SECONDS * max(0, tensors - _USUAL_OPERANDS),
-            arithmetic=arithmetic,
-            memory=max(0.0, self.memory_seconds(traffic_bytes) - arithmetic),
-            fixed=_KERNEL_FLOOR_SECONDS,
-        )
+        memory = max(0.0, self.memory_seconds(traffic_bytes) - arithmetic)
+        return Work(ops=1, arithmetic=arithmetic, memory=memory, fixed=kernel_times.FLOOR_SECONDS)
 
     def rnn(self, cells: int, flops: float, precision: Precision, backward: bool) -> Work:
-        each = _BACKWARD_CELL_SECONDS if backward else _FORWARD_CELL_SECONDS
-        return Work(ops=1, cells=cells * each, cell_arithmetic=self._arithmetic_seconds(flops, precision))
+        """Return the rough cost of an RNN whose shapes are not known."""
+        launches = cells * self.host.thread(backward)["cell"]
+        return Work(ops=1, cells=launches, cell_arithmetic=self._arithmetic_seconds(flops, precision))
 
     def _arithmetic_seconds(self, flops: float, precision: Precision) -> float:
-        gpu = self.gpu
-        tflops = {"float32": gpu.float32_tflops, "tf32": gpu.tf32_tflops, "half": gpu.half_tflops}[precision]
-        if tflops == gpu.float32_tflops:
-            precision = "float32"
-        return flops / (tflops * 1e12 * _ARITHMETIC_EFFICIENCY[precision])
+        tflops = self.gpu.tflops(precision)
+        return flops / (
+            tflops * 1e12 * _ARITHMETIC_EFFICIENCY["float32" if tflops == self.gpu.float32_tflops else precision]
+        )
 
     def memory_seconds(self, size: float) -> float:
         return size / (self.gpu.bandwidth_gbs * 1e9 * _BANDWIDTH_EFFICIENCY)

@@ -33,6 +33,9 @@ class GpuModel:
         """Return the link between GPUs that is assumed where none is detected."""
         return "nvlink" if self.is_sxm else self.pcie
 
+    def tflops(self, precision: str) -> float:
+        return {"float32": self.float32_tflops, "tf32": self.tf32_tflops, "half": self.half_tflops}[precision]
+
     @property
     def peer_access(self) -> bool:
         """Return whether two of these reach each other's memory over PCIe. GeForce cards lost that with Turing."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from dpdoctor.errors import BadInput
 from dpdoctor.hardware.gpus import GpuModel
+from dpdoctor.record.calibration import Calibration
 from dpdoctor.record.collectives import CollectiveKind
 from dpdoctor.record.work import Work
 from dpdoctor.units import MIB
@@ -82,9 +83,18 @@ class Links:
     network_gbits: float | None = None
     # As under NCCL_P2P_DISABLE=1, which changes collectives and not copies.
     nccl_p2p_disabled: bool = False
+    # Its speeds replace the table's, unless the user has named another link.
+    calibration: Calibration | None = None
+
+    @property
+    def _measured(self) -> Calibration | None:
+        found = self.calibration
+        return found if found and found.link == self.link.name and found.slowest_copy else None
 
     @property
     def has_peer_access(self) -> bool:
+        if self._measured:
+            return all(copy.peer_access is not False for copy in self._measured.copies)
         return self.gpu.peer_access or self.link.name not in THROUGH_HOST
 
     @property
@@ -99,10 +109,20 @@ class Links:
 
     @property
     def _peer_link(self) -> Link:
+        link, measured = self._rated_link, self._measured
+        if measured is None or measured.slowest_copy is None:
+            return link
+        ring = link.ring_bytes_per_second * measured.slowest_copy / link.bytes_per_second
+        if measured.ring_bytes_per_second:
+            ring = measured.ring_bytes_per_second / self._rings(link, measured.gpus)
+        return replace(link, bytes_per_second=measured.slowest_copy, ring_bytes_per_second=ring)
+
+    @property
+    def _rated_link(self) -> Link:
         if self.link.name == "nvlink" and self.gpu.nvlink_gbs:
             speed = self.gpu.nvlink_gbs * 1e9 * _NVLINK_EFFICIENCY
             return replace(self.link, bytes_per_second=speed, ring_bytes_per_second=speed)
-        return self.link if self.has_peer_access else THROUGH_HOST[self.link.name]
+        return self.link if self.has_peer_access else THROUGH_HOST.get(self.link.name, self.link)
 
     @property
     def _pcie(self) -> Link:
@@ -116,6 +136,8 @@ class Links:
         """Return the cost of a copy to or from the host, which crosses PCIe even where the GPUs have NVLink."""
         pcie = self._pcie
         speed = pcie.bytes_per_second if pinned else min(pcie.bytes_per_second, _PAGEABLE_BYTES_PER_SECOND)
+        if self.calibration:
+            speed = self.calibration.uploads.get("pinned" if pinned else "pageable", speed)
         return Work(ops=1, host_copies=size / speed, fixed=pcie.latency_seconds)
 
     def nodes_for(self, ranks: int) -> int:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from dpdoctor.errors import DpdoctorError
 from dpdoctor.record.assumptions import Assumption
+from dpdoctor.record.calibration import Calibration
 from dpdoctor.record.collectives import CollectiveLog
 from dpdoctor.record.encoding import to_json, write_whole
 from dpdoctor.record.proof import Answers, Experiment
@@ -84,6 +85,7 @@ class Settings:
     launcher_pid: int = field(default_factory=os.getpid)
     # Of each node, in Gb/s.
     network: float | None = None
+    calibration: Calibration | None = None
     # The rest is for simulated GPUs only.
     gpus: int = 0
     gpus_are_fixed: bool = False

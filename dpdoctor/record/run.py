@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from dpdoctor.record.basics import InCell, Shape, Site, Stage
+from dpdoctor.record.calibration import Calibration
 from dpdoctor.record.constraints import duration, within
 from dpdoctor.record.limits import MAX_GPUS_IN_A_RUN
 from dpdoctor.record.scaling import Scaling
@@ -73,6 +74,8 @@ class Setup:
     assume: list[str] = field(default_factory=list)
     # What --network gave, in Gb/s for each node.
     network: Annotated[float, within(gt=0)] | None = None
+    # What --calibration gave.
+    calibration: Calibration | None = None
 
 
 @dataclass

@@ -45,7 +45,7 @@ class Work:
 
     @property
     def host_seconds(self) -> float:
-        return self.host + self.planning
+        return self.host + self.planning + self.cells
 
     @property
     def kernel_seconds(self) -> float:

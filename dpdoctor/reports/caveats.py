@@ -28,6 +28,8 @@ def _caveats(run: Run) -> list[str]:
     if unlisted:
         use = "estimated times" if run.backend == "cuda" else "workspace sizes, kernel choices and times, unchecked"
         said.append(f"{unlisted} is not in dpdoctor's table of GPUs, so {run.setup.gpu_model} stands in for {use}.")
+    if run.setup.calibration:
+        said.append(f"Estimated times use the calibration of a machine with {run.setup.calibration.gpu_name}.")
     if run.backend == "simulated":
         if run.setup.reason:
             said.append(f"Simulated because {run.setup.reason}.")

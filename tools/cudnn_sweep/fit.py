@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from sklearn.tree import DecisionTreeClassifier  # type: ignore[import-not-found]
 
 from dpdoctor.backends.simulated.cudnn import convolution
-from dpdoctor.backends.simulated.cudnn.convolution import Tree, as_problem, kind_of, reaches_cudnn
+from dpdoctor.backends.simulated.cudnn.convolution import as_problem, kind_of, reaches_cudnn
 from dpdoctor.backends.simulated.cudnn.engines import ENGINES, Direction, Problem, features, partial_sum_units
+from dpdoctor.hardware.trees import Tree
 
 from .records import convolution_passes, read
 

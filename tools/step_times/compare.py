@@ -1,70 +1,44 @@
-"""Scores simulated steps and the one-GPU what-if against the recorded one-GPU steps. Needs no GPU."""
+"""Scores simulated steps against the recorded steps of a check. Needs no GPU."""
 
 import argparse
 import json
-import math
+import lzma
 import re
 import statistics
-from collections.abc import Sequence
 
-from dpdoctor.analysis.usage import usages
 from dpdoctor.commands.profile import profile
 from dpdoctor.commands.settings import Options
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.run import Run
-from dpdoctor.strategies.dp.speed.stages import step_of
 
-from .jobs import DATA, ROOT
-
-_AIM = 1.5
+from .jobs import DATA
 
 
-def recorded() -> tuple[str, dict[str, float]]:
-    """The GPU's name, and each job's median step."""
-    setup, *rows = map(json.loads, (DATA / "one_gpu.jsonl").read_text().splitlines())
-    return setup["gpu"], {row["job"]: statistics.median(row["seconds"]) for row in rows if row["section"] == "steps"}
-
-
-def simulate(job: str, gpu_model: str, gpus: int) -> Run:
-    script, *arguments = job.split()
-    options = Options(backend="simulated", gpu_model=gpu_model, gpus=gpus, steps=3)
-    return profile(parse_target([str(ROOT / script), *arguments]), options, lambda text: None, "discard")
-
-
-def clock_seconds(on_one_gpu: Run) -> float:
-    return sum(phase.seconds for phase in on_one_gpu.phases if phase.name != "data")
-
-
-def estimate_seconds(on_several_gpus: Run) -> float:
-    """What the rules take one GPU to need, knowing only the run on several."""
-    step = step_of(on_several_gpus, list(usages(on_several_gpus)))
-    return step.on_one_gpu().busy_seconds if step else math.nan
-
-
-def _summary(name: str, ratios: Sequence[float]) -> str:
-    factors = [max(ratio, 1 / ratio) for ratio in ratios]
-    return (
-        f"{name}: {sum(factor <= _AIM for factor in factors)} of {len(factors)} within {_AIM}×, "
-        f"median {statistics.median(factors):.2f}×, worst {max(factors):.2f}×"
-    )
+def simulate(job: str, gpu_model: str, calibration: str | None) -> Run:
+    gpus = 4 if " dp" in job else 1
+    options = Options(backend="simulated", gpu_model=gpu_model, gpus=gpus, steps=5, calibration=calibration)
+    return profile(parse_target(["-m", "tools.step_times.train", *job.split()]), options, lambda text: None, "discard")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--match", default="", help="a regular expression on the job's command line")
-    pattern = parser.parse_args().match
-    gpu_model, steps = recorded()
-    clocks, estimates = [], []
-    print("| Job | Measured, ms | Simulated, ms | Ratio | What-if, ms | Ratio |\n|---|--:|--:|--:|--:|--:|")
-    for job in filter(re.compile(pattern).search, steps):
-        clock, estimate = clock_seconds(simulate(job, gpu_model, 1)), estimate_seconds(simulate(job, gpu_model, 2))
-        clocks.append(clock / steps[job])
-        estimates.append(estimate / steps[job])
-        label = re.sub(r".*/| --steps \d+", "", job)
-        figures = f"{steps[job] * 1e3:.1f} | {clock * 1e3:.1f} | {clocks[-1]:.2f} | {estimate * 1e3:.1f}"
-        print(f"| `{label}` | {figures} | {estimates[-1]:.2f} |", flush=True)
-    if clocks:
-        print(f"\n{_summary('Simulated', clocks)}\n{_summary('What-if', estimates)}")
+    parser.add_argument("check", help="a file of the data folder, such as second-check")
+    parser.add_argument("--match", default="", help="a regular expression on the job")
+    parser.add_argument("--calibration")
+    args = parser.parse_args()
+    with lzma.open(DATA / f"{args.check}.jsonl.xz") as lines:
+        rows = [row for row in map(json.loads, lines) if re.search(args.match, row["job"])]
+    factors, held = [], 0
+    print("| Job | Measured, ms | Estimated, ms | Range | Ratio |\n|---|--:|--:|--:|--:|")
+    for row in sorted(rows, key=lambda row: row["job"]):
+        measured, run = statistics.median(row["seconds"]), simulate(row["job"], row["gpu"], args.calibration)
+        ratio, (low, high) = run.step_seconds / measured, run.step_range_seconds or (0, 0)
+        factors.append(max(ratio, 1 / ratio))
+        held += low <= measured <= high
+        figures = f"{measured * 1e3:.1f} | {run.step_seconds * 1e3:.1f} | {low * 1e3:.0f} to {high * 1e3:.0f}"
+        print(f"| `{row['job'].partition(':')[2]}` | {figures} | {ratio:.2f} |", flush=True)
+    summary = f"Off by a median of {statistics.median(factors):.2f}×, and at worst {max(factors):.2f}×."
+    print(f"\n{summary} The range holds {held} of {len(rows)}.")
 
 
 if __name__ == "__main__":

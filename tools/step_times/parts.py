@@ -1,7 +1,7 @@
-"""Times the single operations that the cost model's constants come from."""
+"""Times uploads and the phases of DataParallel, and prints a line of JSON for each. Needs four devices."""
 
+import json
 import statistics
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,12 +12,6 @@ import torch
 from torch import nn
 
 Row = dict[str, Any]
-
-# Batch, input channels, output channels, side, kernel, stride.
-_CONVOLUTIONS = [
-    (8, 16, 16, 16, 3, 1), (32, 3, 64, 224, 7, 2), (32, 64, 64, 56, 3, 1), (32, 64, 256, 56, 1, 1),
-    (32, 256, 256, 14, 3, 1), (128, 128, 128, 56, 3, 1), (128, 1024, 256, 14, 1, 1),
-]  # fmt: skip
 
 
 def seconds(action: Callable[[], object], repeats: int = 5, batch: int = 1) -> float:
@@ -33,18 +27,6 @@ def seconds(action: Callable[[], object], repeats: int = 5, batch: int = 1) -> f
     return statistics.median(times[1:])
 
 
-def _train(module: nn.Module, source: torch.Tensor) -> None:
-    module.zero_grad()
-    output = module(source)
-    (output[0] if isinstance(output, tuple) else output).sum().backward()
-
-
-def _in_new_thread(action: Callable[[], object]) -> None:
-    thread = threading.Thread(target=action)
-    thread.start()
-    thread.join()
-
-
 def _chain(depth: int) -> nn.Module:
     return nn.Sequential(*(part for _ in range(depth) for part in (nn.Linear(32, 32), nn.ReLU()))).cuda()
 
@@ -56,57 +38,6 @@ def copies() -> Iterator[Row]:
             "bytes": size,
             "pageable": seconds(partial(gpu.copy_, host)),
             "pinned": seconds(partial(gpu.copy_, host.pin_memory())),
-            "relu": seconds(gpu.relu, batch=10),
-        }
-
-
-def products() -> Iterator[Row]:
-    for precision, dtype in [("float32", torch.float32), ("tf32", torch.float32), ("half", torch.bfloat16)]:
-        torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-        for rows, width in [(32, 4096), (128, 4096), (1024, 2048), (16384, 512), (8192, 4096)]:
-            left, right = (torch.randn(count, width, device="cuda", dtype=dtype) for count in (rows, width))
-            taken = seconds(partial(torch.mm, left, right), 3, 10)
-            yield {"precision": precision, "rows": rows, "width": width, "seconds": taken}
-
-
-def convolutions() -> Iterator[Row]:
-    """cuDNN keeps its plans for each thread, so a new thread makes them again, or tunes them again."""
-    for shape in _CONVOLUTIONS:
-        batch, inputs, outputs, side, kernel, stride = shape
-        layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False).cuda()
-        source = torch.randn(batch, inputs, side, side, device="cuda", requires_grad=True)
-        norm, forward = nn.BatchNorm2d(inputs).cuda(), partial(layer, source)
-        row = {
-            "shape": shape,
-            "forward": seconds(forward, batch=5),
-            "train": seconds(partial(_train, layer, source), batch=5),
-            "batch_norm_train": seconds(partial(_train, norm, source), batch=5),
-            "new_thread": seconds(partial(_in_new_thread, forward)),
-        }
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            yield {**row, "new_thread_benchmark": seconds(partial(_in_new_thread, forward), 2)}
-
-
-def recurrences() -> Iterator[Row]:
-    for kind, width, layers, both_ways in [("GRU", 512, 1, False), ("GRU", 768, 3, True), ("LSTM", 256, 3, False)]:
-        layer = getattr(nn, kind)(width, width, layers, bidirectional=both_ways).cuda()
-        for batch in (16, 32, 256):
-            source = torch.randn(100, batch, width, device="cuda")
-            yield {
-                "kind": kind, "width": width, "layers": layers, "both_ways": both_ways, "steps": 100, "batch": batch,
-                "forward": seconds(partial(layer, source), 3), "train": seconds(partial(_train, layer, source), 3),
-            }  # fmt: skip
-
-
-def python() -> Iterator[Row]:
-    source = torch.randn(8, 32, device="cuda")
-    for depth in (1, 100):
-        chain = _chain(depth)
-        yield {
-            "depth": depth,
-            "forward": seconds(partial(chain, source), 15),
-            "train": seconds(partial(_train, chain, source), 15),
-            "empty_thread": seconds(partial(_in_new_thread, int), 15),
         }
 
 
@@ -145,3 +76,9 @@ def wrapped_convolutions() -> Iterator[Row]:
         row = {"replicas": count, "plain": seconds(forward)}
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
             yield {**row, "benchmark": seconds(forward, 2)}
+
+
+if __name__ == "__main__":
+    for section in (copies, wrapper_phases, wrapped_convolutions):
+        for found in section():
+            print(json.dumps({"section": section.__name__, **found}))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from dpdoctor.backends.base import Reading
 from dpdoctor.backends.simulated.intervals import Intervals
-from dpdoctor.hardware import costs
+from dpdoctor.hardware.host import HostCosts, measured_host
+from dpdoctor.hardware.kernels import Family
 from dpdoctor.record.work import Work
 
 # The host blocks when it is about this many kernels ahead of the GPU.
@@ -35,7 +36,8 @@ class Mark(NamedTuple):
 
 
 class Clock:
-    def __init__(self, current_stream: Callable[[int], int] = lambda device: 0) -> None:
+    def __init__(self, current_stream: Callable[[int], int] = lambda device: 0, costs: HostCosts | None = None) -> None:
+        self._costs = costs or measured_host()
         self.host = 0.0
         # How many replica threads are alive. The simulator runs them in turn, but they are timed side by side.
         self.replicas = 0
@@ -51,20 +53,22 @@ class Clock:
         self._computing: dict[int, Intervals] = defaultdict(Intervals)
         self._communicating: dict[int, Intervals] = defaultdict(Intervals)
 
-    def launch(self, device: int, work: Work, in_backward: bool) -> None:
+    def launch(self, device: int, work: Work, in_backward: bool, family: Family = "other") -> None:
+        host = work.host + work.ops * self._costs.thread(in_backward)[family]
         if in_backward:
             if not self._threads:
-                self.spend(device, costs.BACKWARD_START_SECONDS)
-            host = work.host + work.ops * costs.BACKWARD_OP_SECONDS
-            queued = self._threads[device] = self._thread(device) + host
+                self.spend(device, self._costs.backward["start"])
+            queued = self._thread(device) + host + work.planning
         elif self.replicas:
-            host = work.host + work.ops * costs.REPLICA_OP_SECONDS
-            # An op waits at the GIL for one op of each other replica. Planning needs no GIL.
-            queued = self._threads[device] = self._thread(device) + self.replicas * host + work.planning
+            # An op waits at the GIL for one op of each other replica. cuDNN needs no GIL to plan or to launch cells.
+            queued = self._thread(device) + self.replicas * host + work.planning
         else:
-            host = work.host + work.ops * costs.FORWARD_OP_SECONDS
             self.join()
-            queued = self.host = self.host + host + work.planning
+            queued = self.host + host + work.planning
+        if in_backward or self.replicas:
+            self._threads[device] = queued + work.cells
+        else:
+            self.host = queued + work.cells
         self._run(device, queued, work)
         self._work[device] += work
         self._work[device].host += host - work.host

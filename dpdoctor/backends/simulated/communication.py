@@ -22,7 +22,6 @@ from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.contents import View, write
 from dpdoctor.backends.tensors import size_of
 from dpdoctor.compat.patch import replace, wrap
-from dpdoctor.hardware import costs
 
 Tensor = torch.Tensor
 
@@ -44,7 +43,7 @@ def scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, stream
             f"len(devices) = {len(devices)} and len(chunk_sizes) = {len(sizes)}"
         )
     chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split_with_sizes(list(sizes), dim)
-    _spend(costs.SPLIT_TENSOR_SECONDS * len(chunks))
+    _spend(machine.costs.host.split_tensor * len(chunks))
     placed = []
     for index, (chunk, device) in enumerate(zip(chunks, devices, strict=False)):
         with (streams and streams[index]) or contextlib.nullcontext():
@@ -66,7 +65,7 @@ def gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tens
             raise RuntimeError(
                 f"Input tensor at index {index} has invalid shape {list(tensor.shape)}, but expected {expected}"
             )
-    _spend(costs.SPLIT_TENSOR_SECONDS * len(tensors))
+    _spend(machine.costs.host.split_tensor * len(tensors))
     sizes, shape = [tensor.size(dim) for tensor in tensors], list(first.shape)
     shape[dim] = sum(sizes)
     channels_last = all(
@@ -131,7 +130,7 @@ def broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], limit
                     # Not a view in autograd's eyes, so that the copies do not share a version counter.
                     replica[place] = part.data
             del flats
-    _spend(costs.REPLICATED_TENSOR_SECONDS * len(tensors) * len(devices))
+    _spend(machine.costs.host.replicated_tensor * len(tensors) * len(devices))
     return copies
 
 
@@ -151,7 +150,7 @@ def nccl_reduce(inputs: Sequence[Tensor], output: Tensor, root: int, *unused: An
 
 
 def _reduce_coalesced(original: Any, /, inputs: Sequence[Sequence[Tensor]], *args: Any, **kwargs: Any) -> Any:
-    _spend(costs.REDUCED_TENSOR_SECONDS * sum(map(len, inputs)))
+    _spend(machine.costs.host.reduced_tensor * sum(map(len, inputs)))
     return original(inputs, *args, **kwargs)
 
 
@@ -168,7 +167,7 @@ class _ThreadInTurn(threading.Thread):
         machine.clock.join()
 
     def start(self) -> None:
-        _spend(costs.REPLICA_THREAD_SECONDS)
+        _spend(machine.costs.host.replica_thread)
         super().start()
         place, since = None, time.monotonic()
         super().join(_POLL_SECONDS)

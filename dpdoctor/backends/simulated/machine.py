@@ -79,9 +79,9 @@ class Machine:
         self.settings = settings
         model = MODELS[settings.gpu_model]
         self.model = dataclasses.replace(model, name=settings.unlisted_gpu or model.name)
-        self.costs = CostModel(self.model, LINKS[settings.link])
+        self.costs = CostModel(self.model, LINKS[settings.link], settings.calibration)
         self.streams = CurrentStreams(self.wait_for_stream)
-        self.clock = Clock(self.streams.on)
+        self.clock = Clock(self.streams.on, self.costs.host)
         self.thread = _ThreadState()
         self.allocators: list[allocator.Allocator] = []
         # By device, from the first `record_stream` there.

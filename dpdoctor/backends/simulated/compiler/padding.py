@@ -8,7 +8,8 @@ import torch
 
 from dpdoctor.backends.simulated.kernels.work import precision_of
 from dpdoctor.backends.simulated.machine import machine
-from dpdoctor.hardware.costs import CostModel, Precision
+from dpdoctor.hardware.costs import CostModel
+from dpdoctor.hardware.kernels import Precision
 
 # How much longer an unaligned product takes on an H200. Without tensor cores, alignment makes no difference.
 _SLOWDOWN: dict[Precision, float] = {"half": 3.0, "tf32": 1.5, "float32": 1.0}

@@ -23,17 +23,21 @@ _FILE = "<Inductor's wrapper>"
 class _Kernel:
     """A generated kernel. It takes the time to read and write its arguments, and computes nothing."""
 
+    def __init__(self, name: str) -> None:
+        # Inductor begins a name with the kind of kernel, as in `triton_red_fused_mean_0`.
+        self._kind = "_".join(name.split("_")[:2])
+
     def run(self, *args: Any, **options: Any) -> None:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and is_virtual(arg)]
         if tensors:
-            launch(tensors[0].get_device(), tensors)
+            launch(tensors[0].get_device(), tensors, self._kind)
 
     __call__ = run
 
 
 def define_kernel(kernel_name: str, *source: Any, **options: Any) -> str:
     """Return the wrapper's line that defines a kernel."""
-    return f"\n{kernel_name} = kernel_left_out\n"
+    return f"\n{kernel_name} = kernel_left_out({kernel_name!r})\n"
 
 
 def load_template(code: str, *args: Any, **options: Any) -> SimpleNamespace:
@@ -52,7 +56,7 @@ def _allocate_on_host(shape: Sequence[int], strides: Sequence[int], dtype: torch
 
 _STAND_INS: dict[str, Any] = {
     "AsyncCompile": lambda: SimpleNamespace(wait=lambda scope: None),
-    "kernel_left_out": _Kernel(),
+    "kernel_left_out": _Kernel,
     "device": lambda *args, **kwargs: translate(torch.device(*args, **kwargs)),
     "empty_strided_cuda": _allocate,
     "empty_strided_cpu": _allocate_on_host,

@@ -10,14 +10,12 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from importlib.resources import files
 from math import ceil
-from typing import Any
+
+from dpdoctor.hardware.trees import Tree, decide
 
 from .engines import ENGINES, Direction, Problem, features, partial_sum_units
 
-__all__ = ["Convolution", "Direction", "workspace_bytes", "workspace_range"]
-
-# A branch is [feature, limit, tree if the feature is at most the limit, tree if not]; the rest are leaves.
-Tree = Any
+__all__ = ["Convolution", "Direction", "reaches_cudnn", "workspace_bytes", "workspace_range"]
 
 HOPPER = (9, 0)
 _SWAPPED: dict[Direction, Direction] = {"forward": "input", "input": "forward", "weight": "weight"}
@@ -113,13 +111,6 @@ def kind_of(problem: Problem) -> str:
     if max(problem.dilation) > 1:
         return "dilated"
     return "wide" if min(problem.kernel) >= 5 else "usual"
-
-
-def decide(tree: Tree, facts: dict[str, int]) -> Any:
-    while isinstance(tree, list) and len(tree) == 4:
-        feature, limit, at_most, above = tree
-        tree = at_most if facts[feature] <= limit else above
-    return tree
 
 
 @cache

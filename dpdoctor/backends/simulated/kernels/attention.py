@@ -15,14 +15,14 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dpdoctor.backends.simulated.kernels.devices import common_device
 from dpdoctor.backends.simulated.kernels.registry import composite, find_op
-from dpdoctor.backends.simulated.kernels.work import launch
+from dpdoctor.backends.simulated.kernels.work import launch_as, operand
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import new_tensor
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.randomness import draw_seed
 from dpdoctor.backends.simulated.values.reference import gradients_of
 from dpdoctor.backends.tensors import size_of
-from dpdoctor.hardware.costs import Precision
+from dpdoctor.hardware import kernels
 
 Fused = Literal["cudnn", "flash", "efficient"]
 Tensor = torch.Tensor
@@ -177,7 +177,7 @@ class _FusedAttention(torch.autograd.Function):
         ctx.save_for_backward(query, key, value, mask, result, *kept)
         ctx.backend = backend
         ctx.compute = functools.partial(on_cpu, options, draw_seed(device) if options["dropout_p"] else None)
-        compute_forward([query, key, value, mask], result, ctx.compute)
+        compute_forward(backend, [query, key, value, mask], result, ctx.compute)
         return result
 
     @staticmethod
@@ -191,10 +191,16 @@ def _flops(query: Tensor, key: Tensor, value: Tensor) -> int:
     return 2 * math.prod(query.shape[:3]) * key.shape[2] * (query.shape[-1] + value.shape[-1])
 
 
-def compute_forward(operands: list[Any], result: Tensor, compute: Any) -> None:
+def _launch(backend: Fused, backward: bool, operands: list[Any], compute: Any) -> None:
+    (query, key, _, mask), options = operands, compute.args[0]
+    facts = operand(query), operand(key), bool(options["is_causal"]), mask is not None, bool(options["dropout_p"])
+    launch_as(query.get_device(), operands[:3], kernels.attention, backend, backward, *facts)
+
+
+def compute_forward(backend: Fused, operands: list[Any], result: Tensor, compute: Any) -> None:
     """Charge the forward kernel and define its result. `operands` are the query, the key, the value and the mask."""
     flops = _flops(*operands[:3])
-    launch(result.get_device(), [*operands[:3], result], flops, "half" if result.dtype in _HALVES else "float32")
+    _launch(backend, False, operands, compute)
     lazy.define("attention", [result], compute, operands, flops=flops)
 
 
@@ -202,14 +208,13 @@ def run_backward(
     backend: Fused, gradient: Tensor, operands: list[Any], result: Tensor, compute: Any, mask_learns: bool
 ) -> list[Tensor | None]:
     """Return the gradients of the query, the key, the value and the mask."""
-    (query, key, value, mask), device = operands, result.get_device()
+    (query, key, _, mask), device = operands, result.get_device()
     copied = [gradient, result] if backend != "cudnn" else []
     with machine.scratch(device, *(size_of(t) for t in copied if not t.transpose(1, 2).is_contiguous())):
         found: list[Tensor | None] = [_shaped_like(t, t.shape[-1], backend) for t in operands[:3]]
         found.append(new_tensor(device, mask.shape, mask.dtype) if mask_learns else None)
         _take_backward_scratch(backend, query, key, result)
-    precision: Precision = "half" if query.dtype in _HALVES else "float32"
-    launch(device, operands[:3] * 2, 5 * _flops(query, key, value) // 2, precision)
+    _launch(backend, True, operands, compute)
 
     def real(incoming: Tensor, *inputs: Any) -> Any:
         if mask_learns:

@@ -37,7 +37,7 @@ def _forward(backend: attention.Fused, op: Any, /, *args: Any, **kwargs: Any) ->
     seed = draw_seed(device) % (1 << 62) if given["dropout_p"] else 0
     write(results[_SEED_PLACES[backend]], constant(torch.int64, seed))
     operands = [given["query"], given["key"], given["value"], given.get("attn_bias")]
-    attention.compute_forward(operands, results[0], functools.partial(attention.on_cpu, _options(given), seed))
+    attention.compute_forward(backend, operands, results[0], functools.partial(attention.on_cpu, _options(given), seed))
     return tuple(results)
 
 

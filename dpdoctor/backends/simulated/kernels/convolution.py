@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from dpdoctor.backends.simulated.cudnn.convolution import Convolution, Direction, workspace_bytes
+from dpdoctor.backends.simulated.cudnn.convolution import Convolution, Direction, reaches_cudnn, workspace_bytes
 from dpdoctor.backends.simulated.cudnn.trials import trial_bytes
 from dpdoctor.backends.simulated.kernels import folding
 from dpdoctor.backends.simulated.kernels.devices import common_device
 from dpdoctor.backends.simulated.kernels.registry import kernel
-from dpdoctor.backends.simulated.kernels.work import launch, plan, precision_of
+from dpdoctor.backends.simulated.kernels.work import launch, launch_as, operand, plan, precision_of
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import layout_for, new_tensor, strides_for
 from dpdoctor.backends.simulated.values import lazy, noise
 from dpdoctor.backends.tensors import size_of
+from dpdoctor.hardware import kernels
 
 Sizes = Sequence[int]
 aten = torch.ops.aten
@@ -67,9 +68,15 @@ class _Call:
         result = new_tensor(self.device, shape, self.source.dtype, strides_for(tuple(shape), self.layout))
         with machine.scratch(self.device, 0 if direction == "weight" else _copy_bytes(self.weight, self.layout)):
             if torch.backends.cudnn.enabled:
-                plan(self.device, self._problem)
+                if reaches_cudnn(self._problem):
+                    plan(self.device, self._problem)
                 self._take_workspace(direction)
-        launch(self.device, [self.source, self.weight, result], self.flops, precision_of(result.dtype, "conv"))
+        problem, precision = self._problem, precision_of(result.dtype, "conv")
+        launch_as(
+            self.device, [self.source, self.weight, result], kernels.convolution, direction,
+            (problem.input, problem.weight, problem.output), problem.stride, problem.dilation, problem.groups,
+            problem.transposed, operand(self.weight), problem.channels_last, precision,
+        )  # fmt: skip
         return result
 
     def _take_workspace(self, direction: Direction) -> None:
@@ -98,6 +105,9 @@ def forward(source: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
     call = _Call(source, weight, options)
     with machine.scratch(call.device, _copy_bytes(source, call.layout)):
         result = call.run("forward", call.output_shape)
+    if bias is not None:
+        # cuDNN's convolution leaves the bias to another kernel.
+        launch(call.device, [result, bias], "add_")
     fan_in = math.prod(weight.shape[1:])
     lazy.define(
         "convolution",

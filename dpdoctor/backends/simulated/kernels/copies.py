@@ -29,7 +29,7 @@ def copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = F
     if source.shape != target.shape:
         source = source.expand(target.shape)
     if source.get_device() == target.get_device():
-        launch(target.get_device(), [source, target])
+        launch(target.get_device(), [source, target], "copy_")
         copy_values(source, target)
         return target
     _stage(source, target, non_blocking)

@@ -11,8 +11,10 @@ import torch
 
 from dpdoctor.backends.simulated.cublas_workspaces import Library, Workspaces
 from dpdoctor.backends.simulated.kernels.signature import Signature
+from dpdoctor.backends.simulated.kernels.work import launch_as, operand, precision_of
 from dpdoctor.backends.simulated.machine import Storage, in_backward, machine
 from dpdoctor.backends.tensors import size_of
+from dpdoctor.hardware import kernels
 from dpdoctor.record.exchange import release_of
 
 # For each op, the slots of its two factors.
@@ -96,6 +98,12 @@ def multiply(signature: Signature, values: list[Any], device: int) -> int:
         has_bias = "addmm" in signature.name and values[0].dim() == 1 and min(right.shape) > 1
         take_handle(device, lt=has_bias)
     return 2 * int(left.numel()) * (int(right.shape[-1]) if right.dim() > 1 else 1)
+
+
+def launch_product(signature: Signature, values: list[Any], device: int, tensors: list[torch.Tensor]) -> None:
+    first, second = _FACTORS[signature.name]
+    precision = precision_of(values[first].dtype, "matmul")
+    launch_as(device, tensors, kernels.product, operand(values[first]), operand(values[second]), first > 0, precision)
 
 
 def _needs_copy(factor: torch.Tensor) -> bool:

@@ -14,11 +14,12 @@ from dpdoctor.backends.simulated.kernels.registry import DEVICE_KEY, as_kernel, 
 from dpdoctor.backends.simulated.kernels.shapes import Layout, NoShapeRule, layout_of, result_layouts
 from dpdoctor.backends.simulated.kernels.signature import Signature, map_tensors, signature_of, tensors_among
 from dpdoctor.backends.simulated.kernels.storage import reshape_in_place
-from dpdoctor.backends.simulated.kernels.work import launch, precision_of
+from dpdoctor.backends.simulated.kernels.work import launch
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import is_virtual, new_like, new_tensor
 from dpdoctor.backends.simulated.values import lazy
 from dpdoctor.backends.simulated.values.contents import View
+from dpdoctor.hardware.kernels import names_last
 
 # CUDA has a kernel of its own for each of these, where other backends get a slower recipe that holds more.
 _FUSED_ON_CUDA = (
@@ -27,8 +28,6 @@ _FUSED_ON_CUDA = (
 )  # fmt: skip
 # Their result starts out as large as their input, and keeps that memory.
 _SHRUNK_TO_FIT = {"binary_cross_entropy", "col2im", "im2col"}
-# These read only what their indices pick.
-_SPARSE_READERS = {"index_select", "index", "gather", "embedding", "nll_loss_forward", "nll_loss2d_forward"}
 
 
 def run_op(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,8 +53,12 @@ def run_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     machine.kernels_loaded.add(signature.name)
     flops = cublas.multiply(signature, values, device)
     temporaries.take(signature, values, device)
-    touched = [*(tensors[1:] if signature.name in _SPARSE_READERS else tensors), *new]
-    launch(device, touched, flops, precision_of(tensors[0].dtype, "matmul") if flops else "float32")
+    if flops:
+        cublas.launch_product(signature, values, device, [*tensors, *new])
+    else:
+        dim = values[signature.parameters.index("dim")] if "dim" in signature.parameters else None
+        along_last = dim is not None and bool(tensors) and names_last(dim, tensors[0].dim())
+        launch(device, [*tensors, *new], signature.name, along_last)
     define_results(signature, values, new, device, flops)
     return _as_returned(returned)
 

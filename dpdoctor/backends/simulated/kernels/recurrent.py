@@ -12,13 +12,14 @@ from torch.autograd.function import once_differentiable
 
 from dpdoctor.backends.simulated.cudnn import rnn as sizes
 from dpdoctor.backends.simulated.kernels.registry import AUTOGRAD_KEY, DEVICE_KEY, built_in, register
-from dpdoctor.backends.simulated.kernels.work import launch_cells, precision_of
+from dpdoctor.backends.simulated.kernels.work import launch_as, precision_of
 from dpdoctor.backends.simulated.machine import Storage, machine
 from dpdoctor.backends.simulated.tensors import locate, new_like, new_tensor
 from dpdoctor.backends.simulated.values import lazy, noise
 from dpdoctor.backends.simulated.values.randomness import draw_seed
 from dpdoctor.backends.simulated.values.reference import gradients_of
 from dpdoctor.backends.tensors import size_of
+from dpdoctor.hardware import kernels
 
 Tensor = torch.Tensor
 
@@ -49,11 +50,14 @@ class _Layer:
                 return op.input(source, hidden, weights, *self.options, False)
             return op.data(source, self.batch_sizes, hidden, weights, *self.options)
 
-    def launch(self, source: Tensor, weights: Sequence[Tensor], passes: int) -> int:
-        flops = 2 * self.shape.rows * sum(weight.numel() for weight in weights)
-        cells = self.shape.steps * self.shape.layers * (2 if self.shape.bidirectional else 1)
-        launch_cells(source.get_device(), cells, passes * flops, precision_of(source.dtype, "rnn"))
-        return flops
+    def launch(self, source: Tensor, weights: Sequence[Tensor], backward: bool) -> int:
+        """Charge the kernels, and return the FLOPs of the forward pass."""
+        shape, gates = self.shape, {"lstm": 4, "gru": 3}.get(self.op, 1)
+        stacked, count = shape.layers * (1 + shape.bidirectional), sum(weight.numel() for weight in weights)
+        sizes = shape.hidden_size, shape.steps, -(-shape.rows // shape.steps), stacked, count
+        precision = precision_of(source.dtype, "rnn")
+        launch_as(source.get_device(), [], kernels.recurrent, backward, gates, *sizes, precision)
+        return 2 * shape.rows * count
 
 
 def _in_one_buffer(weights: Sequence[Tensor]) -> bool:
@@ -107,7 +111,7 @@ class _Recurrence(torch.autograd.Function):
             results,
             layer.on_cpu,
             [source, *rest],
-            flops=layer.launch(source, weights, 1),
+            flops=layer.launch(source, weights, backward=False),
             stand_in=lambda _, result, mark: noise.shaped(result.dtype, mark, lambda x: (0.3 * x).tanh()),
         )
         return tuple(results)
@@ -127,7 +131,7 @@ class _Recurrence(torch.autograd.Function):
             learning = any(ctx.needs_input_grad[2 + layer.states :])
             found += _views_of_one_buffer(weights, source.dtype) if learning else []
             machine.use_briefly(device, workspace if learning else 0)
-        layer.launch(source, weights, 2)
+        layer.launch(source, weights, backward=True)
 
         def real(*tensors: Tensor) -> Sequence[Tensor]:
             return gradients_of(layer.on_cpu, tensors[len(incoming) :], tensors[: len(incoming)])[: len(found)]

@@ -14,7 +14,7 @@ import torch
 from dpdoctor.backends.simulated.kernels.devices import device_of
 from dpdoctor.backends.simulated.kernels.registry import find_op, register
 from dpdoctor.backends.simulated.kernels.signature import Signature, map_tensors, signature_of, tensors_among
-from dpdoctor.backends.simulated.kernels.work import launch
+from dpdoctor.backends.simulated.kernels.work import launch, launch_flops
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import CPU, is_virtual, new_like, new_tensor
 from dpdoctor.backends.simulated.values import lazy
@@ -145,7 +145,7 @@ def _multiply(matrix: Tensor, dense: Tensor) -> Any:
     result, flops = new_tensor(device, (len(matrix), dense.shape[1]), dense.dtype), 2 * matrix._nnz() * dense.shape[1]
     # cuSPARSE writes by columns, and wants the matrix coalesced.
     machine.use_briefly(device, size_of(result), *(map(size_of, parts) if matrix.is_sparse else ()))
-    launch(device, [*parts, dense, result], flops)
+    launch_flops(device, [*parts, dense, result], flops, "float32")
     lazy.define("spmm", [result], lambda right, *left: [assemble(*left) @ right], [dense, *parts], flops=flops)
     return result
 

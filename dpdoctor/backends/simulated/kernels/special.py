@@ -70,7 +70,7 @@ def unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -
     if machine.settings.real_values:
         for gradient in gradients:
             lazy.define("unscale", [gradient, found_inf], _unscaled, [gradient, found_inf, inverse_scale])
-    launch(found_inf.get_device(), gradients * 2)
+    launch(found_inf.get_device(), gradients, "_amp_foreach_non_finite_check_and_unscale_")
 
 
 def _unscaled(gradient: Tensor, found_inf: Tensor, inverse_scale: Tensor) -> list[Tensor]:

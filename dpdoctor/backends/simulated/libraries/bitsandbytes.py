@@ -17,7 +17,7 @@ from dpdoctor.backends.simulated.values import lazy, noise
 from dpdoctor.backends.simulated.values.contents import write_bytes
 from dpdoctor.compat.imports import when_imported
 from dpdoctor.compat.patch import replace
-from dpdoctor.hardware.costs import Precision
+from dpdoctor.hardware.kernels import Precision
 from dpdoctor.units import format_size
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -110,7 +110,7 @@ def _skip(name: str, function: _Function, args: list[Any]) -> None:
     storages = [storage for storage, _ in places.values()]
     flops = 2 * math.prod(args[place] for place in function.product) if function.product else 0
     precision: Precision = "float32" if name.endswith("fp32") else "half"
-    work = machine.costs.op(flops, sum(storage.size for storage in storages), precision, len(storages))
+    work = machine.costs.op(flops, sum(storage.size for storage in storages), precision)
     machine.clock.launch(storages[0].device, work, in_backward())
     machine.kernels_loaded.add(name)
     fingerprint = hash(tuple(piece.source.fingerprint for storage in storages for piece in storage.pieces))

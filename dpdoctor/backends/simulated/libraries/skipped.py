@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dpdoctor.backends.simulated.kernels.work import launch, precision_of
+from dpdoctor.backends.simulated.kernels.work import launch, launch_flops, precision_of
 from dpdoctor.backends.simulated.machine import in_backward, machine
 from dpdoctor.backends.simulated.values import lazy, noise
 from dpdoctor.backends.simulated.values.contents import ByteSource, View, write
@@ -26,7 +26,10 @@ def skip_kernel(
     tensors = [*inputs, *outputs, *updated]
     device = machine.open_context(tensors[0].get_device() if tensors else None, "a kernel")
     machine.kernels_loaded.add(name)
-    launch(device, tensors, flops, precision_of(tensors[0].dtype, "matmul") if flops else "float32")
+    if flops:
+        launch_flops(device, tensors, flops, precision_of(tensors[0].dtype, "matmul"))
+    else:
+        launch(device, tensors, "triton")
     # The same inputs give the same noise, as a checkpoint's second forward pass needs.
     fingerprint = hash((zlib.crc32(name.encode()), *(View(tensor).fingerprint for tensor in inputs)))
     for index, output in enumerate(outputs):

@@ -36,14 +36,13 @@ def measured_work(
     pinned = any(loader.pin_memory for loader in trace.loaders)
     backward_seconds = sum(span.seconds for span in spans if span.phase == "backward")
     backward = [span for span in spans if span.phase in ("loss-backward", "backward")]
-    first_backward = next((span for span in backward if span.seconds >= costs.BACKWARD_START_SECONDS), None)
+    first_backward = next((span for span in backward if span.seconds >= model.host.backward["start"]), None)
     births = [block.born for block in trace.blocks]
     result, unexplained = [], 0.0
     for span in spans:
         # Never zero, so that it can be stretched to the script's own Python.
         works: dict[int, Work] = defaultdict(Work, {source_device: Work(host=1e-6)})
-        launch = costs.BACKWARD_OP_SECONDS if "backward" in span.phase else costs.FORWARD_OP_SECONDS
-        launch = costs.REPLICA_OP_SECONDS if span.phase == "apply" else launch
+        launch = model.host.thread("backward" in span.phase)["other"]
         for block in trace.blocks[bisect.bisect(births, span.start) : bisect.bisect(births, span.end)]:
             if block.uploaded and span.phase != "scatter":
                 works[block.device] += _upload(model, block.requested, pinned)
@@ -52,7 +51,7 @@ def measured_work(
         for usage, call in calls:
             if span.phase == "apply" and span.call == call.id:
                 for device, work in _replicas(model, usage, call, backward=False):
-                    works[device] += work + Work(host=costs.REPLICA_THREAD_SECONDS)
+                    works[device] += work + Work(host=model.host.replica_thread)
                     if call.cudnn_benchmark and work.plans:
                         # Tuning varies too much to be priced, and dwarfs the rest of the span.
                         rest = max(len(call.devices) * works[device].host, works[device].gpu_seconds)
@@ -62,7 +61,7 @@ def measured_work(
                 for device, work in _replicas(model, usage, call, backward=True):
                     works[device] += work.scaled(span.seconds / backward_seconds, *HOST_TIMES, *GPU_TIMES)
         if span is first_backward:
-            works[source_device] += Work(host=costs.BACKWARD_START_SECONDS)
+            works[source_device] += Work(host=model.host.backward["start"])
         if span.phase in COPYING_PHASES:
             works[source_device] += _copies(model, span, calls, pinned)
         # On one shared GPU, only what a single GPU does alone takes as long as it would on several.
@@ -86,7 +85,7 @@ def _replicas(model: costs.CostModel, usage: Usage, call: Call, backward: bool) 
     portions = shares(call.inputs[0]) if call.inputs else {}
     shapes = len({shape for layer in layers for shape in layer.convolutions})
     for device in call.devices:
-        work = Work() if backward else costs.planning(shapes, call.cudnn_benchmark)
+        work = Work() if backward else model.host.planning(shapes, call.cudnn_benchmark)
         follows_trained = False
         for layer in layers:
             is_trainable = layer.parameter_bytes > layer.frozen_bytes
@@ -110,15 +109,15 @@ def _copies(model: costs.CostModel, span: Span, calls: Sequence[tuple[Usage, Cal
         layers = usage.wrapper.layers
         # Where a layer has both, its parameters are a weight and a bias, as in BatchNorm.
         parameters = sum(min(x.tensors, 2) if x.buffer_bytes else x.tensors for x in layers if x.parameter_bytes)
-        each = costs.REDUCED_TENSOR_SECONDS * parameters
+        each = model.host.reduced_tensor * parameters
         if span.phase == "replicate":
-            each = costs.REPLICATED_TENSOR_SECONDS * sum(layer.tensors for layer in layers)
+            each = model.host.replicated_tensor * sum(layer.tensors for layer in layers)
         # A reduce costs what a broadcast does.
         return Work(host=each * len(call.devices)) + model.links.collective("broadcast", moved, len(call.devices))
     tensors = {"scatter": call.inputs, "gather": call.outputs}.get(span.phase, call.outputs[:1])
     uploaded = sum(tensor.bytes for tensor in tensors if tensor.device is None)
     crossing = sum(span.moved_bytes.values()) - uploaded
-    work = Work(host=costs.SPLIT_TENSOR_SECONDS * len(tensors) * len(call.devices))
+    work = Work(host=model.host.split_tensor * len(tensors) * len(call.devices))
     work += model.links.peer_copy(crossing) if crossing > 0 else Work()
     return work + _upload(model, uploaded, pinned) if uploaded else work
 

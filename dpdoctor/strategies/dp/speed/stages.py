@@ -39,7 +39,7 @@ def step_of(run: Run, found: Sequence[Usage]) -> Step | None:
     if not calls:
         return None
     links = links_of(run, trace)
-    model = costs.CostModel(links.gpu, links.link)
+    model = costs.CostModel(links.gpu, links.link, links.calibration)
     spans = [span for span in spans if span.phase != "data"]
     works, is_complete = [span.work or {} for span in spans], True
     if is_measured := any(span.work is None for span in spans):
@@ -56,7 +56,7 @@ def unsplit_step_of(run: Run) -> Step | None:
         return None
     trace = lead_process(run)
     links = links_of(run, trace)
-    model = costs.CostModel(links.gpu, links.link)
+    model = costs.CostModel(links.gpu, links.link, links.calibration)
     # Under accumulation the steps differ, so several are replayed as one.
     steps = steady_steps(trace)[:_MAX_STEPS_REPLAYED]
     spans = [span for spans in steps for span in spans if span.phase != "data"]
@@ -115,7 +115,8 @@ def _stage(model: costs.CostModel, span: Span, works: list[Work], calls: Sequenc
         unsplit = replace(work, link=0.0, **{name: getattr(total, name) for name in (*BATCH_TIMES, "host_copies")})
     if own:
         # Only the wrapper's threads are new in each step.
-        unsplit = replace(unsplit, host=work.ops * costs.FORWARD_OP_SECONDS, plans=0, planning=0.0)
+        alone = max(0.0, work.host / len(works) - model.host.replica_thread)
+        unsplit = replace(unsplit, host=alone, plans=0, planning=0.0)
 
     moved = span.moved_bytes.values() if work.link else [0]
     # Weights go round a ring, to all GPUs at once.

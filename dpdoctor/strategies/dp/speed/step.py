@@ -114,7 +114,7 @@ class Step:
         """Return the step with `cudnn.benchmark` off."""
 
         def change(stage: Stage, work: Work) -> Work:
-            planning = min(work.planning, costs.planning(work.plans, tunes=False).planning)
+            planning = min(work.planning, self.costs.host.planning(work.plans, tunes=False).planning)
             return replace(work, planning=planning) if stage.tunes else work
 
         step = self.changed(change)

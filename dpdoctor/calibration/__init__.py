@@ -1,0 +1,1 @@
+"""Measures a machine's kernels, host and links, for later simulations to use."""
