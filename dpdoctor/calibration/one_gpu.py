@@ -56,7 +56,8 @@ def _action(probe: Probe) -> Callable[[], object]:
         )
     if probe.op == "attention":
         backend = SDPBackend.FLASH_ATTENTION if probe.attention_backend == "flash" else SDPBackend.EFFICIENT_ATTENTION
-        return partial(sdpa_kernel(backend)(F.scaled_dot_product_attention), *(tensor(*probe.sizes) for _ in range(3)))
+        query, key, value = (tensor(*probe.sizes) for _ in range(3))
+        return partial(sdpa_kernel(backend)(F.scaled_dot_product_attention), query, key, value)
     if probe.op == "native_batch_norm":
         return partial(nn.BatchNorm2d(probe.sizes[1], device="cuda"), tensor(*probe.sizes))
     return partial(torch.add, tensor(*probe.sizes), tensor(*probe.sizes))

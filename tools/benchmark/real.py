@@ -18,7 +18,7 @@ from rows import Figure, Row
 SCRIPT = SCRIPTS / "timed_steps.py"
 PROFILE = [*DPDOCTOR, "profile", "--backend", "cuda"]
 # Each with its number of steps.
-MODELS = {"resnet": ("ResNet-50", 24), "transformer": ("a transformer", 20), "tiny": ("a tiny model", 48)}
+MODELS = {"resnet": ("ResNet-50", 24), "transformer": ("a transformer", 20), "tiny": ("a tiny model", 500)}
 # The steps before those that dpdoctor times with its hooks off.
 WARM_UP = 7
 PROFILED_STEPS = 7
