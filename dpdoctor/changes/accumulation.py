@@ -125,7 +125,9 @@ class _Writer:
         before = self._before()
         edit.insert_under_comments(first, before[0])
         deferred = [s for s in segment.deferred if not calls_any(s, "zero_grad")]
-        edit.insert_after(first, *before[1:], loop.with_deep_changes(loop.body, body=body), *self._joined(), *deferred)  # type: ignore[attr-defined]
+        edit.insert_after(
+            first, *before[1:], loop.with_changes(body=cst.IndentedBlock(body)), *self._joined(), *deferred
+        )
         for statement in segment.statements or [first]:
             edit.remove(statement, "nothing" if statement is not first else "above")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 import libcst as cst
@@ -44,12 +45,13 @@ def put_under_autocast(case: Case, edits: Edits, dtype: str) -> dict[cst.Call, s
 
     Such a call's statement is the caller's to write, after the one that it was part of.
     """
+    _check_transforms(case)
     backwards = backward_calls(case)
     bodies = {source.body_of(call) for source, call in backwards}
     chosen = dict.fromkeys(_statement_to_wrap(route, bodies) for route in forward_routes(case))
-    for source, call in backwards:
+    for source, backward in backwards:
         # Another branch may run in a later step, or with other flags.
-        others = unrun_forwards(case, source, call, [line for other, line in chosen if other is source])
+        others = unrun_forwards(case, source, backward, [line for other, line in chosen if other is source])
         plain = (line for line in others if is_assignment(line) and not any(_autocast_items(source, line)))
         chosen |= dict.fromkeys((source, line) for line in plain)
     wrapped: set[cst.CSTNode] = set()
@@ -71,7 +73,7 @@ def put_under_autocast(case: Case, edits: Edits, dtype: str) -> dict[cst.Call, s
         if call := next((call for _, call in backwards if source.holds(first, call)), None):
             split[call] = edit.name("loss")
             body = [_loss_line(source, first, call, split[call])]
-        inside = [body[0].with_changes(leading_lines=[]), *body[1:]]  # type: ignore[attr-defined]
+        inside = [body[0].with_changes(leading_lines=[]), *body[1:]]
         item = cst.WithItem(cst.parse_expression(manager))
         edit.replace(first, cst.With([item], cst.IndentedBlock(inside), leading_lines=first.leading_lines))  # type: ignore[attr-defined]
         for statement in region[1:]:
@@ -149,6 +151,18 @@ def _check_losses(case: Case, source: Source, region: Sequence[cst.CSTNode]) -> 
                 f"{other.where(call)} may compute a binary cross entropy of probabilities, which autocast refuses. "
                 "Give the logits to BCEWithLogitsLoss."
             )
+
+
+def _check_transforms(case: Case) -> None:
+    """Refuse a Fourier transform in the model. Autocast leaves its input alone, and cuFFT may refuse half precision."""
+    files = {call.code_at.file for calls in case.module_calls for call in calls if call.code_at}
+    for source in (source for source in case.files.sources(sorted(files)) if b"fft" in source.content):
+        for call in source.calls:
+            is_forward = re.fullmatch(r"torch\.(fft\.r?fft[2n]?|stft)", source.imported_name(call.func))
+            if is_forward and call.args and last_name(call.args[0].value) not in ("float", "double"):
+                raise NoPatch(
+                    f"The FFT at {source.where(call)} may be given half precision. Call .float() on its input."
+                )
 
 
 def _casts(case: Case, source: Source, region: Sequence[cst.CSTNode]) -> list[cst.BaseStatement]:

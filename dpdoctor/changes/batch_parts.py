@@ -53,7 +53,10 @@ def rows_of_the_run(case: Case) -> int:
         (call.inputs[0].shape if call.inputs else None) if isinstance(call, Call) else call.shape
         for call in training_calls(case.run)
     ]
-    return max((shape.sizes[0] for shape in shapes if shape and shape.sizes), default=0)
+    # A model may be called with keywords only, whose shapes are not recorded.
+    fetched = (span.batch for trace in case.run.processes for span in trace.spans if span.stage == "training")
+    known = list(filter(None, shapes)) or [batch[0] for batch in fetched if batch]
+    return max((shape.sizes[0] for shape in known if shape.sizes), default=0)
 
 
 def batch_parts(case: Case, backward: Backward, segment: Segment, backward_stays: bool) -> BatchParts:

@@ -44,7 +44,8 @@ class Fp16(SourceChange):
     def patch(self, case: Case) -> Patch:
         check_full_precision(case.run)
         edits = Edits()
-        owner = loop_owner(case) or next((f for f in _WRAP_THE_STEP if settings_calls(case.sources, f)), None)
+        wrapping = next((framework for framework in _WRAP_THE_STEP if settings_calls(case.sources, framework)), None)
+        owner = loop_owner(case) or wrapping
         if owner is not None:
             source, call = settings_call(case.sources, owner)
             name, value = _SETTINGS[owner]

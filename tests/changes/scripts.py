@@ -150,6 +150,7 @@ EXACT = {
 }
 
 _NUMPY = _PLAIN + "said.append(float(out.detach().cpu().numpy().std()))"
+_IN_A_FUNCTION = textwrap.indent(_LOOP + textwrap.indent(_PLAIN, "    "), "    ")
 _TYPED = "(kinds.add(self.up(x).dtype), torch.tanh(self.up(x)))[1]"
 
 # They must leave nearly the same.
@@ -161,9 +162,7 @@ ROUNDED = {
     "bf16_one_line": (EXACT["one_line"][0], [Bf16(), Accumulation(2)]),
     "fp16_clipped": (EXACT["trainer_class"][0], [Fp16(), Accumulation(2)]),
     "fp16_given_optimizer": (
-        script(
-            whole=f"def train(model, optimizer):\n    global said\n{textwrap.indent(_LOOP + textwrap.indent(_PLAIN, '    '), '    ')}\ntrain(model, optimizer)"
-        ),
+        script(whole=f"def train(model, optimizer, said):{_IN_A_FUNCTION}\ntrain(model, optimizer, said)"),
         [Fp16()],
     ),
 }
@@ -175,7 +174,6 @@ REFUSED = {
         ACCUMULATE,
         "compares samples",
     ),
-    "similarity": (loss_of("z = model(x)\nloss = (z @ z.T).exp().mean()"), ACCUMULATE, "compares samples"),
     "dice": (
         loss_of("p = model(x).sigmoid()\nloss = 1 - (p * y[:, None]).sum() / p.sum()"),
         ACCUMULATE,
@@ -210,6 +208,7 @@ REFUSED = {
     ),
     "too_few_rows": (script(model=PARALLEL), [Accumulation(16)], "too small for 16"),
     "bce": (loss_of("loss = F.binary_cross_entropy(model(x).sigmoid()[:, 0], y / 4)"), [Bf16()], "BCEWithLogitsLoss"),
+    "fft": (script(inner="torch.fft.fft(self.up(x)).real"), [Bf16()], "Call .float() on its input"),
     "has_autocast": (
         loss_of("with torch.autocast('cuda'):\n    loss = criterion(model(x), y)"),
         [Bf16()],

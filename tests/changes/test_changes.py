@@ -8,12 +8,14 @@ import json
 
 import pytest
 
+from dpdoctor.analysis.timeline import Timeline
 from dpdoctor.changes.base import case_of
 from dpdoctor.changes.catalog import Compile, stacked
 from dpdoctor.codemod.project import Files, Project, texts_of
 from dpdoctor.codemod.survey import Survey
 from dpdoctor.codemod.syntax.source import NoPatch
 from dpdoctor.commands.profile import Runner
+from dpdoctor.commands.proof_of_changes import prove_changes
 from dpdoctor.commands.settings import Options
 from dpdoctor.launch.target import parse_target
 from dpdoctor.record.proof import Experiment
@@ -24,7 +26,7 @@ pytestmark = pytest.mark.simulator
 
 SCRIPTS = {name: entry[:2] for name, entry in (EXACT | ROUNDED | REFUSED).items()}
 _DRIVER = """
-import importlib, json, multiprocessing, sys
+import gc, importlib, json, multiprocessing, sys
 import torch._dynamo, torch.utils.checkpoint
 
 def run(name):
@@ -32,12 +34,15 @@ def run(name):
     try:
         module = importlib.import_module(name)
         state = module.model.state_dict()
-        left = {"keys": list(state), "said": module.said, "weights": [t.flatten()[:8].tolist() for t in state.values()]}
+        weights = [weight for tensor in state.values() for weight in tensor.flatten()[:8].tolist()]
+        left = {"keys": list(state), "said": module.said, "weights": weights}
     except Exception as error:
         left = {"error": repr(error)}
     with open(f"{sys.argv[1]}/{name}.json", "w") as file:
         json.dump(left, file)
 
+# Otherwise each child copies the whole heap as it collects.
+gc.freeze()
 for name in sys.argv[2:]:
     process = multiprocessing.get_context("fork").Process(target=run, args=(name,))
     process.start()
@@ -65,7 +70,8 @@ class Bench:
             except NoPatch as refusal:
                 self.refusals[name] = str(refusal)
         changes = {path: text for patch in self.patches.values() for path, text in patch.changes.items()}
-        self.after = self._run(self.patches, Experiment(texts_of(changes)))[2]
+        self.runs = run, (after := self._run(self.patches, Experiment(texts_of(changes))))[0]
+        self.paths, self.after = paths, after[2]
 
     def _run(self, names, experiment):
         options = Options("simulated", 2, steps="all", real_values=True, allow_writes=True)
@@ -91,7 +97,7 @@ def assert_trains_alike(bench, name, rel, margin):
     assert "error" not in old and "error" not in new, (old.get("error"), new.get("error"), text)
     assert new["keys"] == old["keys"]
     assert new["said"] == pytest.approx(old["said"], rel=rel, abs=margin), text
-    assert sum(new["weights"], []) == pytest.approx(sum(old["weights"], []), rel=rel, abs=margin), text
+    assert new["weights"] == pytest.approx(old["weights"], rel=rel, abs=margin), text
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -116,3 +122,29 @@ def test_a_trainer_class_keeps_one_scaler_and_compiles_once(bench):
     assert f"{constructor}self.scaler = torch.amp.GradScaler(" in bench.text("fp16_clipped")
     (compiled,) = stacked(bench.cases["trainer_class"], [Compile()]).changes.values()
     assert f"{constructor}self.model.compile()\n" in compiled.decode()
+
+
+def test_the_proof_compares_gradients_at_the_optimizers_steps(bench):
+    target = parse_target([bench.paths["parallel"]])
+    runner = Runner.prepare(target, Options("simulated", 2), lambda text: None)
+    verdict = prove_changes(runner, target, bench.cases["parallel"], {}, SCRIPTS["parallel"][1])
+    assert verdict.outcome == "agrees", verdict.text
+    assert verdict.text.startswith("Its gradients and the script's agree") and "over 3 steps" in verdict.text
+
+
+@pytest.mark.parametrize("name", ["summed", "sequentials"])
+def test_an_estimate_comes_near_the_patched_run(bench, name):
+    def peak(run, *changes):
+        (process,) = [
+            n for n, trace in enumerate(run.processes) if trace.all_calls[0].stack[0].file == bench.paths[name]
+        ]
+        blocks = Timeline(run).blocks
+        blocks = blocks[(blocks["process"] == process) & (blocks["category"] != "workspace")]
+        for change in changes:
+            blocks = change(blocks)
+        return max(blocks["size"][(blocks["born"] <= tick) & (blocks["died"] > tick)].sum() for tick in blocks["born"])
+
+    old, new = bench.runs
+    estimate = peak(old, *(change.estimate(bench.cases[name]) for change in SCRIPTS[name][1]))
+    assert estimate == pytest.approx(peak(new), rel=0.15)
+    assert abs(estimate - peak(new)) < abs(peak(old) - peak(new))
