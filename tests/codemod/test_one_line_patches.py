@@ -48,7 +48,9 @@ LATE = {
     "zeros_and_a_freeze": late(clearing=ZEROS, after="if step == 2: net[0].requires_grad_(False)"),
 }
 KEPT = {
-    "listed": kept("kept.append(out)", "said = torch.cat(kept).argmax(-1).tolist()"),
+    "listed": kept(
+        "kept.append(out)", "said = (torch.cat(kept).argmax(-1, True) if step else kept[0].argmax()).tolist()"
+    ),
     "total": kept("kept += loss * 2", "said = round(kept.item(), 3)", "kept = 0"),
     "meets_labels": kept("kept.append(out.detach())", "said = (kept[0].argmax(-1) == y.cuda()).sum().item()"),
     "joined_late": kept("kept.append(out.detach())", "if step > 9: kept.append(weights)"),

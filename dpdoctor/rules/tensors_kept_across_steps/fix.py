@@ -260,7 +260,7 @@ def _works_on_the_host(case: Case, source: Source, node: cst.CSTNode, moved: set
         is_torchs = source.imported_name(node.func).startswith("torch.") or (is_method and node.func in moved)
         if is_torchs and last_name(node) in _ON_ANY_DEVICE:
             # A list that is written out may join it with a tensor on the GPU.
-            return all(not any(walk(other, cst.Name)) for other in others)
+            return all(name.value in ("True", "False") for other in others for name in walk(other, cst.Name))
         return not is_torchs and graphs.is_followed(case, node) and not is_method
     if isinstance(node, cst.Subscript):
         return node.value in moved and not any(name for part in node.slice for name in walk(part, cst.Name))
@@ -269,7 +269,7 @@ def _works_on_the_host(case: Case, source: Source, node: cst.CSTNode, moved: set
         return is_reference or last_name(node) in _ON_ANY_DEVICE | {"data", "values", "indices"}
     if isinstance(node, cst.Tuple):
         return isinstance(parent, cst.Return | cst.Del)
-    return isinstance(node, cst.Name)
+    return isinstance(node, cst.Name | cst.IfExp)
 
 
 def _is_called_by_the_script(case: Case, source: Source, node: cst.CSTNode) -> bool:

@@ -214,7 +214,10 @@ class Job:
             # Losses may be added up over several batches before the first backward pass.
             may_train = self.last_pass_had_gradients and not self._updates
             now = growth.take_sample(self._session, epoch.fetches)
-            if may_train or self.is_rank or growth.grows_on_gpu(epoch.samples[0], epoch.samples[1], now):
+            # A proof's two versions must run the same batches, though only one keeps their results on the GPU.
+            experiment = self._session.settings.experiment
+            is_compared = bool(experiment and experiment.conditions and experiment.conditions.reads_on_host)
+            if may_train or self.is_rank or is_compared or growth.grows_on_gpu(epoch.samples[0], epoch.samples[1], now):
                 epoch.skip_from = _FIRST_BATCHES_IF_GROWING
         return epoch.rounds >= epoch.skip_from
 
