@@ -114,7 +114,7 @@ def _enable_own(case: Case, edits: Edits, model: ModuleCall) -> None:
         raise NoPatch(f"The model that {source.where(statement)} builds is not assigned to a variable there.")
     inner = ".module" * any(last_name(call).endswith(("DataParallel", "DDP")) for call in walk(value, cst.Call))
     options = f"{{{edits[source].literal('use_reentrant')}: False}}"
-    code = f"{source.code(targets[0])}{inner}.gradient_checkpointing_enable({options})"
+    code = f"{source.code(targets[0])}{inner}.gradient_checkpointing_enable(gradient_checkpointing_kwargs={options})"
     edits[source].insert_after(statement, cst.parse_statement(code))
 
 

@@ -51,6 +51,8 @@ def _models(case: Case) -> list[tuple[Source, cst.BaseExpression]]:
     routes = forward_routes(case)
     for source, statement in (route[0] for route in routes):
         for call in walk(statement, cst.Call):
+            if (info := case.seen(call.func)) and info.short_name == "OptimizedModule":
+                raise NoPatch("The script already compiles.")
             if is_model(case, call.func) and root_of(call.func) is not None and last_name(call) != "self":
                 found.setdefault((source, source.code(call.func)), call.func)
     if not found:

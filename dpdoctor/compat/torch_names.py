@@ -169,7 +169,7 @@ MANIFEST: dict[str, list[Names]] = {
         Names("torch.amp:GradScaler", "__init__ scale"),
         Names("torch.nn.parallel:DistributedDataParallel", "forward"),
         Names("torch.backends.cudnn", "allow_tf32"),
-        Names("torch.nn:Module", "__call__"),
+        Names("torch.nn:Module", "__call__ __init__"),
         Names("torch.nn:Module", "_backward_hooks _forward_hooks _forward_pre_hooks", used_in="__init__"),
         Names("torch.nn:RNNBase", "__init__"),
         Names("torch.nn.functional", "batch_norm dropout dropout1d dropout2d dropout3d scaled_dot_product_attention"),

@@ -5,7 +5,7 @@ Each has a loader of 16, 16 and 11 rows. What it appends to `said` must not chan
 
 import textwrap
 
-from dpdoctor.changes.catalog import Accumulation, Bf16, Checkpointing, Compile, Fp16
+from dpdoctor.changes.catalog import Accumulation, Bf16, Checkpointing, Fp16
 
 _PRELUDE = """
 import random
@@ -206,7 +206,6 @@ REFUSED = {
         ACCUMULATE,
         "can skip the backward pass",
     ),
-    "too_few_rows": (script(model=PARALLEL), [Accumulation(16)], "too small for 16"),
     "bce": (loss_of("loss = F.binary_cross_entropy(model(x).sigmoid()[:, 0], y / 4)"), [Bf16()], "BCEWithLogitsLoss"),
     "fft": (script(inner="torch.fft.fft(self.up(x)).real"), [Bf16()], "Call .float() on its input"),
     "has_autocast": (
@@ -214,7 +213,6 @@ REFUSED = {
         [Bf16()],
         "already computes in half precision",
     ),
-    "compiled_replicas": (script(model=PARALLEL), [Compile()], "cannot be compiled"),
     "python_random": (script(inner="torch.tanh(self.up(x)) * random.random()"), [Checkpointing()], "Python's or NumPy"),
     "in_place": (script(inner="torch.tanh(self.up(x.mul_(0.9)))"), [Checkpointing()], "changes its input in place"),
     "counts_calls": (

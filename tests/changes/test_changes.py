@@ -10,7 +10,7 @@ import pytest
 
 from dpdoctor.analysis.timeline import Timeline
 from dpdoctor.changes.base import case_of
-from dpdoctor.changes.catalog import Compile, stacked
+from dpdoctor.changes.catalog import Accumulation, Compile, stacked
 from dpdoctor.codemod.project import Files, Project, texts_of
 from dpdoctor.codemod.survey import Survey
 from dpdoctor.codemod.syntax.source import NoPatch
@@ -148,3 +148,9 @@ def test_an_estimate_comes_near_the_patched_run(bench, name):
     estimate = peak(old, *(change.estimate(bench.cases[name]) for change in SCRIPTS[name][1]))
     assert estimate == pytest.approx(peak(new), rel=0.15)
     assert abs(estimate - peak(new)) < abs(peak(old) - peak(new))
+
+
+@pytest.mark.parametrize(("change", "reason"), [(Accumulation(16), "too small for 16"), (Compile(), "be compiled")])
+def test_replicas_are_neither_compiled_nor_left_without_rows(bench, change, reason):
+    with pytest.raises(NoPatch, match=reason):
+        change.patch(bench.cases["parallel"])
