@@ -35,7 +35,8 @@ _AS_IT_STANDS = "as it stands"
 def for_terminal(planning: Planning) -> list[Part]:
     """Return the report with its answer last, above the prompt. The best set-up's diff is printed before it."""
     if not _was_searched(planning):
-        return [*_own_report(profile.for_terminal(planning.before)), _answer(planning)]
+        report = profile.for_terminal(planning.before, with_traceback=not planning.before.ran_out_of_memory)
+        return [*_own_report(report), _answer(planning)]
     return present(
         Heading(wording.heading(planning.before)[:2]),
         _table(planning),

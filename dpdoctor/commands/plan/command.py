@@ -45,8 +45,12 @@ def plan(
     settings = runner.plan.settings
     settings.max_processes = min(settings.max_processes or 2, max(2, os.cpu_count() or 1))
     job = runner.job(target, "discard")
+    clock = [_cpu_seconds_of_runs()]
     before = runner.observe(job)
+    clock.append(_cpu_seconds_of_runs())
     unlimited = runner.diagnose_whole_step(before, job)
+    # Processor time, unlike the wall clock, hardly depends on what else the machine is doing.
+    seconds_a_run = max(clock[1] - clock[0], _cpu_seconds_of_runs() - clock[1]) / len(before.processes or [1])
     planning = Planning(FORMAT, [], before, interrupted=before.script.ending == "interrupted")
     whole = without_failure(unlimited) if unlimited else before
     if planning.interrupted or not is_whole(whole):
@@ -58,7 +62,7 @@ def plan(
     except KeyboardInterrupt:
         planning.interrupted = True
         return planning
-    estimator, trials = Estimator(case), Trials(runner, target, project, before, case)
+    estimator, trials = Estimator(case, seconds_a_run), Trials(runner, target, project, before, case)
     search = Search(recipes_for(whole, without), estimator, trials)
     try:
         search.work()
@@ -87,6 +91,10 @@ def exit_code_of(planning: Planning) -> ExitCode:
     if planning.interrupted:
         return ExitCode.INTERRUPTED
     return ExitCode.DONE if planning.plans else exit_code_without_verdict(planning.before) or ExitCode.SCRIPT_FAILED
+
+
+def _cpu_seconds_of_runs() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def _check_usage(request: Request, options: Options, without: Collection[str]) -> None:

@@ -32,7 +32,9 @@ _TRAFFIC = {None: 1.0, "ddp": 0.3, "zero": 0.6, "fsdp2": 1.0}
 
 
 class Estimator:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, seconds_a_run: float = 0.0) -> None:
+        """`seconds_a_run` is what the script's own run took to simulate, which is long where its data loads slowly."""
+        self._seconds_to_start = max(_SECONDS_TO_START, seconds_a_run)
         self._case, self._run, self._evidence = case, case.run, evidence_of(case.run)
         self._port = port_of(self._evidence.usages)
         self._base = cache(self._base_blocks)
@@ -87,7 +89,7 @@ class Estimator:
     def cost(self, recipe: Recipe) -> float:
         """Return about how many seconds it takes to simulate the set-up."""
         ops = self._in_one_process(recipe, [work.ops for work in self._passes]) * self._run.steps
-        return _SECONDS_TO_START + _SECONDS_AN_OP * ops + _SECONDS_TO_COMPILE * ("compile" in recipe.kinds)
+        return self._seconds_to_start + _SECONDS_AN_OP * ops + _SECONDS_TO_COMPILE * ("compile" in recipe.kinds)
 
     def _in_one_process(self, recipe: Recipe, by_gpu: list[float]) -> float:
         """Return the host's work for a batch. DataParallel's replicas take turns in one interpreter."""

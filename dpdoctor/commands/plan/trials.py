@@ -16,6 +16,7 @@ from dpdoctor.analysis.problems import problem_of
 from dpdoctor.changes.base import SourceChange, case_of
 from dpdoctor.changes.catalog import stacked
 from dpdoctor.changes.stacking import carried
+from dpdoctor.changes.training import training_calls
 from dpdoctor.codemod import diff
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.project import Files, Project, imported_files, texts_of
@@ -47,6 +48,7 @@ from dpdoctor.units import format_seconds, format_size
 T = TypeVar("T")
 
 _STRATEGIES: dict[str | None, Literal["ddp", "fsdp"]] = {"ddp": "ddp", "zero": "ddp", "fsdp2": "fsdp"}
+_STEPS_OF_A_SURVEY = 3
 _MAX_SECONDS_A_PROOF_RUN = 45.0
 _STEPS_OF_A_PROOF, _ROWS_OF_A_PROOF = 3, 4
 _NOT_COMPARED = "Not proved: values are compared only for the first set-up."
@@ -67,7 +69,10 @@ def survey_of(runner: Runner, target: Target, project: Project, run: Run) -> Cas
     runner.progress("reading the training loop")
     files = Files(project, {})
     survey = Survey(run, files)
-    job = runner.job(target, "discard", experiment=Experiment({}, survey.texts), unlimited=True)
+    # The changes touch only training, so the first steps will do, unless the job has several training loops.
+    is_one_loop = len({call.stack[0] for call in training_calls(run) if call.stack}) == 1
+    brief = {"skips": None, "steps": _STEPS_OF_A_SURVEY} if is_one_loop else {}
+    job = runner.job(target, "discard", experiment=Experiment({}, survey.texts), unlimited=True, **brief)
     surveyed, answers = runner.experiment(job)
     unless_interrupted(surveyed)
     survey.take(answers)
