@@ -12,6 +12,8 @@ from dpdoctor.record.run import Run
 
 # Norms, softmax and the residual stream stay in float32, and each layer keeps a cast of its input.
 _HALF_PRECISION_SHARE = 0.6
+# Attention that is written out keeps the softmax in float32, and its cast as well.
+_ATTENTION_SHARE = 1.5
 _COMPILED_SHARE = 0.8
 _OF_THE_BATCH = ("activation", "backward-temporary", "loss", "gathered-output")
 _STEP = ["process", "device", "step"]
@@ -20,12 +22,15 @@ _STEP = ["process", "device", "step"]
 def in_half_precision(run: Run) -> Change:
     """Return the change by which activations shrink, and the backward pass needs a cast of each weight."""
     weights = max((trace.trainable_bytes for trace in run.processes), default=0)
+    attention = _sizes_of_attention(run)
 
     def change(blocks: Blocks) -> Blocks:
         kept = blocks[_kept_for_backward(blocks)]
         # Each cast lives about as long as its layer's activations.
         casts = kept.assign(size=weights / 2 / kept.groupby(_STEP)["size"].transform("count"), category="other")
-        return joined(scaled(blocks, _in_training(blocks, "activation"), _HALF_PRECISION_SHARE), casts)
+        is_attention = _kept_for_backward(blocks) & blocks["requested"].isin(attention)
+        blocks = scaled(blocks, _in_training(blocks, "activation") & ~is_attention, _HALF_PRECISION_SHARE)
+        return joined(scaled(blocks, is_attention, _ATTENTION_SHARE), casts)
 
     return change
 
@@ -74,6 +79,15 @@ def accumulated(run: Run, count: int) -> Change:
 def with_fewer_rows(count: int) -> Change:
     """Return the change by which each GPU trains on one of `count` parts of its rows."""
     return lambda blocks: scaled(blocks, _in_training(blocks, *_OF_THE_BATCH), 1 / count)
+
+
+def _sizes_of_attention(run: Run) -> set[int]:
+    """Return the bytes of attention's weights: square matrices by head, which a batched product made."""
+    squares: dict[int, set[int]] = {3: set(), 4: set()}
+    for block in (block for trace in run.processes for block in trace.blocks):
+        if block.shape and len(sizes := block.shape.sizes) in squares and sizes[-1] == sizes[-2]:
+            squares[len(sizes)].add(block.requested)
+    return squares[3] & squares[4]
 
 
 def _in_training(blocks: Blocks, *categories: str) -> pd.Series[bool]:

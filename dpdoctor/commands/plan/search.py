@@ -81,9 +81,8 @@ class Search:
             self._try(Recipe())
         self._find_one()
         if self.fitting:
-            best = self.ranked()[0]
-            same = (best.base, best.kinds - {"accumulate"} | {"compile"})
-            self._pursue(lambda recipe: (recipe.base, recipe.kinds - {"accumulate"}) == same, self._fastest)
+            compiled = self.ranked()[0].kinds - {"accumulate"} | {"compile"}
+            self._pursue(lambda recipe: recipe.kinds - {"accumulate"} == compiled, self._fastest)
             self._pursue(lambda recipe: not self._trials.effects(recipe), self._fastest)
             self._pursue(_is_eager, lambda recipes: self._smallest(recipes, 1.0))
         self._prove_the_best()
