@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 import weakref
 from collections.abc import Sequence
@@ -136,6 +137,8 @@ class Calls(Watcher):
             self._modules.hook_replicas(None)
             return None
         self._call.training = training
+        # A subclass may have put a decorator, such as autocast, around each replica.
+        replicas = [inspect.unwrap(each) if inspect.isfunction(each) else each for each in replicas]
         counter = self._flop_counter(replicas)
         self._modules.hook_replicas(self._session.shielded(counter.count) if counter else None)
         return self._inspector.applying(replicas, inputs, keywords)
