@@ -111,7 +111,8 @@ def test_a_port_that_is_written_anew_is_run_and_proved_anew():
 
 def test_slow_runs_end_the_search_early_and_are_named():
     world = World(1.2, seconds=100)
-    assert len(world.runs) == 2 and [recipe.title for recipe in world.search.skipped] == ["ddp + accumulate-2", "bf16"]
+    assert world.runs == ["ddp + bf16", "ddp + accumulate-2"]
+    assert [recipe.title for recipe in world.search.skipped] == ["ddp + bf16 + compile", "bf16"]
 
 
 def test_where_nothing_can_fit_nothing_is_run():

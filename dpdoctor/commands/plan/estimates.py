@@ -25,7 +25,7 @@ from dpdoctor.strategies.registry import MODEL_PHASES, phases_of
 _KERNELS = {"bf16": 0.45, "fp16": 0.45, "checkpointing": 1.3, "compile": 0.8}
 _HOST = {"bf16": 1.3, "fp16": 1.3, "checkpointing": 1.4, "compile": 0.7}
 _KERNELS_OF_A_MICRO_BATCH = 0.01
-_SECONDS_TO_START, _SECONDS_AN_OP, _SECONDS_TO_COMPILE = 9.0, 5e-4, 25.0
+_SECONDS_TO_START, _SECONDS_AN_OP, _SECONDS_TO_COMPILE = 9.0, 5e-4, 45.0
 _PASSES = (*MODEL_PHASES, "forward", "loss", "backward")
 # The traffic beside DataParallel's. DDP hides most of its own behind the backward pass.
 _TRAFFIC = {None: 1.0, "ddp": 0.3, "zero": 0.6, "fsdp2": 1.0}

@@ -76,14 +76,14 @@ class Search:
         self.rejected: list[Rejection] = []
 
     def work(self) -> None:
-        """Look for the fastest set-up, the same compiled, the fastest that changes nothing, and the smallest."""
+        """Look for the fastest set-up, the fastest that changes nothing, the first compiled, and the smallest."""
         if Recipe() in self._open:
             self._try(Recipe())
         self._find_one()
         if self.fitting:
             compiled = self.ranked()[0].kinds - {"accumulate"} | {"compile"}
-            self._pursue(lambda recipe: recipe.kinds - {"accumulate"} == compiled, self._fastest)
             self._pursue(lambda recipe: not self._trials.effects(recipe), self._fastest)
+            self._pursue(lambda recipe: recipe.kinds - {"accumulate"} == compiled, self._fastest)
             self._pursue(_is_eager, lambda recipes: self._smallest(recipes, 1.0))
         self._prove_the_best()
 
