@@ -80,7 +80,7 @@ def _host_laps(steps: int) -> Iterator[tuple[str, float]]:
         started = time.perf_counter()
         loss = F.cross_entropy(model(images), labels)
         forward = time.perf_counter()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         backward = time.perf_counter()
         optimizer.step()
         optimizer.zero_grad()

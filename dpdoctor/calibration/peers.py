@@ -48,7 +48,7 @@ def all_reduce(gpus: int) -> Iterator[dict[str, Any]]:
     """Yield an empty result once CUDA has started, and then the bus bandwidth of an all-reduce over all the GPUs."""
     tensors = [torch.full(_COUNTS[-1:], 1.0 + device, device=f"cuda:{device}") for device in range(gpus)]
     yield {}
-    if not nccl.is_available(tensors):  # type: ignore[no-untyped-call]
+    if not nccl.is_available(tensors):
         yield {}
         return
     reduce = partial(nccl.all_reduce, tensors)

@@ -13,8 +13,6 @@ from dpdoctor.hardware.links import Link, Links
 from dpdoctor.record.calibration import Calibration
 from dpdoctor.record.work import Work
 
-# However small its batch, an op of these families keeps the GPU this long.
-_SHORTEST_SECONDS = {"convolution": 10e-6, "attention": 10e-6, "product": 6e-6, "batch_norm": 6e-6}
 # The shares of the rated figures that whole networks reach. They price the ops whose shapes are not known.
 _ARITHMETIC_EFFICIENCY: dict[Precision, float] = {"float32": 0.65, "tf32": 0.25, "half": 0.4}
 _BANDWIDTH_EFFICIENCY = 0.4
@@ -52,11 +50,15 @@ class CostModel:
         seconds, host = kernel_times.seconds(kernel, self.gpu), self.host.thread(in_backward)
         seconds *= self._kernel_factors.get(probes.group_of(kernel, self.gpu), 1.0)
         if kernel.family == "recurrent":
-            return Work(ops=1, cells=kernel.cells * host["cell"], cell_arithmetic=seconds)
-        fixed = min(seconds, _SHORTEST_SECONDS.get(kernel.family, kernel_times.FLOOR_SECONDS))
+            # Each cell reads the weights and waits for the one before it, so only the arithmetic grows with the batch.
+            growing = min(seconds, self._arithmetic_seconds(kernel.flops, kernel.precision))
+            launches = kernel.cells * host["cell"]
+            fixed = max(0.0, seconds - max(launches, growing))
+            return Work(ops=1, cells=launches, cell_arithmetic=growing, fixed=fixed)
+        growing = seconds * kernel_times.growing_share(kernel, self.gpu)
         least_arithmetic, least_memory = kernel_times.limits(kernel, self.gpu)
-        arithmetic = (seconds - fixed) * min(1.0, least_arithmetic / max(least_memory, 1e-15))
-        memory = max(0.0, seconds - fixed - arithmetic)
+        arithmetic = growing * min(1.0, least_arithmetic / max(least_memory, 1e-15))
+        memory, fixed = growing - arithmetic, seconds - growing
         return Work(ops=1, host=kernel.listed * host["listed"], arithmetic=arithmetic, memory=memory, fixed=fixed)
 
     def op(self, flops: float, traffic_bytes: float, precision: Precision = "float32") -> Work:

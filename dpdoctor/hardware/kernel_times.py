@@ -24,6 +24,7 @@ _BEST_ARITHMETIC = 0.8
 _BEST_BANDWIDTH = 0.85
 # A tile of 2 × 2 outputs takes 16 products in place of 36.
 _WINOGRAD_SAVING = 36 / 16
+_LARGER_BATCH = 8
 
 Models = Mapping[str, list[Tree]]
 
@@ -67,7 +68,9 @@ def seconds(kernel: Kernel, gpu: GpuModel) -> float:
     processors = MEASURED_GPU.multiprocessors / gpu.multiprocessors * MEASURED_GPU.float32_tflops / gpu.float32_tflops
     weight = 0.5 * memory / max(arithmetic + memory, 1e-15)
     size = (MEASURED_GPU.bandwidth_gbs / gpu.bandwidth_gbs) ** weight * math.sqrt(processors) ** (1 - weight)
-    larger = _enlarged(kernel, size)
+    # A reduction gets more results, and not longer ones.
+    facts = {name: value * size if name == "last_result" else value for name, value in kernel.facts.items()}
+    larger = _enlarged(kernel, size)._replace(facts=facts)
     measured, its_bound, own_bound = fitted_seconds(larger, _shipped()), bound(larger), bound(kernel, gpu)
     if measured <= its_bound:
         return own_bound * measured / its_bound
@@ -75,11 +78,14 @@ def seconds(kernel: Kernel, gpu: GpuModel) -> float:
     return math.sqrt(measured**2 - its_bound**2 + own_bound**2)
 
 
+def growing_share(kernel: Kernel, gpu: GpuModel) -> float:
+    """Return the share of a kernel's time that grows with the batch. The rest is lost to a GPU that is not full."""
+    ratio = seconds(_enlarged(kernel, _LARGER_BATCH), gpu) / seconds(kernel, gpu)
+    return min(1.0, max(0.0, (ratio - 1) / (_LARGER_BATCH - 1)))
+
+
 def _enlarged(kernel: Kernel, factor: float) -> Kernel:
-    """Return the kernel with more work side by side. A reduction gets more results, and not longer ones."""
-    facts = {name: value * factor if name == "last_result" else value for name, value in kernel.facts.items()}
-    sizes = {name: getattr(kernel, name) * factor for name in ("flops", "traffic_bytes", "outputs")}
-    return kernel._replace(facts=facts, **sizes)
+    return kernel._replace(**{name: getattr(kernel, name) * factor for name in ("flops", "traffic_bytes", "outputs")})
 
 
 def _suits_winograd(kernel: Kernel) -> bool:

@@ -90,10 +90,12 @@ def test_a_copy_that_loses_its_values_is_found(tmp_path):
         from dpdoctor.calibration import peers
         peers._COUNTS = (256, 1024)
         assert [result.get("outcome") for result in peers.copy_patterns([[0, 1], [1, 0]])] == [None, "ok", "ok"]
-        torch.Tensor.copy_ = lambda target, source: target
+        copy = torch.Tensor.copy_
+        torch.Tensor.copy_ = lambda to, source, *args: to if to.is_cuda and source.is_cuda else copy(to, source, *args)
         assert list(peers.copy_patterns([[0, 1]]))[1]["message"] == "256 of 256 numbers differed. It was all zeros."
     """
-    assert profile_file(write_script(tmp_path, source)).script.ending == "finished"
+    script = profile_file(write_script(tmp_path, source)).script
+    assert script.ending == "finished", script.error
 
 
 def test_copies_within_one_gpu_do_not_count_as_a_link():

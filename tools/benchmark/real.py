@@ -60,12 +60,14 @@ def overhead(repeats: int) -> Iterator[Figure]:
     """A step's time on real GPUs against the plain script's, with torch.profiler beside it."""
     for kind, (name, steps) in MODELS.items():
         rounds = [(*_steps_without_dpdoctor(kind, steps), *_steps_under_dpdoctor(kind, steps)) for _ in range(repeats)]
-        plain, profiled, reported, timed, stacked = map(statistics.median, zip(*rounds, strict=True))
-        yield Figure(f"{name}: the plain step", 1000 * plain, None, " ms")
-        yield Figure("the step that dpdoctor reports", reported / plain, 1.03)
-        yield Figure("its hooked steps that time the phases", timed / plain, None)
-        yield Figure("its hooked steps that take stacks", stacked / plain, None)
-        yield Figure("torch.profiler, with memory and stacks", profiled / plain, None)
+        # A machine's speed drifts, so each time is set against the plain step of its own round.
+        ratios = ([seconds / plain for seconds in others] for plain, *others in rounds)
+        profiled, reported, timed, stacked = map(statistics.median, zip(*ratios, strict=True))
+        yield Figure(f"{name}: the plain step", 1000 * statistics.median(each[0] for each in rounds), None, " ms")
+        yield Figure("the step that dpdoctor reports", reported, 1.03)
+        yield Figure("its hooked steps that time the phases", timed, None)
+        yield Figure("its hooked steps that take stacks", stacked, None)
+        yield Figure("torch.profiler, with memory and stacks", profiled, None)
 
 
 def report(repeats: int) -> Iterator[Figure]:
