@@ -10,9 +10,9 @@ from dpdoctor.codemod import diff
 from dpdoctor.codemod.project import Project, texts_of
 from dpdoctor.codemod.syntax.source import NoPatch
 from dpdoctor.commands.interruption import unless_interrupted
-from dpdoctor.commands.porting import DDP_RULES, PortProver, ported_job, python_arguments, study_of
+from dpdoctor.commands.porting import DDP_RULES, PortProver, failure_of_port, ported_job, python_arguments, study_of
 from dpdoctor.commands.profile import Runner
-from dpdoctor.commands.proof import Verdict, failure_of
+from dpdoctor.commands.proof import Verdict
 from dpdoctor.errors import BadInput, DpdoctorError, is_debugging
 from dpdoctor.launch.target import Target
 from dpdoctor.record.basics import Site
@@ -84,7 +84,9 @@ class Porter:
         prover = PortProver(self._runner, self._target, study)
         tried = [(port := port_of(study, self._wrapping), prover.prove(port))]
         for number in range(1, _MAX_ATTEMPTS):
-            if tried[-1][1].outcome != "differs" or "gradient" not in tried[-1][1].text:
+            # A gather can also make shapes disagree.
+            is_the_loss = "gradient" in tried[-1][1].text or "gather" in tried[-1][0].joinings
+            if tried[-1][1].outcome != "differs" or not is_the_loss:
                 break
             try:
                 port = port_of(study, self._wrapping, attempt=number)
@@ -106,7 +108,7 @@ class Porter:
             if finding.rule in DDP_RULES and finding.severity != "note":
                 raise NoPatch(f"A port was tried, and {finding.rule} finds a fault in it. {finding.message}")
         if not ran(run) and not run.ran_out_of_memory:
-            raise NoPatch(f"A port was tried, and over the whole job it {failure_of(run)}.")
+            raise NoPatch(f"A port was tried, and over the whole job it {failure_of_port(run)}.")
         writers = [
             {use.stack[0] for use in found.port_facts.files if use.kind == "write"} for found in answers if found.rank
         ]

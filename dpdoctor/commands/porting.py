@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from dpdoctor.analysis.endings import ran
+from dpdoctor.analysis.endings import ran, summary_of
 from dpdoctor.codemod.agreement import compare, has_substance
 from dpdoctor.codemod.project import Project, imported_files, texts_of
 from dpdoctor.codemod.syntax.source import NoPatch
@@ -91,6 +91,14 @@ def ported_job(
     return job
 
 
+def failure_of_port(run: Run) -> str:
+    """Return how a rank failed, in words that follow "the script". torchrun's own error names no cause."""
+    error = next((trace.error for trace in run.processes if trace.rank is not None and trace.error), None)
+    if error is None or run.script.ending != "failed":
+        return failure_of(run)
+    return f"fails at line {error.line} of the ported {error.file} ({summary_of(error)[:200]})"
+
+
 class PortProver:
     """Compares a script's gradients and validation outputs with those of each rank of a port, on the same batches."""
 
@@ -113,7 +121,7 @@ class PortProver:
         if not (ran(first) and has_substance(expected)):
             if obstacle := self._too_large(2 * sum(device.peak_allocated_bytes for device in self._study.run.devices)):
                 return Verdict("unverified", f"A smaller batch did not serve. {obstacle}")
-            first, expected = self._original(conditions := dataclasses.replace(small, sizes=()))
+            first, expected = self._original(conditions := dataclasses.replace(small, sizes=(), keeps_autocast=True))
         if not ran(first):
             return Verdict("unverified", f"With real values, the script {failure_of(first)}.")
         if skipped := [guess for trace in first.processes for guess in trace.guesses if guess.kind == "skipped"]:
@@ -125,7 +133,7 @@ class PortProver:
         second, ranks = self._values(ported_job(self._runner, self._target, port, {}, PROOF_RANKS, **settings))
         if not ran(second):
             is_broken = second.script.ending in ("failed", "hung")
-            return Verdict("differs" if is_broken else "unverified", f"The ported script {failure_of(second)}.")
+            return Verdict("differs" if is_broken else "unverified", f"The ported script {failure_of_port(second)}.")
         if len(ranks) != PROOF_RANKS:
             return Verdict("differs", "The ported script makes no step. It may count on the size of its batches.")
         worst = 0.0

@@ -167,6 +167,8 @@ MANIFEST: dict[str, list[Names]] = {
         Names("torch._C:_functions.SumBackward1", "_saved_dim"),
         Names("torch:Tensor", "bernoulli_"),
         Names("torch.amp:GradScaler", "__init__ scale"),
+        Names("torch:autocast", "__init__"),
+        Names("torch:autocast", "_enabled", used_in="__init__"),
         Names("torch.nn.parallel:DistributedDataParallel", "forward"),
         Names("torch.backends.cudnn", "allow_tf32"),
         Names("torch.nn:Module", "__call__ __init__"),

@@ -51,6 +51,8 @@ class BackwardPass:
     classification_losses: list[str]
     # The samples in the loader's batch, or else the rows that the wrapper took.
     samples: int
+    # The variables and settings that hold the batch size of the loader.
+    batch_sizes: list[str]
     # The modules and parameters that hold what it trains outside the wrappers. None if some of that has no name.
     unwrapped: list[str] | None
 
@@ -103,3 +105,5 @@ class PortConditions:
     batches: int
     # The samples that each batch is cut to, in turn. With none, they stay whole.
     sizes: tuple[int, ...]
+    # Half precision rounds so coarsely that a small error would pass for rounding, or the other way round.
+    keeps_autocast: bool = False

@@ -68,6 +68,8 @@ def _peaks(repair: Repair) -> Table | None:
 
 
 def _remaining(repair: Repair) -> Iterator[Part | None]:
+    if any(attempt.rule == PORT and not attempt.applied for attempt in repair.attempts):
+        return
     tried = {(attempt.rule, attempt.file, attempt.line): attempt for attempt in repair.attempts if not attempt.applied}
     if repair.patch and repair.after.findings:
         yield paragraph("What remains, by the lines of the patched files:", style="strong")

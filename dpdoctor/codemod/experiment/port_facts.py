@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import sys
 import threading
 import weakref
@@ -33,6 +34,7 @@ from dpdoctor.tracker.watchers.loss_graph import ignored_target_of, is_gathered,
 
 _MAX_ENTRIES = 200
 _MAX_ITEMS = 16
+_BATCH = re.compile(r"(batch_?size|\bbatch|\bbsz?)\W*$", re.IGNORECASE)
 # The graphs that are read for each line. A layer that is dropped at random may be used in the first.
 _GRAPHS_READ = 8
 # By audit event: the place of the path that it changes.
@@ -213,6 +215,7 @@ class _Training:
             modules=list(_named(references, nn.Module)),
             classification_losses=list(_named(references, nn.CrossEntropyLoss | nn.NLLLoss)),
             samples=sizes[-1] if sizes and self._rows % sizes[-1] == 0 else self._rows,
+            batch_sizes=[name for name, n in _named(references, int).items() if n in sizes and _BATCH.search(name)],
             unwrapped=_holders(references, {id(leaf) for leaf in leaves if id(leaf) in self.stepped} - wrapped),
         )  # fmt: skip
 

@@ -250,6 +250,12 @@ def record(conditions: PortConditions, values: Values) -> None:
         recorder.pending = []
         return original(*args, **kwargs)
 
+    # For gradients in float32.
+    @wrap(torch.autocast, "__init__")
+    def autocast(original: Any, context: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(context, *args, **kwargs)
+        context._enabled = context._enabled and conditions.keeps_autocast
+
     # An overflow would skip the steps that are to be compared.
     @wrap(torch.amp.GradScaler, "__init__")
     def low_scale(original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -72,6 +72,7 @@ class Decisions:
         script = self._script
         for source, statement in script.training:
             self._agree_around(source, statement)
+            self._doubt_caught_errors(source, statement)
         for loop, source in script.training_loops.items():
             for leaving in _exits(loop.body):
                 nearest = next(found for found in source.around(leaving) if isinstance(found, Loop))
@@ -84,6 +85,19 @@ class Decisions:
         for source, call in script.calls("step") if script.sources_with("Plateau") else ():
             if call.args and re.search("sched|plateau|lr", source.code(call.func), re.IGNORECASE):
                 self._agree_on_metric(source, call)
+
+    def _doubt_caught_errors(self, source: Source, statement: cst.CSTNode) -> None:
+        script = self._script
+        for attempt in (found for found in source.around_in_body(statement) if isinstance(found, cst.Try)):
+            in_loop = any(loop in script.training_loops for loop in source.around(attempt))
+            for handler in attempt.handlers if in_loop and script.once("caught", attempt) else ():
+                code = source.code(handler)
+                ends = re.search(r"\b(raise|exit)\b", code) and "continue" not in code
+                if not ends and not re.search("KeyboardInterrupt|StopIteration", code):
+                    script.doubts.append(
+                        f"{source.where(handler)} goes on after an error in a step. If only one rank meets it, the "
+                        "others wait for that rank's gradients."
+                    )
 
     def _agree_on_metric(self, source: Source, call: cst.Call) -> None:
         if not self.is_steady(source, metric := call.args[-1].value):

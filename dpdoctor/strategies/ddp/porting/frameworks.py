@@ -40,6 +40,8 @@ def port_framework(script: Script, shards_optimizer: bool) -> FrameworkPort | No
             f"The loss compares the samples of the batch with each other, and under {title}'s DDP it would see only "
             "its rank's. Gather its inputs with torch.distributed.nn.functional.all_gather first."
         )
+    if title == "Trainer" and not facts.wrappers:
+        raise NoPatch("Trainer used no DataParallel here, so more ranks would multiply the batch.")
     ranks = max([len(use.devices) for use in facts.wrappers] or [len(trace.gpus) for trace in traces])
     if ranks < 2:
         raise NoPatch("The script sees only one GPU.")

@@ -12,7 +12,7 @@ from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, last
 from dpdoctor.record.basics import Site
 from dpdoctor.record.porting import LoaderUse
 from dpdoctor.strategies.ddp.porting.script import Script, reference
-from dpdoctor.strategies.ddp.porting.steps import add_up_totals
+from dpdoctor.strategies.ddp.porting.steps import add_up_totals, use_own_batch_size
 
 # These pass on the batches of their first argument.
 _PASSING = {"enumerate", "tqdm", "iter", "cycle", "islice"}
@@ -68,6 +68,8 @@ def _share(script: Script, use: LoaderUse, is_shared: bool) -> bool:
     model = _share_while_training(script, source, statement, loader) if is_shared else None
     script.pass_through(source, loader, "shard")
     if trains_here and isinstance(statement, cst.For):
+        if not is_shared:
+            use_own_batch_size(script, source, statement)
         add_up_totals(script, source, statement, model)
         script.insert(source, statement, f"{script.helper('sync_random_state')}()", after=True)
     else:

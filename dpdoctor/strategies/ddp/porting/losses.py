@@ -23,7 +23,7 @@ def joinings(found: BackwardPass) -> list[Joining]:
     if kinds == {"sum"}:
         return ["total", "gather"]
     if kinds <= {"sum", "scaled-sum"}:
-        return ["gather", "total", "average"]
+        return ["total", "gather", "average"]
     if kinds <= {"mean", "targets"} or (found.counts_targets and len(found.reductions) == 1):
         return ["average", "gather"]
     return ["gather", "average"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import libcst as cst
 
@@ -38,11 +38,21 @@ class Port:
     weighs_ranks_alike: bool = False
     # What sets up DDP for the script, such as "Trainer".
     framework: str | None = None
+    # The script puts a set in order, which for strings differs between processes unless their hash seeds are equal.
+    orders_sets: bool = False
 
     @property
     def command(self) -> list[str]:
-        visible = ["env", f"CUDA_VISIBLE_DEVICES={','.join(map(str, self.gpus))}"] if self.gpus else []
-        return [*visible, "torchrun", "--standalone", "--nproc-per-node", str(self.ranks), *self.arguments]
+        variables = [f"CUDA_VISIBLE_DEVICES={','.join(map(str, self.gpus))}"] if self.gpus else []
+        variables += ["PYTHONHASHSEED=0"] if self.orders_sets else []
+        return [
+            *(["env", *variables] if variables else []),
+            "torchrun",
+            "--standalone",
+            "--nproc-per-node",
+            str(self.ranks),
+            *self.arguments,
+        ]
 
 
 def port_of(
@@ -84,7 +94,11 @@ def port_of(
     helpers = helper_module(script.used_helpers, "\n".join([*script.helper_texts, wrapping.helpers]))
     changes[os.path.join(study.folder, f"{script.module}.py")] = helpers.encode()
     shown = [] if sorted(gpus) == list(range(len(gpus))) else gpus
-    return Port(changes, len(gpus), arguments, shown, script.notes, script.doubts, chosen, script.weighs_ranks_alike)
+    ordered = script.sources_with(r"(?<!sorted\()\b(list|tuple|enumerate|array)\(set\(|\bfor .* in set\(")
+    if ordered:
+        script.notes.append(f"{ordered[0].shown} puts a set in order, so all ranks need the same PYTHONHASHSEED.")
+    port = Port(changes, len(gpus), arguments, shown, script.notes, script.doubts, chosen, script.weighs_ranks_alike)
+    return replace(port, orders_sets=bool(ordered))
 
 
 def _caveats(script: Script) -> Iterator[str]:
@@ -111,7 +125,7 @@ def _join(script: Script, decisions: Decisions, place: int, also_validates: bool
         except NoPatch as refusal:
             refusals.append(refusal)
             continue
-        if joining == "average" and "other" in found.reductions and not found.counts_targets:
+        if joining == "average" and {"other", "scaled-sum"} & set(found.reductions) and not found.counts_targets:
             script.doubts.append(f"Only the proof's batches show that the loss of {loss.where} is a mean over samples.")
         return joining
     raise refusals[0]

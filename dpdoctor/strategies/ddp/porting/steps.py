@@ -1,4 +1,4 @@
-"""Ports what surrounds a step: the totals that a training loop keeps, and gradient accumulation."""
+"""Ports what surrounds a step: the totals that a training loop keeps, its batch size, and gradient accumulation."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from dpdoctor.codemod.syntax.source import Source, last_name, walk
+from dpdoctor.codemod.syntax.source import Source, expressions_in, last_name, walk
 from dpdoctor.strategies.ddp.porting.decisions import Decisions
 from dpdoctor.strategies.ddp.porting.script import Script, outwards, reference
 
 _COUNTS_SAMPLES = re.compile(r"\bsum\(|\.size\(0\)|\.size\(\)\[0\]|\.shape\[0\]|\blen\(")
+_SHAPING = "empty expand FloatTensor full normal ones rand randint randn repeat reshape Tensor view zeros".split()
 
 
 def add_up_totals(script: Script, source: Source, loop: cst.For, model: str | None) -> None:
@@ -53,6 +54,23 @@ def _written_out(source: Source, loop: cst.For, value: cst.CSTNode) -> str:
             *(source.code(a.value) for a in earlier if "loss" not in source.code(a.targets[0]).lower()),
         ]
     )
+
+
+def use_own_batch_size(script: Script, source: Source, loop: cst.CSTNode) -> None:
+    """Give the rank's share where the loop takes the batch size from the settings, to shape or to check a tensor."""
+    names = {name for found in script.facts.backward_passes for name in found.batch_sizes}
+    stored = {name.value for name in walk(loop, cst.Name) if source.is_stored(name)}
+    for node in expressions_in(loop):
+        if last_name(node) in stored or reference(source, node) not in names or source.is_stored(node):
+            continue
+        around = [found for found in source.around(node) if source.holds(loop, found)]
+        is_label = isinstance(node, cst.Name) and node not in source.variables
+        call = next((found for found in around if isinstance(found, cst.Call)), None)
+        test = next((found for found in around if isinstance(found, cst.Comparison)), None)
+        is_checked = test is not None and _COUNTS_SAMPLES.search(source.code(test)) and "%" not in source.code(test)
+        is_size = call is not None and last_name(call) in _SHAPING and not source.holds(call.func, node)
+        if not is_label and (is_size or (is_checked and "loader" not in source.code(test or node))):
+            script.pass_through(source, node, "per_rank")
 
 
 def skip_needless_reductions(script: Script, decisions: Decisions) -> None:
