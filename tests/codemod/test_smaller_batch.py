@@ -54,11 +54,11 @@ SCRIPT = """
 
 @pytest.mark.parametrize(("rows", "is_smaller"), [("-1", True), ("32", False)])
 def test_a_script_that_needs_its_batch_keeps_it(tmp_path, monkeypatch, rows, is_smaller):
-    monkeypatch.setattr(proof_cost, "_SECONDS_A_STEP", 0.0)
+    monkeypatch.setattr(proof_cost, "_BYTES", 0)
     target, said = parse_target([str(write_script(tmp_path, SCRIPT.replace("ROWS", rows)))]), []
     runner = Runner.prepare(target, Options("simulated", 4, steps=1), said.append)
     run = runner.observe(runner.job(target, "discard"))
     verdict = Prover(runner, target).prove(Original({}, Coverage([])), {}, Patch("", {}, joins_chunks=True), run, False)
     assert verdict.outcome == "agrees" and "unequal chunks" in verdict.text
-    assert ("a batch of 5 instead of 32 on 2 GPUs" in verdict.text) == is_smaller
+    assert ("a batch of 3 instead of 32 on 2 GPUs" in verdict.text) == is_smaller
     assert "of host memory" in said[-1]
