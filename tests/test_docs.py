@@ -31,7 +31,7 @@ COMMAND_LINE = typer.main.get_command(app)
 NOT_RUN = {
     r"\b(OPTIONS|COMMAND|NAME|RUN\.json)\b": "a synopsis, with placeholders",
     r"--nnodes|node1\.json": "needs several machines",
-    r"^tools/splitgpu/|dpdoctor\.watch\(": "needs a real GPU",
+    r"^tools/splitgpu/|dpdoctor\.watch\(|^dpdoctor calibrate|--calibration": "needs a real GPU",
     r"^pip install": "installs packages, as tools/check_install does",
     r"^(make|pytest|\.ci/run)\b": "builds the project or runs its tests",
     r"^python (-m tools\.|tools/)": "a maintainer's tool, which needs a GPU, a browser or minutes",

@@ -23,6 +23,7 @@ def settings_of(baseline: Run) -> dict[str, Any]:
         "backend": baseline.backend,
         "link": setup.link,
         "network": setup.network,
+        "calibration": setup.calibration,
         "shorten": setup.shorten,
         "real_values": setup.real_values,
         "whole_job": options is not None and options.whole_job,

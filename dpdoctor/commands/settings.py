@@ -40,8 +40,8 @@ class Options:
     gpu_memory: tuple[int, ...] = ()
     link: str | None = None
     network: float | None = None
-    # The path of its file.
-    calibration: str | None = None
+    # The path of its file, or the one that a baseline holds.
+    calibration: str | Calibration | None = None
     steps: int | Literal["all"] | None = None
     shorten: int | None = None
     ignore: tuple[str, ...] = ()
@@ -78,7 +78,7 @@ def make_plan(options: Options, target: Target, shown: list[PhysicalGpu] | None,
     `build` is None if the script's torch cannot be known beforehand.
     """
     gpus = _gpus_asked_for(options)
-    calibration = None if options.calibration is None else load_calibration(options.calibration)
+    calibration = load_calibration(options.calibration) if isinstance(options.calibration, str) else options.calibration
     asked_model = _model_asked_for(options, calibration)
     link = options.link or (calibration and calibration.link)
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -137,7 +137,7 @@ def _model_asked_for(options: Options, calibration: Calibration | None) -> GpuMo
     measured = find_model(calibration.gpu_model)
     if named is not None and not covers(named, measured):
         raise BadInput(
-            f"{options.calibration} was measured on {measured.key}, not {named.key}.",
+            f"The calibration was measured on {measured.key}, not {named.key}.",
             "Leave out one of the two options.",
         )
     return measured

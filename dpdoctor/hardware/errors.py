@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 # The factor, either way, within which each part of a step lies in nine cases of ten. See docs/speed-up.md.
-KERNELS_OF_A_MEASURED_GPU = 1.12
-KERNELS_BY_RATED_FIGURES = 1.3
-HOST = 1.35
+KERNELS_OF_A_MEASURED_GPU = 1.15
+KERNELS_BY_RATED_FIGURES = 1.25
+HOST = 1.5
 LINKS = 1.4
+# Without peer access, the motherboard decides more than the GPUs do.
+LINKS_THROUGH_THE_HOST = 3.3
 # Of replaying a step with a change, such as another number of GPUs, against running it so.
 WHAT_IF = 1.1
 
@@ -28,17 +30,20 @@ class Factors(NamedTuple):
     planning: float = 1.0
 
 
-def range_of(estimate: Callable[[Factors], float], gpu_model: str, is_what_if: bool = False) -> tuple[float, float]:
+def range_of(
+    estimate: Callable[[Factors], float], gpu_model: str, is_what_if: bool = False, through_host: bool = False
+) -> tuple[float, float]:
     """Return the low and the high end of a time, or of a ratio of times, that `estimate` works out under given factors.
 
     Each part is made wrong by its error in turn, so it counts as far as it bounds the step. The parts' errors are
     taken to be independent, so their logarithms add in squares.
     """
     kernels = KERNELS_OF_A_MEASURED_GPU if gpu_model in MEASURED_GPUS else KERNELS_BY_RATED_FIGURES
+    links = LINKS_THROUGH_THE_HOST if through_host else LINKS
     centre = estimate(Factors())
     moves = [
         max(abs(math.log(estimate(Factors(**{part: factor})) / centre)) for factor in (error, 1 / error))
-        for part, error in {"kernels": kernels, "host": HOST, "links": LINKS}.items()
+        for part, error in {"kernels": kernels, "host": HOST, "links": links}.items()
     ]
     spread = math.exp(math.hypot(*moves, math.log(WHAT_IF) * is_what_if))
     return centre / spread, centre * spread

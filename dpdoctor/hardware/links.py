@@ -98,6 +98,11 @@ class Links:
         return self.gpu.peer_access or self.link.name not in THROUGH_HOST
 
     @property
+    def crosses_host(self) -> bool:
+        """Return whether collectives go through the host's memory, at a speed that was not measured on this machine."""
+        return self.nccl_p2p_disabled or not (self.has_peer_access or self._measured)
+
+    @property
     def node_gbits(self) -> float:
         cards = _CARD_GBITS[self.gpu.pcie] * (self.ranks_per_node or 1)
         return self.network_gbits or (cards if self.gpu.is_sxm else _NODE_GBITS)

@@ -133,12 +133,12 @@ def fit_host(counted: list[Row], timed: list[Row]) -> dict[str, Any]:
     laps = defaultdict(list)
     for job in timed:
         laps[job["job"]].append(job["seconds"])
+    probes = [job["probe"] for job in timed if "probe" in job]
     jobs = [
-        job | {"seconds": {phase: statistics.median(x[phase] for x in laps[job["job"]]) for phase in job["seconds"]}}
+        job | {"seconds": {phase: statistics.median(x[phase] for x in laps[job["job"]]) for phase in probes[0]}}
         for job in counted
         if job["job"] in laps
     ]
-    probes = [job["probe"] for job in timed if "probe" in job]
     return {
         "forward": _fit_thread(jobs, ["forward", "update"], has_start=False),
         "backward": _fit_thread(jobs, ["backward"], has_start=True),

@@ -187,7 +187,9 @@ class Step:
 
     def seconds_range(self, is_what_if: bool = False) -> tuple[float, float]:
         """Return the low and the high end of an estimated step."""
-        low, high = range_of(lambda x: self.under(x).busy_seconds, self.costs.gpu.key, is_what_if)
+        low, high = range_of(
+            lambda x: self.under(x).busy_seconds, self.costs.gpu.key, is_what_if, self.links.crosses_host
+        )
         return self.idle_seconds + low, self.idle_seconds + high
 
 
@@ -198,5 +200,6 @@ def gain_range(before: Step, after: Step, most: float = math.inf, centre: float 
         return before.under(factors).busy_seconds / after.under(factors).busy_seconds
 
     own = before.busy_seconds / after.busy_seconds
-    low, high = (end * min(centre or own, most) / own for end in range_of(gain, before.costs.gpu.key, is_what_if=True))
+    ends = range_of(gain, before.costs.gpu.key, is_what_if=True, through_host=after.links.crosses_host)
+    low, high = (end * min(centre or own, most) / own for end in ends)
     return [low, min(high, most)]
