@@ -5,7 +5,7 @@ from __future__ import annotations
 from dpdoctor.record.results import Comparison, Fit, Planning, Repair, Saved
 from dpdoctor.record.run import Run
 from dpdoctor.reports import comparison, fit, planning, profile, repair, wording
-from dpdoctor.reports.view import Part
+from dpdoctor.reports.view import Heading, Part
 
 
 def for_terminal(result: Saved, with_traceback: bool = True) -> list[Part]:
@@ -25,6 +25,10 @@ def for_document(result: Saved) -> list[Part]:
     if isinstance(result, Planning):
         return planning.for_document(result)
     return fit.for_document(result) if isinstance(result, Fit) else profile.for_document(main_run(result))
+
+
+def heading(result: Saved) -> Heading | None:
+    return planning.heading(result) if isinstance(result, Planning) else profile.heading(main_run(result))
 
 
 def main_run(result: Saved) -> Run:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from dpdoctor.record.results import Saved
-from dpdoctor.reports import contents, profile, terminal
+from dpdoctor.reports import contents, terminal
 from dpdoctor.reports.text import visible
 from dpdoctor.reports.view import (
     Caveats,
@@ -38,7 +38,7 @@ def escape(text: str) -> str:
 
 
 def markdown(result: Saved) -> str:
-    parts = present(profile.heading(contents.main_run(result)), *contents.for_document(result))
+    parts = present(contents.heading(result), *contents.for_document(result))
     blocks = (block for part in flattened(parts) for block in _blocks(part))
     return "\n\n".join(filter(None, ["## dpdoctor report", *blocks])) + "\n"
 

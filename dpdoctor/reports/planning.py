@@ -38,7 +38,7 @@ def for_terminal(planning: Planning) -> list[Part]:
         report = profile.for_terminal(planning.before, with_traceback=not planning.before.ran_out_of_memory)
         return [*_own_report(report), _answer(planning)]
     return present(
-        Heading(wording.heading(planning.before)[:2]),
+        heading(planning),
         _table(planning),
         *(_summary(number, plan) for number, plan in enumerate(planning.plans, 1)),
         *_background(planning),
@@ -60,6 +60,11 @@ def for_document(planning: Planning) -> list[Part]:
         Chart("memory-over-time", {"": planning.run}),
         *_background(planning),
     )
+
+
+def heading(planning: Planning) -> Heading | None:
+    """Return the GPUs and the script. The steps and the chunks differ from one set-up to the next."""
+    return Heading(wording.heading(planning.before)[:2]) if planning.before.highest_peak else None
 
 
 def _own_report(parts: list[Part]) -> list[Part]:
@@ -159,7 +164,7 @@ def _answer(planning: Planning) -> Verdict:
     how_far = "skipping through the whole job" if covers_job(best.run) else how_far
     reasons = [
         f"As it stands, the script {need} {_peak(before)}.",
-        f"Each set-up ran in the simulator under that limit, {how_far}, with no new error finding.",
+        f"Each set-up ran in the simulator under the limit, {how_far}, with no new error finding.",
         *not_reached(best.run),
         *planning.notes,
     ]

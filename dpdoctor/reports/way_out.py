@@ -25,6 +25,8 @@ def way_out(run: Run) -> Command | None:
         words += ["--gpu-memory", ",".join(map(_exact_size, options.gpu_memory))]
     words += [word for assumption in setup.assume for word in ("--assume", assumption)]
     words += ["--fake-missing"] * (setup.fake_missing and not setup.assume)
+    is_command = argv[0] not in ("-m", "--") and not argv[0].endswith((".py", ".ipynb", ".zip", "/"))
+    words += ["--"] * is_command
     return Command(
         "To search for a set-up that fits, with the same batch:", shlex.join(["dpdoctor", "plan", *words, *argv])
     )

@@ -9,6 +9,8 @@ import pytest
 
 from dpdoctor.commands.plan.recipes import Recipe
 from dpdoctor.commands.plan.shortfall import shortfall
+from dpdoctor.commands.plan.trials import command_of
+from dpdoctor.launch.target import parse_target
 from dpdoctor.record.files import load
 from dpdoctor.reports import formats, profile
 from dpdoctor.rules.engine import diagnose
@@ -61,6 +63,14 @@ def test_an_oom_names_the_line_and_ends_with_the_command(searched):
     assert "bfloat16" in found.fix and 0 < found.saves_bytes < planning.before.devices[0].needed_bytes
     command = profile.for_terminal(planning.before)[-1].line
     assert shlex.split(command) == ["dpdoctor", "plan", *OPTIONS, "train.py", "--token", "***"]
+
+
+def test_a_launcher_keeps_its_own_command(searched):
+    words = ["torchrun", "--nproc-per-node", "2", "train.py"]
+    assert command_of(parse_target(["--", *words])) == words
+    run = copy.deepcopy(searched[1].before)
+    run.script.argv = words
+    assert profile.for_terminal(run)[-1].line.endswith(" -- torchrun --nproc-per-node 2 train.py")
 
 
 @pytest.mark.parametrize(("fill", "severity"), [(0.93, "note"), (0.85, None)])

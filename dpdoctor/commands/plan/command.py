@@ -128,7 +128,8 @@ def _notes(planning: Planning, project: Project, files: dict[str, bytes]) -> Ite
         yield f"{os.path.relpath(path)} changed while it was run."
     if planning.plans and _leaves_gpus_idle(planning.run):
         yield "The script trains on one GPU, and so does each set-up. Only a script with DataParallel gets a port."
-    if errors := dict.fromkeys(found.rule for found in planning.run.findings if found.severity == "error"):
+    errors = dict.fromkeys(found.rule for found in planning.run.findings if found.severity == "error")
+    if planning.plans and errors:
         yield f"The script has errors of its own, which `dpdoctor profile` explains: {', '.join(errors)}."
 
 

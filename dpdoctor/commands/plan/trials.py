@@ -160,7 +160,8 @@ class Trials:
             self._runner.progress(
                 f"{recipe.title}: {format_size(top_of(fullest(run)))}, {format_seconds(seconds or 0)} a step"
             )
-        command = masked(draft.port.command if draft.port else _command_of(job.target))
+        nodes = math.ceil((self._runner.options.ranks or 1) / self._runner.plan.gpus)
+        command = masked(draft.port.command if draft.port else command_of(job.target, nodes))
         patch = diff.unified_diff(self._project.originals, draft.files) if draft.files else ""
         effects = self.effects(recipe)
         proofs = [*(draft.port.notes if draft.port else ()), *draft.proofs, *self._new_warnings(run)]
@@ -252,10 +253,10 @@ def _refusing_on_bugs(write: Callable[[], T]) -> T:
         raise NoPatch(f"Writing it failed, which is a bug in dpdoctor: {error!r}") from None
 
 
-def _command_of(target: Target) -> list[str]:
-    """Return the command with which the user would run the target."""
+def command_of(target: Target, nodes: int = 1) -> list[str]:
+    """Return the command with which the user would run the target, on each of these nodes."""
     if target.notebook_code is not None:
         return ["jupyter", "execute", target.argv[0]]
     if target.command[1 : 1 + len(TORCHRUN)] == list(TORCHRUN):
-        return ["torchrun", "--standalone", *target.command[1 + len(TORCHRUN) :]]
-    return target.argv[1:] if target.argv[0] == "--" else ["python", *target.argv]
+        return ["torchrun", f"--nnodes={nodes}" if nodes > 1 else "--standalone", *target.command[1 + len(TORCHRUN) :]]
+    return ["python", *target.argv] if target.command[1:] == target.argv else target.argv

@@ -14,7 +14,7 @@ import jinja2
 from markupsafe import Markup
 
 from dpdoctor.record.results import Comparison, Saved
-from dpdoctor.reports import contents, profile, wording
+from dpdoctor.reports import contents, wording
 from dpdoctor.reports.groups import GROUPS, by_group
 from dpdoctor.reports.html import charts, history, scatter, speed_up
 from dpdoctor.reports.text import visible
@@ -27,7 +27,7 @@ def page(result: Saved) -> str:
     style, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     return _template("page.html").render(
         run=run,
-        heading=profile.heading(run),
+        heading=contents.heading(result),
         parts=parts,
         headline=next((part for part in parts if isinstance(part, Verdict | Failure)), None),
         buckets=history.BUCKETS // (len(result.runs) if isinstance(result, Comparison) else 1),
