@@ -51,8 +51,12 @@ def _check(path: str, project: Project) -> None:
         return
     if path in project.stale or Path(path).read_bytes() != project.on_disk[path]:
         raise BadInput(f"{name} has changed since it was run.", f"{_UNTOUCHED} Run the command again.")
+    check_writable(path)
+
+
+def check_writable(path: str) -> None:
     if not os.access(path, os.W_OK) or not os.stat(path).st_mode & 0o222:
-        raise BadInput(f"Cannot write {name}: it is read-only.", _UNTOUCHED)
+        raise BadInput(f"Cannot write {os.path.relpath(path)}: it is read-only.", _UNTOUCHED)
 
 
 def _draft(path: str, content: bytes, drafts: dict[str, str]) -> None:

@@ -89,6 +89,12 @@ def test_where_nothing_fits_it_names_the_smallest_gpus_that_would_do(searched):
     assert "needs about 30,000 MiB" in said and "such as: a100-40, " in said
 
 
+def test_a_read_only_script_is_refused_before_the_search(tmp_path):
+    write_script(tmp_path, SOURCE).chmod(0o444)
+    done = dpdoctor("plan", "--write", "train.py", cwd=tmp_path)
+    assert done.returncode == 2 and "read-only" in done.stderr and "simulating" not in done.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [(["--without", "bf61"], "Did you mean bf16?"), (["--backend", "cuda"], "plan always simulates")],

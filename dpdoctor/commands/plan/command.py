@@ -40,6 +40,9 @@ def plan(
 ) -> Planning:
     _check_usage(request, options, without)
     project, target = Project(), request.target(options)
+    for path in filter(os.path.isfile, target.user_paths if write else ()):
+        # Found now, so that a search of minutes is not lost to it.
+        writing.check_writable(path)
     runner = Runner.prepare(target, _for_these_gpus(options), progress)
     # Where the ranks would have to share cores, two of them stand for all.
     settings = runner.plan.settings
