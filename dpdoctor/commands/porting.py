@@ -80,9 +80,7 @@ def ported_job(
     """Return the job that runs these texts under torchrun. They are the port's changes, or build on them."""
     ranks = ranks or port.ranks
     command = [target.command[0], *TORCHRUN, f"--nproc-per-node={ranks}", *port.arguments]
-    under_torchrun = dataclasses.replace(
-        target, argv=["--", *port.command[-4 - len(port.arguments) :]], command=command
-    )
+    under_torchrun = dataclasses.replace(target, argv=port.command, command=command)
     job = runner.job(under_torchrun, "discard", **{"experiment": Experiment(texts), **settings})
     if port.gpus and job.settings.backend == "cuda":
         visible = job.environment.get("CUDA_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")

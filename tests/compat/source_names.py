@@ -5,6 +5,7 @@ import re
 
 PATCHERS = {"wrap", "replace", "wrap_builtin", "wrap_tensor_method"}
 _NOT_TORCH = {
+    *("beta", "permutation"),  # Patched in NumPy.
     *("_asdict", "_current_frames", "_fields", "_getframe", "_replace"),  # Python's own.
     *("__getitem__", "set_use_kernels", "step"),  # Patched in Triton, Transformers and the script's optimizers.
     *("save_file", "serialize_file"),  # Patched in safetensors.

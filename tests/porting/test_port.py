@@ -144,6 +144,35 @@ def test_only_an_exit_that_may_differ_between_ranks_is_agreed_on(phases, test, i
     assert (f"if ddp_utils.agree({test}):" in text_of(port, "phases.py")) == is_agreed
 
 
+def test_a_set_that_is_put_in_order_fixes_the_hash_seed(phases):
+    assert port_of(phases).command[0] == "torchrun"
+    port = port_with(phases, ("    best = 0", "    best, names = 0, list(set(sizes))"))
+    assert port.command[:3] == ["env", "PYTHONHASHSEED=0", "torchrun"]
+
+
+def test_going_on_after_an_error_in_a_step_is_a_doubt(phases):
+    step, indent = "optimizer.step()", " " * 24
+    port = port_with(phases, (step, f"try:\n{indent}    {step}\n{indent}except RuntimeError:\n{indent}    continue"))
+    assert port_of(phases).doubts == [] and "goes on after an error" in port.doubts[0]
+
+
+@pytest.mark.parametrize(
+    ("package", "line", "ported"),
+    [
+        ("accelerate", "accelerate.Accelerator()", "DataLoaderConfiguration(split_batches=True))"),
+        ("lightning", "lightning.Trainer(devices=1)", "lightning.Trainer(devices=2)"),
+        ("lightning", 'lightning.Trainer(strategy="dp")', 'lightning.Trainer(strategy="ddp")'),
+    ],
+)
+def test_under_a_framework_the_port_is_one_argument(phases, monkeypatch, package, line, ported):
+    monkeypatch.setattr(phases.run.processes[0], "frameworks", [package])
+    monkeypatch.setattr(phases.facts, "wrappers", [])
+    port = port_with(phases, ("import torch\n", f"import {package}\nimport torch\n"), ("best = 0", f"best = {line}"))
+    assert len(port.changes) == 1 and ported in text_of(port, "phases.py")
+    # Only Lightning multiplies the batch.
+    assert bool(port.doubts) == (package == "lightning")
+
+
 def test_it_refuses_what_it_cannot_port(phases):
     def refusal(wrapping=ZERO, **facts):
         with pytest.raises(NoPatch) as raised:

@@ -87,9 +87,11 @@ def _loop_over(source: Source, statement: cst.BaseStatement) -> cst.BaseStatemen
 
 def _trains_at_times(script: Script, source: Source, loop: cst.CSTNode) -> bool:
     """Return whether the loop's backward pass depends on its phase. The run may not have got to the other phase."""
-    passes = [node for found in script.facts.backward_passes for _, node in script.along(found.stack)]
+    passes = [
+        node for found in script.facts.backward_passes for other, node in script.along(found.stack) if other is source
+    ]
     branches = [found for found in walk(loop, cst.If) if _PHASE.search(source.code(found.test))]
-    return any(node in set(walk(branch, cst.CSTNode)) for branch in branches for node in passes)
+    return any(source.holds(branch, node) for branch in branches for node in passes)
 
 
 def _share_restarts(script: Script, source: Source, loader: cst.CSTNode) -> None:

@@ -215,7 +215,7 @@ class Script:
         for source, edit in self._edits.items():
             self._nest(source, edit)
             for node, functions in self._changes[source].items():
-                edit.replace(node, lambda new, functions=functions: _in_turn(functions, new))  # type: ignore[misc]
+                edit.replace(node, lambda new, functions=functions: _in_turn(functions, new))
             changed |= edit.result()
             if f"{self.module}.".encode() in changed[source.path]:
                 patched = Source(source.path, source.shown, changed[source.path])
@@ -247,7 +247,7 @@ class Script:
     def _is_plain(self, source: Source, statement: cst.CSTNode) -> bool:
         """Return whether the statement has no change of its own, and so can be moved as it is."""
         changed = {*self._changes[source], *self._anchors}
-        return changed.isdisjoint(walk(statement, cst.CSTNode))
+        return changed.isdisjoint(walk(statement, cst.CSTNode))  # type: ignore[type-abstract]
 
 
 def _spaced(statement: Any) -> Any:
