@@ -13,7 +13,7 @@ from dpdoctor.codemod.project import Project, imported_files, texts_of
 from dpdoctor.codemod.syntax.source import NoPatch
 from dpdoctor.commands.interruption import unless_interrupted
 from dpdoctor.commands.profile import Runner
-from dpdoctor.commands.proof import Verdict, failure_of
+from dpdoctor.commands.proof import Verdict, failure_of, why_not_comparable
 from dpdoctor.launch import host_memory, launcher
 from dpdoctor.launch.own_ranks import TORCHRUN
 from dpdoctor.launch.target import Target
@@ -122,10 +122,8 @@ class PortProver:
             first, expected = self._original(conditions := dataclasses.replace(small, sizes=(), keeps_autocast=True))
         if not ran(first):
             return Verdict("unverified", f"With real values, the script {failure_of(first)}.")
-        if skipped := [guess for trace in first.processes for guess in trace.guesses if guess.kind == "skipped"]:
-            return Verdict("unverified", f"The simulation cannot compute {skipped[0].detail}. Use --backend cuda.")
-        if not has_substance(expected):
-            return Verdict("unverified", "The script's gradients are all zero or not finite, so they show nothing.")
+        if reason := why_not_comparable(first, expected):
+            return Verdict("unverified", reason)
         self._runner.progress(f"running the port on {PROOF_RANKS} ranks with real values")
         settings = self._settings(texts or texts_of({**self._study.patched, **port.changes}), conditions)
         second, ranks = self._values(ported_job(self._runner, self._target, port, {}, PROOF_RANKS, **settings))

@@ -76,10 +76,8 @@ class Prover:
         new_marked = texts_of(patch.witnessed.after if patch.witnessed else {})
         if not ran(first):
             return Verdict("unverified", f"With real values, the script {self._fate(first)}.")
-        if skipped := [guess for trace in first.processes for guess in trace.guesses if guess.kind == "skipped"]:
-            return Verdict("unverified", f"The simulation cannot compute {skipped[0].detail}. Use --backend cuda.")
-        if not has_substance(expected):
-            return Verdict("unverified", "The script's gradients are all zero or not finite, so they show nothing.")
+        if reason := why_not_comparable(first, expected):
+            return Verdict("unverified", reason)
         second, found = self._values(dataclasses.replace(trial, texts=new, marked=new_marked, on_one_gpu=False))
         if not ran(second):
             is_broken = second.script.ending in ("failed", "hung")
@@ -178,6 +176,15 @@ class Prover:
         if run.script.ending == "timed-out":
             return f"takes longer than {self._seconds:g} s (try a smaller batch, --shorten, or a longer --timeout)"
         return failure_of(run)
+
+
+def why_not_comparable(run: Run, values: list[Values]) -> str | None:
+    """Return why the values of a run that ended well can prove nothing, or None if they can."""
+    if skipped := [guess for trace in run.processes for guess in trace.guesses if guess.kind == "skipped"]:
+        return f"The simulation cannot compute {skipped[0].detail}. Use --backend cuda."
+    if not has_substance(values):
+        return "The script's gradients are all zero or not finite, so they show nothing."
+    return None
 
 
 def failure_of(run: Run) -> str:
