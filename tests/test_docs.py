@@ -173,7 +173,8 @@ def test_a_command_that_is_not_run_is_still_understood(command):
     words = command.words
     if "dpdoctor" in words:
         # In a synopsis, every optional part is given.
-        name, *given = ("2" if word == "N" else word.strip("[]") for word in words[words.index("dpdoctor") + 1 :])
+        name, *given = (word.strip("[]") for word in words[words.index("dpdoctor") + 1 :])
+        given = ["2" if word in ("N", "SECONDS") else word for word in given]
         context = COMMAND_LINE.commands[name].make_context(name, [word for word in given if word != "OPTIONS"])
         assert context.meta.get(TARGET, True) or context.params["model"], "there is no target"
     if words[0] == "make" and shutil.which("make"):
@@ -182,7 +183,7 @@ def test_a_command_that_is_not_run_is_still_understood(command):
         if word.startswith("tools."):
             assert importlib.util.find_spec(word), word
         if word.startswith(("tools/", "tests/", "sample_models/", ".ci/")):
-            assert (ROOT / word.partition(":")[0]).exists(), word
+            assert (ROOT / re.split("[: ]", word)[0]).exists(), word
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
@@ -212,8 +213,8 @@ def test_no_block_escapes_by_its_language_and_no_excuse_is_stale():
     assert [pattern for pattern in NOT_RUN if not any(re.search(pattern, text) for text in texts)] == []
 
 
-def test_every_command_is_run_at_least_once():
-    assert {command.words[1] for command in filter(is_run, COMMANDS)} >= set(COMMAND_LINE.commands)
+def test_every_command_that_needs_no_gpu_is_run_at_least_once():
+    assert {command.words[1] for command in filter(is_run, COMMANDS)} >= set(COMMAND_LINE.commands) - {"calibrate"}
 
 
 def test_the_readme_shows_a_real_report(tmp_path):
