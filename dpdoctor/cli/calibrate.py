@@ -8,7 +8,7 @@ import typer
 from dpdoctor.cli.output import ProgressLines, check_writable, show_report
 from dpdoctor.commands.calibrate import calibrate
 from dpdoctor.commands.config import read_settings
-from dpdoctor.errors import DpdoctorError, ExitCode
+from dpdoctor.errors import BadInput, DpdoctorError, ExitCode
 from dpdoctor.record.calibration_files import refuse_other_file
 from dpdoctor.record.encoding import to_json, write_whole
 from dpdoctor.reports.calibration import parts
@@ -20,6 +20,8 @@ def command(
 ) -> None:
     """Measure this machine's kernels, host and links for later simulations, and check the copies between its GPUs."""
     read_settings({"timeout": timeout}, "--")
+    if timeout < 1:
+        raise BadInput("A --timeout under 1 s would take sound copies for hung ones.", "Give 1 or more.")
     check_writable(path, ())
     refuse_other_file(path)
     calibration = calibrate(timeout, ProgressLines())

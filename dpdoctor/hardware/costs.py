@@ -74,9 +74,10 @@ class CostModel:
 
     def _arithmetic_seconds(self, flops: float, precision: Precision) -> float:
         tflops = self.gpu.tflops(precision)
-        return flops / (
-            tflops * 1e12 * _ARITHMETIC_EFFICIENCY["float32" if tflops == self.gpu.float32_tflops else precision]
-        )
+        efficiency = _ARITHMETIC_EFFICIENCY["float32" if tflops == self.gpu.float32_tflops else precision]
+        factor = self._kernel_factors.get(f"{kernel_times.precision_on(self.gpu, precision)} product", 1.0)
+        return factor * flops / (tflops * 1e12 * efficiency)
 
     def memory_seconds(self, size: float) -> float:
-        return size / (self.gpu.bandwidth_gbs * 1e9 * _BANDWIDTH_EFFICIENCY)
+        factor = self._kernel_factors.get("memory-bound", 1.0)
+        return factor * size / (self.gpu.bandwidth_gbs * 1e9 * _BANDWIDTH_EFFICIENCY)

@@ -132,7 +132,8 @@ def find_model(name: str) -> GpuModel:
     model = match_model(name)
     if model is not None:
         return model
-    nearest = difflib.get_close_matches(name.lower(), MODELS, 1)
+    # A name that begins alike is nearer than one with the same digits: 3060 is no b300.
+    nearest = sorted(difflib.get_close_matches(name.lower(), MODELS), key=lambda key: key[0] != name.lower()[0])
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
     raise BadInput(
         f"Unknown GPU model {name!r}.",

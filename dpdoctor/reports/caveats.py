@@ -28,8 +28,12 @@ def _caveats(run: Run) -> list[str]:
     if unlisted:
         use = "estimated times" if run.backend == "cuda" else "workspace sizes, kernel choices and times, unchecked"
         said.append(f"{unlisted} is not in dpdoctor's table of GPUs, so {run.setup.gpu_model} stands in for {use}.")
-    if run.setup.calibration:
-        said.append(f"Estimated times use the calibration of a machine with {run.setup.calibration.gpu_name}.")
+    if calibration := run.setup.calibration:
+        said.append(f"Estimated times use the calibration of a machine with {calibration.gpu_name}.")
+        if calibration.is_broken:
+            said.append("The calibration found a broken link between its GPUs, so a job on several may hang there.")
+        elif calibration.slowest_copy is None or calibration.link != run.setup.link:
+            said.append(f"It did not measure {run.setup.link} between GPUs, so that link's speed is the table's.")
     if run.backend == "simulated":
         if run.setup.reason:
             said.append(f"Simulated because {run.setup.reason}.")

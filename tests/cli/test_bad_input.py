@@ -15,6 +15,7 @@ MODEL = ["--model", "train.py:build"]
         (["-m", "no_such_module"], "There is no module"),
         (["--", "no-such-command"], "There is no command"),
         (["--gpu-model", "h2000", "train.py"], "Did you mean h200?"),
+        (["--gpu-model", "3060", "train.py"], "Did you mean 3090?"),
         (["--gpu-memory", "lots", "train.py"], "such as 11GiB"),
         (["--gpus", "3", "--gpu-memory", "1G,2G", "train.py"], "2 sizes for 3 GPUs"),
         (["--gpus", "0", "train.py"], "1 to 64"),

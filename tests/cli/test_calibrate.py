@@ -15,6 +15,7 @@ from dpdoctor.record.calibration_files import load_calibration
 from dpdoctor.record.encoding import to_json
 from dpdoctor.record.files import load_run
 from dpdoctor.reports.calibration import parts
+from dpdoctor.reports.caveats import caveats
 from tests.support import ROOT, dpdoctor, profile_file, write_script
 
 RECORDED = ROOT / "tests/data/calibration-1.json"
@@ -119,6 +120,11 @@ def test_a_simulation_follows_the_file_and_the_saved_run_keeps_it(tmp_path):
     assert (after.kernel_seconds, after.host) == pytest.approx((2 * before.kernel_seconds, 3 * before.host))
     replicate = next(phase.seconds for phase in runs[1].phases if phase.name == "replicate")
     assert replicate == pytest.approx(2 * 4 * 4096**2 / 1e9, rel=0.1)
+    rough = [CostModel(MODELS["h200"], LINKS["nvlink"], each).op(1e12, 1e11) for each in (fast, slow)]
+    assert (rough[1].arithmetic, rough[1].memory) == pytest.approx((2 * rough[0].arithmetic, 2 * rough[0].memory))
+    assert ["did not measure nvlink" in " ".join(caveats(run)) for run in runs] == [True, False]
+    runs[0].setup.calibration.copies[0].outcome = "hung"
+    assert "found a broken link" in " ".join(caveats(runs[0]))
     (tmp_path / "run.json").write_text(to_json(runs[1]))
     assert load_run(tmp_path / "run.json").setup.calibration == slow
 
@@ -150,6 +156,11 @@ def test_the_command_replaces_no_other_file(tmp_path):
     done = dpdoctor("calibrate", cwd=tmp_path)
     assert done.returncode == 2 and "is not a calibration" in done.stderr
     assert (tmp_path / "calibration.json").read_text() == '{"camera": 1}'
+
+
+def test_a_time_limit_that_no_copy_can_meet_is_refused(tmp_path):
+    done = dpdoctor("calibrate", "--timeout", 0, cwd=tmp_path)
+    assert done.returncode == 2 and "Give 1 or more" in done.stderr
 
 
 def test_without_a_gpu_nothing_is_written(tmp_path, monkeypatch):

@@ -43,4 +43,6 @@ def should_pad(match: Any, left: torch.Tensor, right: torch.Tensor, op: Any, inp
     is_transposed = isinstance(left.stride(-2), int) and left.stride(-2) == 1
     is_slow = any(unaligned[0 if is_transposed else 1 :])
     precision = precision_of(left.dtype, "matmul")
-    return bool(config.force_shape_pad) or (is_slow and is_faster_padded(machine.costs, precision, *hints))
+    # A calibration changes times, and never what is allocated.
+    costs = CostModel(machine.costs.gpu, machine.costs.link)
+    return bool(config.force_shape_pad) or (is_slow and is_faster_padded(costs, precision, *hints))

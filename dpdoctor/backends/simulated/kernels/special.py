@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from dpdoctor.backends.simulated.kernels.copies import copy_from
+from dpdoctor.backends.simulated.kernels.copies import copy_from, copy_values
 from dpdoctor.backends.simulated.kernels.registry import built_in, composite, kernel
 from dpdoctor.backends.simulated.kernels.storage import on_cpu_kernel
-from dpdoctor.backends.simulated.kernels.work import launch
+from dpdoctor.backends.simulated.kernels.work import launch, operand
 from dpdoctor.backends.simulated.machine import machine
 from dpdoctor.backends.simulated.tensors import layout_for
 from dpdoctor.backends.simulated.values import lazy
+from dpdoctor.backends.simulated.values.contents import is_dense
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -60,8 +61,24 @@ kernel("_embedding_bag_backward")(functools.partial(on_cpu_kernel, aten._embeddi
 
 @kernel("_foreach_copy_")
 def copy_each(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        copy_from(source, target, non_blocking)
+    pairs = list(zip(targets, sources, strict=True))
+    if not _copies_at_once(targets, sources):
+        for target, source in pairs:
+            copy_from(source, target, non_blocking)
+        return
+    launch(targets[0].get_device(), [*sources, *targets], "_foreach_copy_")
+    for target, source in pairs:
+        if target.numel():
+            copy_values(source, target)
+
+
+def _copies_at_once(targets: list[Tensor], sources: list[Tensor]) -> bool:
+    """Return whether torch takes its fused kernel: on one GPU, with one type for each list and matching layouts."""
+    devices = {tensor.get_device() for tensor in (*targets, *sources)}
+    if len(devices) != 1 or -1 in devices or any(len({x.dtype for x in each}) > 1 for each in (targets, sources)):
+        return False
+    pairs = zip(targets, sources, strict=True)
+    return all(x.shape == y.shape and operand(x).layout == operand(y).layout and is_dense(x) for x, y in pairs)
 
 
 @kernel("_amp_foreach_non_finite_check_and_unscale_")

@@ -77,6 +77,9 @@ def plan(device: int, problem: Hashable) -> None:
 
 def precision_of(dtype: torch.dtype, library: str) -> Precision:
     """`library` is "matmul", "conv" or "rnn": each has its own switch for TF32."""
+    if dtype == torch.bfloat16 and machine.costs.gpu.capability < (8, 0):
+        # Tensor cores before Ampere take only float16.
+        return "float32"
     if dtype.itemsize < 4:
         return "half"
     setting = torch._C._get_fp32_precision_getter("cuda", library)
