@@ -117,15 +117,41 @@ def reported_steps(trace: Trace) -> list[list[Span]]:
     return [[span for spans in step.values() for span in spans] for step in _steps_by_phase(trace)]
 
 
+def averaged_steps(trace: Trace) -> list[list[Span]]:
+    """Return the steady steps, or under simulated accumulation one step with an update and its share of those without.
+
+    The record drops steps that repeat, so the same step may stand here several times.
+    """
+    steady, trained = steady_steps(trace), training_steps(trace)
+    updates = [spans for spans in trained if _updates(spans)]
+    plain = [spans for spans in steady if _trains(spans) and not _updates(spans)]
+    if not (updates and plain) or any(span.work is None for span in updates[0]):
+        return steady
+    # Where only one update was seen, the steps up to it are counted.
+    numbers = ([0, *x.first_updates] for x in trace.optimizers if x.first_updates)
+    period = min((each[-1] - each[-2] for each in numbers), default=0)
+    if period <= len(steady):
+        return steady
+    # The first update also makes the optimizer's state, and DDP's buckets change after it.
+    rest = list(itertools.islice(itertools.cycle(plain), period - 1))
+    return [rest[0], updates[min(1, len(updates) - 1)], *rest[1:]]
+
+
+def _updates(spans: Sequence[Span]) -> bool:
+    return any(span.phase == "optimizer" for span in spans)
+
+
 def _steps_by_phase(trace: Trace) -> list[dict[str, list[Span]]]:
     steps: list[dict[str, list[Span]]] = []
-    for spans in steady_steps(trace):
+    averaged = averaged_steps(trace)
+    for spans in averaged:
         steps.append(defaultdict(list))
         for span in spans:
             steps[-1][reported_as(span.phase)].append(span)
     if trace.ending == "finished" and len(steps) > 1:
         # The script's last step runs on into whatever follows its loop.
-        steps[-1]["other"] = steps[-2]["other"]
+        last = max(range(len(steps)), key=lambda place: (averaged[place][0].step, place))
+        steps[last]["other"] = steps[last - 1]["other"]
     return steps
 
 

@@ -27,14 +27,13 @@ def shortfall(
     if fixed.kind == "memory" and fixed.saves_bytes is not None and after.highest_peak >= before.highest_peak:
         return f"the highest peak did not fall ({format_size(after.highest_peak)})"
     if fixed.kind == "speed" and seconds_saved(before, after) <= 0:
-        return f"the step did not get shorter ({format_seconds(after.step_seconds)})"
+        return f"the step did not get shorter ({format_seconds(after.busy_seconds)})"
     return None
 
 
 def seconds_saved(before: Run, after: Run) -> float:
     """Return how much shorter a step is. The wait for data is left out, since it varies from run to run."""
-    old, new = (sum(phase.seconds for phase in run.phases if phase.name != "data") for run in (before, after))
-    return old - new
+    return before.busy_seconds - after.busy_seconds
 
 
 def new_warning(before: Run, after: Run) -> str | None:

@@ -299,6 +299,11 @@ class Run:
         return sum(phase.seconds for phase in self.phases)
 
     @property
+    def busy_seconds(self) -> float:
+        """Return the step without its wait for data, which varies from run to run."""
+        return sum(phase.seconds for phase in self.phases if phase.name != "data")
+
+    @property
     def highest_peak(self) -> int:
         return max((device.peak_allocated_bytes for device in self.devices), default=0)
 

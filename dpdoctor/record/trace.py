@@ -225,6 +225,8 @@ class Optimizer:
     site: Site | None
     step_site: Site | None = None
     steps: int = 0
+    # The first two of the script's steps in which it stepped.
+    first_updates: list[int] = field(default_factory=list)
     # In bytes, one for each parameter.
     parameter_sizes: list[int] = field(default_factory=list)
     state_bytes: int = 0
@@ -376,6 +378,8 @@ class Trace:
     # Of every module that was alive, on a GPU or not.
     parameter_bytes: int = 0
     trainable_bytes: int = 0
+    # A model has an RNN or attention without `batch_first`, so its input's first dimension may be time.
+    has_time_first_layers: bool = False
     # The packages, other than torch, that stood between the script and its training.
     frameworks: list[str] = field(default_factory=list)
     # The devices on which a rank had a CUDA context.

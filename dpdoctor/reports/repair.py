@@ -126,9 +126,11 @@ def conclusion(repair: Repair) -> list[str]:
         lines.append(f"With {count} the highest peak goes from {format_size(old)} to {format_size(new)}.")
     is_timed = repair.before.phases and repair.after.phases and not repair.after.shares_one_gpu
     if is_timed and any(attempt.applied and attempt.saves_seconds for attempt in repair.attempts):
-        slow, fast = (format_seconds(run.step_seconds) for run in (repair.before, repair.after))
+        runs = repair.before, repair.after
+        slow, fast = (format_seconds(run.busy_seconds) for run in runs)
+        proviso = ", leaving out the wait for data" * any(run.busy_seconds < run.step_seconds for run in runs)
         basis = "measured" if repair.after.backend == "cuda" else "estimated"
-        lines.append(f"The {basis} step goes from {slow} to {fast}.")
+        lines.append(f"The {basis} step goes from {slow} to {fast}{proviso}.")
     if held:
         lines.append("1 other needs --unsafe." if held == 1 else f"{held} others need --unsafe.")
     if repair.written:

@@ -22,6 +22,8 @@ _BOUNDS: dict[Bound, str] = {
     "outside-wrapper": "unsplit work",
     "optimizer": "optimizer",
 }
+# Of the step on one GPU.
+_NOTABLE_WAIT = 0.1
 
 
 def speed_up(run: Run) -> Part | None:
@@ -35,12 +37,19 @@ def speed_up(run: Run) -> Part | None:
     own = next(iter(scaling.curves.values()))
     rows = [[f"{point.gpus}{' (this run)' * (point.gpus == scaling.gpus)}"] for point in own[1:]]
     headers, notes = ["GPUs"], [_about_fewer_gpus(run, own)]
+    wait = run.step_seconds - run.busy_seconds
+    is_loading = wait > _NOTABLE_WAIT * own[0].step_seconds
     for name, points in scaling.curves.items():
         title = STRATEGIES[name].title
         headers += [title, "bound by"]
         for row, point in zip(rows, points[1:], strict=True):
             row += [with_range(point), _bound(point, name)]
-        notes += [_about_batches(title, points)] if scaling.batch else []
+        notes += [_about_batches(title, points, is_loading)] if scaling.batch else []
+    if is_loading:
+        notes.append(
+            f"The speed-ups include this machine's wait for data ({format_seconds(wait)}), which DDP's ranks divide "
+            "and more workers may remove."
+        )
     batch = f"a batch of {scaling.batch:,}" if scaling.batch else "this batch"
     title = f"Speed-up over one GPU at {batch} (estimated, over {run.setup.link})"
     return Chart("speed-up", {"": run}, Table(title, headers, rows, notes=[" ".join(notes)]))
@@ -70,10 +79,10 @@ def _about_fewer_gpus(run: Run, points: Sequence[ScalingPoint]) -> str:
     return f"{text} The batch may not fit on {counted(too_few, 'GPU')}." if too_few else text
 
 
-def _about_batches(title: str, points: Sequence[ScalingPoint]) -> str:
+def _about_batches(title: str, points: Sequence[ScalingPoint], is_loading: bool) -> str:
     steps = list(itertools.pairwise(points))
     paying = list(itertools.takewhile(lambda pair: pair[1].pays_from_batch, steps))
-    proviso = ", leaving out the wait for data" * any(point.bound == "data" for point in points)
+    proviso = ", leaving out the wait for data" * (is_loading or any(point.bound == "data" for point in points))
     if not paying:
         return f"Under {title} a second GPU pays at no batch that fits{proviso}."
     (_, second), *rest = paying

@@ -144,3 +144,9 @@ def test_heads_for_every_token_tied_embeddings_and_even_stacks_are_left_alone(tm
     assert finding(run, RULE) is None
     # Not merely too small a share of this script's step.
     assert [list(left_out.candidates(usage)) for usage in usages(run)] == [[]] * 4
+
+
+def test_a_saving_too_small_to_print_is_put_in_words(faulty, monkeypatch):
+    monkeypatch.setattr(left_out, "saved_by_splitting", lambda *_: -1e-20)
+    found = finding(rediagnosed(faulty[1], lambda run: None), RULE)
+    assert "splitting their work saves next to nothing." in found.message

@@ -98,6 +98,10 @@ def test_loading_bounds_data_parallel_and_is_shared_by_ranks(runs):
     run = rediagnosed(runs[2], wait_for_data)
     assert [point(run, name, 4).speed_up for name in ("dp", "ddp")] == pytest.approx([1, 4], rel=0.02)
     assert point(run, "dp", 4).bound == "data"
+    assert ["wait for data (10.0 s)" in text_of(x, "markdown").replace("\\", "") for x in (run, runs[2])] == [
+        True,
+        False,
+    ]
 
 
 def test_every_format_gives_the_curves(runs):

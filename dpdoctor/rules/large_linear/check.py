@@ -64,7 +64,7 @@ def _about_time(usage: Usage, step: Step, group: list[Layer]) -> str:
         f"{largest.type} `{largest.path}`{others}: {size / weight_bytes(every):.0%} of the weights "
         f"({format_size(size)}), but {arithmetic:.0%} of the arithmetic. Broadcasting the weights and reducing their "
         f"gradients takes about {format_seconds(copying)} a step over {step.links.nccl_link.name}; "
-        f"splitting their work saves {format_seconds(saved)}."
+        f"splitting their work saves {format_seconds(saved) if saved >= 1e-5 else 'next to nothing'}."
     )
 
 

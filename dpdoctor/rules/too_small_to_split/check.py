@@ -27,7 +27,7 @@ def check(evidence: Evidence) -> Iterator[Diagnosis]:
     if any(found.severity == "warning" for rule in nearer for found in rule(evidence)):
         return
     usage, _ = step.lead
-    message = f"{_about_step(step)} {_about_batch(evidence, step.untuned())}"
+    message = f"{_about_step(step)} {_about_batch(evidence, step)}"
     fix, saving = _fix(usage), step.saving(step.on_one_gpu())
     yield Diagnosis("warning", usage.wrapper.site, message, fix, saves_seconds=saving, basis="estimated")
 
@@ -53,8 +53,10 @@ def _about_step(step: Step) -> str:
 
 
 def _about_batch(evidence: Evidence, step: Step) -> str:
-    if batch := batch_that_pays(evidence.run, step):
-        return f"Splitting starts to pay at a batch of about {batch:,}."
+    if batch := batch_that_pays(evidence.run, step.untuned()):
+        tunes = any(stage.tunes and stage.work.plans for stage in step.stages)
+        subject = "With cudnn.benchmark off, splitting" if tunes else "Splitting"
+        return f"{subject} starts to pay at a batch of about {batch:,}."
     return "A larger batch would not make it pay."
 
 

@@ -61,6 +61,8 @@ class Modules(Watcher):
         self.tag_gradients()
         parameters = {id(p): p for p in self._parameters() if not nn.parameter.is_lazy(p)}.values()
         trace = self._session.trace
+        sequential = (module for module in known if isinstance(module, nn.RNNBase | nn.MultiheadAttention))
+        trace.has_time_first_layers = not all(getattr(module, "batch_first", True) for module in sequential)
         trace.parameter_bytes = sum(map(size_of, parameters))
         trace.trainable_bytes = sum(size_of(parameter) for parameter in parameters if parameter.requires_grad)
 

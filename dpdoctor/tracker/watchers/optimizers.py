@@ -57,6 +57,8 @@ class Optimizers(Watcher):
         self._session.afterwards("other")
         record = self._record_of(optimizer)
         record.steps += 1
+        if len(record.first_updates) < 2 and self._session.step not in (0, *record.first_updates):
+            record.first_updates.append(self._session.step)
         record.step_site = record.step_site or frames.user_site()
         if record.steps == 1 and self._session.backend.started:
             state = getattr(optimizer, "state", {}).values()

@@ -141,7 +141,7 @@ def _rows(trace: Trace, spans: list[Span]) -> int | None:
     sites = {span.site for span in spans if span.phase == "data"}
     loaded = (loader.batch_size for loader in trace.loaders if loader.site in sites)
     given = (shape.sizes[0] for x in spans if x.phase == "forward" for shape in (x.batch or [])[:1] if shape.sizes)
-    return next(filter(None, itertools.chain(loaded, given)), None)
+    return next(filter(None, itertools.chain(loaded, () if trace.has_time_first_layers else given)), None)
 
 
 def _activation_bytes(trace: Trace, step: int) -> int:

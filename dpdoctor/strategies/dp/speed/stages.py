@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dpdoctor.analysis.communication import links_of
-from dpdoctor.analysis.phases import lead_process, steady_steps
+from dpdoctor.analysis.phases import averaged_steps, lead_process, steady_steps
 from dpdoctor.analysis.usage import Usage, is_trained, usages
 from dpdoctor.hardware import costs
 from dpdoctor.record.run import Run
 from dpdoctor.record.trace import Call, Span
-from dpdoctor.record.work import BATCH_TIMES, HOST_TIMES, Work
+from dpdoctor.record.work import BATCH_TIMES, GPU_TIMES, HOST_TIMES, Work
 from dpdoctor.strategies.dp.speed.measured import measured_work
 from dpdoctor.strategies.dp.speed.step import COPYING_PHASES, WEIGHT_PHASES, Stage, Step
 
@@ -58,17 +58,19 @@ def unsplit_step_of(run: Run) -> Step | None:
     links = links_of(run, trace)
     model = costs.CostModel(links.gpu, links.link, links.calibration)
     # Under accumulation the steps differ, so several are replayed as one.
-    steps = steady_steps(trace)[:_MAX_STEPS_REPLAYED]
-    spans = [span for spans in steps for span in spans if span.phase != "data"]
-    if any(span.work is None for span in spans):
+    steps = averaged_steps(trace)
+    # The last one that is replayed stands for those after it too.
+    counts = [*[1] * (_MAX_STEPS_REPLAYED - 1), len(steps) - _MAX_STEPS_REPLAYED + 1]
+    spans = [(x, count) for spans, count in zip(steps, counts, strict=False) for x in spans if x.phase != "data"]
+    if any(span.work is None for span, _ in spans):
         return None
     stages = []
-    for span in spans:
+    for span, count in spans:
         passes = _WEIGHT_PASSES.get("apply" if span.phase == "forward" else span.phase, 0)
         weight_traffic = model.memory_seconds(passes * trace.parameter_bytes)
         work = _with_fixed_part(sum((span.work or {}).values(), Work()), span.phase, weight_traffic)
         # A replay runs a stage's parts one after another, so it gets only the link time that is exposed.
-        work = replace(work, link=max(0.0, work.link - work.hidden))
+        work = replace(work, link=max(0.0, work.link - work.hidden)).scaled(count, *HOST_TIMES, *GPU_TIMES)
         stages.append(Stage(span.phase, work, work))
     return _scaled_to_report(run, Step(stages, [], model, links, 0.0, 1 / max(len(steps), 1), True), is_measured=False)
 
@@ -92,6 +94,10 @@ def _scaled_to_report(run: Run, step: Step, is_measured: bool) -> Step | None:
     for _ in range(_MAX_HOST_CORRECTIONS if is_measured else 0):
         if step.busy_seconds > 1.1 * busy:
             step = step.changed(lambda _, work: work.scaled(0.9, *HOST_TIMES))
+    if reported.get("data") and not is_measured:
+        # A wait for data empties the GPU's queue, so no earlier kernel hides the host's work that follows.
+        drained = replace(step, stages=[Stage("other", Work(syncs=1), Work(syncs=1)), *step.stages])
+        step = min(step, drained, key=lambda each: round(abs(each.busy_seconds / busy - 1), 2))
     pace = step.pace * busy / step.busy_seconds
     return replace(step, idle_seconds=idle, loading_seconds=reported.get("data", 0.0), pace=pace)
 
