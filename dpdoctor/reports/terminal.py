@@ -43,6 +43,7 @@ _STYLES: dict[Style, str] = {
     "error": "bold red",
 }
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_MIN_CODE_WIDTH = 20
 _MAX_SOURCE_LINES = 6
 
 
@@ -86,7 +87,7 @@ def _draw_part(part: Part, width: int) -> Iterator[RenderableType]:
         case Failure():
             yield from [plain_text(part.label, "bold")] if part.label else []
             yield plain_text(part.headline, "bold red")
-            yield from _source(part.source)
+            yield from _source(part.source, width)
             yield from (_indented(plain_text(text)) for text in part.details)
             yield from (plain_text(line, "dim") for line in (["", *part.traceback] if part.traceback else []))
         case Entry():
@@ -116,18 +117,21 @@ def _heading(heading: Heading, width: int) -> list[Text]:
     return lines
 
 
-def _source(lines: list[tuple[str, str]]) -> list[RenderableType]:
-    return [_code_line(f"  {margin}", text, "") for margin, text in lines[:_MAX_SOURCE_LINES]]
+def _source(lines: list[tuple[str, str]], width: int) -> list[RenderableType]:
+    return [_code_line(f"  {margin}", text, "", width) for margin, text in lines[:_MAX_SOURCE_LINES]]
 
 
-def _code_line(margin: str, line: str, style: str) -> RenderableType:
-    """Return a line of code that wraps under its own first word."""
+def _code_line(margin: str, line: str, style: str, width: int) -> RenderableType:
+    """Return a line of code with its whole indent. It wraps under its own first word, if that leaves it room."""
     line = line.expandtabs(4)
     words = line.lstrip(" ")
+    indent = "\xa0" * (len(line) - len(words))
+    if width - len(margin + indent) < _MIN_CODE_WIDTH:
+        indent, words = "", indent + words
     grid = rich_table.Table.grid()
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
-    grid.add_row(Text(margin + "\xa0" * min(len(line) - len(words), 24), "dim"), plain_text(words, style))
+    grid.add_row(Text(margin + indent, "dim"), plain_text(words, style))
     return grid
 
 
@@ -138,15 +142,16 @@ def _entry(entry: Entry, width: int) -> Iterator[RenderableType]:
         room = width - title.cell_len
         title.append(gain.rjust(room) if room >= len(gain) + 2 else f"\n{gain.rjust(width)}", "bold")
     yield title
-    yield from _source(entry.source)
+    yield from _source(entry.source, width)
     yield from (_indented(plain_text(text)) for text in entry.sentences)
     if entry.code:
         yield _indented(Text(entry.code_title, "bold"))
     if entry.language == "diff":
-        yield from (_code_line(f"    {line[:1]}", line[1:], _DIFF_STYLES.get(line[:1], "")) for line in entry.code)
+        for line in entry.code:
+            yield _code_line(f"    {line[:1]}", line[1:], _DIFF_STYLES.get(line[:1], ""), width)
     else:
-        lines = (line for whole in entry.code for line in folded(whole, width - 4))
-        yield from (_code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green") for line in lines)
+        for line in (line for whole in entry.code for line in folded(whole, width - 4)):
+            yield _code_line("    ", line, "dim" if line.lstrip().startswith("#") else "green", width)
 
 
 def _table(table: Table, width: int) -> Iterator[RenderableType]:
