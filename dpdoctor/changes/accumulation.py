@@ -73,6 +73,8 @@ class Accumulation(SourceChange):
             effects.append(f"BatchNorm takes its statistics from 1/{self.count} as many samples.")
         if loop_owner(case):
             effects.append("The framework weighs all micro-batches alike, also the short ones that end an epoch.")
+        if loop_owner(case) == "lightning":
+            effects.append("training_step runs and logs for each micro-batch, and its batch index counts those.")
         return " ".join(effects) or None
 
     def estimate(self, case: Case) -> Change:

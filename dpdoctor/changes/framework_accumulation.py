@@ -6,6 +6,7 @@ from typing import Literal
 
 import libcst as cst
 
+from dpdoctor.changes.batch_counts import check_lightnings_script, check_trainers_script
 from dpdoctor.changes.statements import Edits
 from dpdoctor.codemod.arguments import set_arguments, settings_call
 from dpdoctor.codemod.base import Case
@@ -21,7 +22,10 @@ def accumulate_in_framework(case: Case, owner: Literal["trainer", "lightning"], 
     edits = Edits()
     source, call = settings_call(case.sources, owner)
     loader = training_loader(case)
+    if loader.drop_last:
+        raise NoPatch("With drop_last, smaller batches would add samples and a step to each epoch.")
     if owner == "trainer":
+        check_trainers_script(case.sources, source, call)
         gpus = max((len(call.devices) for trace in case.run.processes for call in trace.calls), default=1)
         _check_divides((loader.batch_size or 0) // max(gpus, 1), count)
         set_arguments(
@@ -37,7 +41,8 @@ def accumulate_in_framework(case: Case, owner: Literal["trainer", "lightning"], 
     _check_lightning(case, source, call, loader)
     steps = _scaled(source, keyword(call, "accumulate_grad_batches"), "*", count, 1)
     set_arguments(edits[source], call, accumulate_grad_batches=steps)
-    there, size = _batch_size_argument(case, loader)
+    there, built, size = _batch_size_argument(case, loader)
+    check_lightnings_script(case.sources, there, built)
     edits[there].replace(size.value, _scaled(there, size, "//", count, 1))
     return edits.result()
 
@@ -63,8 +68,6 @@ def _check_lightning(case: Case, source: Source, call: cst.Call, loader: Loader)
         for node in other.attributes:
             if node.attr.value == "automatic_optimization":
                 raise NoPatch(f"{other.where(node)} takes optimization from Lightning, which then does not accumulate.")
-    if loader.drop_last:
-        raise NoPatch("With drop_last, smaller batches would add samples and a step to each epoch.")
     bodies = (f for other in case.sources for f in other.functions if f.name.value == "training_step")
     infos = (case.seen(found.value) for body in bodies for found in walk(body, cst.Return) if found.value)
     kinds = {term.kind for info in infos if info for terms in info.reductions.values() for term in terms}
@@ -72,12 +75,12 @@ def _check_lightning(case: Case, source: Source, call: cst.Call, loader: Loader)
         raise NoPatch("Lightning averages the micro-batches' losses, and this loss is not a plain mean over samples.")
 
 
-def _batch_size_argument(case: Case, loader: Loader) -> tuple[Source, cst.Arg]:
+def _batch_size_argument(case: Case, loader: Loader) -> tuple[Source, cst.Call, cst.Arg]:
     site = loader.built_at
     for source in case.files.sources([site.file] if site else []):
         calls = [call for call in source.calls_at(site.line if site else 0) if last_name(call) == "DataLoader"]
         if len(calls) == 1 and (size := keyword(calls[0], "batch_size", 1)):
-            return source, size
+            return source, calls[0], size
     raise NoPatch("No one call of the script's gives the training DataLoader its batch_size.")
 
 
