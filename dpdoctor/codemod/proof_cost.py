@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from dpdoctor.analysis.batch import batch_of, rows_of
+from dpdoctor.analysis.phases import steady_steps
+from dpdoctor.hardware.gpus import match_model
 from dpdoctor.record.proof import SmallerBatch
 from dpdoctor.record.run import Run
 from dpdoctor.units import GIB, MIB
@@ -14,6 +16,8 @@ _SECONDS_A_STEP = 5.0
 _BYTES = 3 * GIB
 # What one core gets through, with the copying that a simulation adds.
 _FLOPS_A_CORE = 15e9
+# The share of a GPU's float32 rate that its kernels reach.
+_GPU_EFFICIENCY = 0.65
 _BYTES_A_SECOND = 1 * GIB
 _HOST_BYTES_FOR_A_GPU_BYTE = 1.1
 _BYTES_OF_A_PROCESS = 768 * MIB
@@ -48,7 +52,7 @@ class Workload:
         other = sum(holding.bytes for holding in held) - growing - replicas - workspaces
         forward = sum(layer.flops for trace in run.processes for wrapper in trace.wrappers for layer in wrapper.layers)
         # The backward pass does twice the forward's work.
-        seconds = 3 * forward / (_FLOPS_A_CORE * cores) + growing / _BYTES_A_SECOND
+        seconds = (3 * forward or _flops_by_kernel_times(run)) / (_FLOPS_A_CORE * cores) + growing / _BYTES_A_SECOND
         calls = [call for trace in run.processes[:1] for call in trace.calls if call.with_gradients]
         batches = [(rows_of(batch), len(call.devices)) for call in calls if (batch := batch_of(call))]
         rows, gpus = max(batches, default=(0, 1))
@@ -96,6 +100,14 @@ class Workload:
     def _is_cheap(self, smaller: SmallerBatch | None) -> bool:
         fits = self.host_bytes(smaller) <= _BYTES or self._is_light(smaller)
         return fits and self.seconds_a_step(smaller) <= _SECONDS_A_STEP
+
+
+def _flops_by_kernel_times(run: Run) -> float:
+    """Return a step's arithmetic where no wrapper counted it. What ran on tensor cores counts for less than it is."""
+    gpu = match_model(run.devices[0].name) if run.devices else None
+    spans = (span for trace in run.processes for step in steady_steps(trace)[:1] for span in step)
+    seconds = sum(work.arithmetic + work.cell_arithmetic for span in spans for work in (span.work or {}).values())
+    return seconds * gpu.float32_tflops * 1e12 * _GPU_EFFICIENCY if gpu else 0.0
 
 
 def _share(smaller: SmallerBatch | None) -> float:
