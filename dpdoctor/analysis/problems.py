@@ -52,13 +52,17 @@ def not_reached(run: Run) -> list[str]:
         is_cut = run.setup.options and run.setup.options.steps_given and not run.setup.shorten
         advice = " Without --steps, the run skips ahead to reach it." if is_cut else ""
         said.append(f"No validation was seen.{advice}")
-    once = [found for trace in run.processes for found in trace.optimizers if found.steps == 1 and found.state_bytes]
-    if once and run.script.ending in ("stopped", "finished"):
+    if (once := stepped_once(run)) and run.script.ending in ("stopped", "finished"):
         advice = " Raise --steps." if run.script.ending == "stopped" else ""
         said.append(f"{_named(once[0])} stepped only once, so its state may be missing from the peak.{advice}")
     if any(trace.ending == "running" for trace in run.processes if trace.steps or trace.rank is not None):
         said.append("A process ended before it could save its record, so its figures end at its last saved step.")
     return said
+
+
+def stepped_once(run: Run) -> list[Optimizer]:
+    """Return the optimizers whose state was made too late to be alive in a forward pass."""
+    return [found for trace in run.processes for found in trace.optimizers if found.steps == 1 and found.state_bytes]
 
 
 def _at(file: str | None, line: int | None) -> str:

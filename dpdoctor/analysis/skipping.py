@@ -47,6 +47,11 @@ def covers_job(run: Run) -> bool:
     return run.setup.options is not None and run.setup.options.whole_job
 
 
+def skipped_through_job(run: Run) -> bool:
+    """Return whether the run got to the end of an epoch by skipping. Some loops cannot be skipped."""
+    return covers_job(run) and any(loop.trains for loop in _loops(run))
+
+
 def is_held_to_first_steps(run: Run) -> bool:
     """Return whether the run stopped after its first steps, though the user gave no --steps."""
     options = run.setup.options
@@ -101,7 +106,7 @@ def what_was_skipped(run: Run) -> list[str]:
         for loop in loops
     ]
     said = [f"The middle of each loop was skipped. These ran: {_listed(ran)}."] if ran else []
-    if covers_job(run) and run.script.ending == "stopped" and not any(loop.trains for loop in loops):
+    if covers_job(run) and run.script.ending == "stopped" and not skipped_through_job(run):
         said.append(f"dpdoctor stopped the script after {counted(run.steps, 'step')}. --steps all runs it to its end.")
     for loop in loops:
         if loop.carried_bytes and loop.out_of_memory_at is None:

@@ -7,7 +7,7 @@ import shlex
 from dpdoctor.analysis.devices import full_peak, room_on
 from dpdoctor.analysis.headroom import fullest, is_tight, top_of
 from dpdoctor.analysis.problems import is_whole, not_reached
-from dpdoctor.analysis.skipping import covers_job
+from dpdoctor.analysis.skipping import skipped_through_job
 from dpdoctor.record.results import Planning, SetUp
 from dpdoctor.record.run import Run
 from dpdoctor.reports import profile, wording
@@ -160,8 +160,8 @@ def _answer(planning: Planning) -> Verdict:
             f"{stopped}The script is best as it stands, at {figures}.", [*not_reached(best.run), *planning.notes]
         )
     need = "takes" if is_whole(before) else "needs" if fullest(before).needed_bytes else "ran out at"
-    how_far = f"for {counted(best.run.steps, 'step')}"
-    how_far = "skipping through the whole job" if covers_job(best.run) else how_far
+    how_far = "to its end" if best.run.script.ending == "finished" else f"for {counted(best.run.steps, 'step')}"
+    how_far = "skipping through the whole job" if skipped_through_job(best.run) else how_far
     reasons = [
         f"As it stands, the script {need} {_peak(before)}.",
         f"Each set-up ran in the simulator under the limit, {how_far}, with no new error finding.",

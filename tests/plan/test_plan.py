@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dpdoctor.codemod.proof_cost import Workload
 from dpdoctor.commands.plan.recipes import Recipe
 from dpdoctor.commands.plan.shortfall import shortfall
 from dpdoctor.commands.plan.trials import command_of
@@ -102,3 +103,35 @@ def test_a_read_only_script_is_refused_before_the_search(tmp_path):
 def test_bad_usage(searched, words, said):
     done = dpdoctor("plan", *words, "train.py", cwd=searched[2])
     assert done.returncode == 2 and said in done.stderr
+
+
+def test_the_proofs_cost_counts_the_arithmetic_of_a_model_with_no_wrapper(searched):
+    run = copy.deepcopy(searched[1].plans[0].run)
+    without = Workload.of(run, 1).seconds
+    for span in (span for span in run.processes[0].spans if span.phase == "forward"):
+        span.work[0].arithmetic += 0.01
+    # 10 ms of an RTX 4090 are about 500 GFLOP, which take a core half a minute.
+    assert Workload.of(run, 1).seconds - without == pytest.approx(35, rel=0.1)
+
+
+def test_steps_do_not_end_a_run_before_the_optimizers_state_is_in_the_peak(tmp_path):
+    source = """
+    net = nn.Linear(1024, 1024).cuda()
+    optimizer = torch.optim.Adam(net.parameters())
+    for step in range(1, 100):
+        net(torch.ones(8, 1024, device="cuda")).mean().backward()
+        if step % 3 == 0:
+            optimizer.step()
+    """
+    write_script(tmp_path, source)
+    words = ["--steps", "4", "--gpus", "1", "--without", "bf16,accumulate,checkpointing,compile", "--json", "plan.json"]
+    done = dpdoctor("plan", *words, "train.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert load(tmp_path / "plan.json").plans[0].run.processes[0].optimizers[0].steps == 2
+
+
+def test_the_report_says_how_far_the_runs_got(searched):
+    planning = copy.deepcopy(searched[1])
+    assert "under the limit, to its end," in formats.text_of(planning, "markdown")
+    planning.plans[0].run.script.ending = "stopped"
+    assert "under the limit, for 3 steps," in formats.text_of(planning, "markdown")

@@ -47,6 +47,8 @@ def plan(
     # Where the ranks would have to share cores, two of them stand for all.
     settings = runner.plan.settings
     settings.max_processes = min(settings.max_processes or 2, max(2, os.cpu_count() or 1))
+    # Even with --steps: under accumulation those may end before the optimizer's state is in the peak.
+    settings.wait_for_optimizers = True
     job = runner.job(target, "discard")
     clock = [_cpu_seconds_of_runs()]
     before = runner.observe(job)

@@ -12,11 +12,11 @@ import psutil
 
 from dpdoctor.analysis.devices import gpu_label, room_on
 from dpdoctor.analysis.headroom import fill_of, fullest, top_of
-from dpdoctor.analysis.problems import problem_of
+from dpdoctor.analysis.problems import problem_of, stepped_once
 from dpdoctor.changes.base import SourceChange, case_of
 from dpdoctor.changes.catalog import stacked
 from dpdoctor.changes.stacking import carried
-from dpdoctor.changes.training import training_calls
+from dpdoctor.changes.training import loop_owner, training_calls
 from dpdoctor.codemod import diff
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.project import Files, Project, imported_files, texts_of
@@ -179,6 +179,8 @@ class Trials:
                 return Failed(f"It brought a new fault, {found.rule}. {found.message}")
         if problem := problem_of(run):
             return Failed(f"With it the script {failure_of(run)}." if run.script.error else problem.headline)
+        if run.script.ending == "stopped" and (once := stepped_once(run)):
+            return Failed(f"The run ended before the second step of {once[0].type}, so its peak may lack that state.")
         if fill_of(device := fullest(run)) > 1:
             return Failed(
                 f"With other values {gpu_label(run, device)} may need {format_size(top_of(device))}, and it has "
@@ -212,7 +214,9 @@ class Trials:
         if not (exact.port or exact.changes):
             return None
         work = Workload.of(self._case.run, psutil.cpu_count(logical=False) or 1)
-        seconds = _STEPS_OF_A_PROOF * work.seconds * min(1.0, _ROWS_OF_A_PROOF / max(work.rows, 1))
+        # A framework's accumulation is in the loader's batch size, so the proof cannot make that smaller.
+        rows = work.rows if exact.micro_batches > 1 and loop_owner(self._case) else _ROWS_OF_A_PROOF
+        seconds = _STEPS_OF_A_PROOF * work.seconds * min(1.0, max(rows, 1) / max(work.rows, 1))
         if seconds > (self._runner.options.timeout or _MAX_SECONDS_A_PROOF_RUN):
             return Verdict(
                 "unverified",
