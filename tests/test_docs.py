@@ -220,7 +220,7 @@ def test_every_command_that_needs_no_gpu_is_run_at_least_once():
 def test_the_readme_shows_a_real_report(tmp_path):
     (tmp_path / "run.json").write_bytes(gzip.decompress((DATA / "runs" / "format1_cuda.json.gz").read_bytes()))
     report = dpdoctor("report", tmp_path / "run.json").stdout
-    (shown,) = blocks("text", [README])
+    _, shown = blocks("text", [README])
     for part in shown.split("...\n"):
         assert part in report
 
