@@ -14,11 +14,10 @@ from pathlib import Path
 from dpdoctor.codemod.syntax.source import NoPatch, Source
 from dpdoctor.notebook.code import is_notebook
 from dpdoctor.notebook.document import code_of, with_code
+from dpdoctor.record.installed import is_from_installer
 from dpdoctor.record.proof import Answers
 from dpdoctor.record.run import Run
 from dpdoctor.record.writes import is_inside
-
-_INSTALLED = {"site-packages", "dist-packages"}
 
 
 def texts_of(contents: Mapping[str, bytes]) -> dict[str, str]:
@@ -85,7 +84,7 @@ class Files:
 
     def source(self, file: str) -> Source:
         path = os.path.realpath(file)
-        if not _INSTALLED.isdisjoint(Path(path).parts) or Path(path).is_relative_to(sysconfig.get_path("stdlib")):
+        if is_from_installer(path) or Path(path).is_relative_to(sysconfig.get_path("stdlib")):
             raise NoPatch(f"{file} belongs to an installed package, which is never patched.")
         if path in self._project.written_by_cells:
             raise NoPatch(f"A %%writefile cell writes {file}, and such cells are not patched.")

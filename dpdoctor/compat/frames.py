@@ -14,9 +14,9 @@ from types import FrameType, TracebackType
 from dpdoctor.errors import is_debugging
 from dpdoctor.record.basics import Site
 from dpdoctor.record.collectives import Frame
+from dpdoctor.record.installed import is_from_installer
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_INSTALLED = {"site-packages", "dist-packages"}
 # A module that Inductor generates, in its cache.
 _GENERATED = re.compile(r"[a-z2-7]{52}\.py")
 
@@ -56,7 +56,7 @@ def user_file(filename: str) -> str | None:
     path = os.path.normpath(os.path.join(_start_folder, filename))
     if any(path == root or path.startswith(root + os.sep) for root in _user_paths):
         return path
-    if path.startswith(tuple(_library_paths)) or not _INSTALLED.isdisjoint(path.split(os.sep)):
+    if path.startswith(tuple(_library_paths)) or is_from_installer(path):
         return None
     return path
 
