@@ -98,6 +98,11 @@ def _fix_batches(conditions: PortConditions) -> None:
     def load(original: Any, fetcher: Any, indices: Any) -> Any:
         if not fetcher.auto_collation:
             return original(fetcher, indices)
+        if not vars(fetcher).get("has_loaded"):
+            fetcher.has_loaded = True
+            # A data set may seed its worker at the first sample, which is another one on each rank.
+            with _seeded(0):
+                fetcher.dataset[indices[0]]
         samples = []
         for index in indices:
             with _seeded(zlib.crc32(repr(index).encode())):

@@ -12,6 +12,7 @@ from dpdoctor.codemod.syntax.source import NoPatch, Source, keyword, last_name, 
 from dpdoctor.record.porting import Stack
 from dpdoctor.strategies.ddp.porting.decisions import Decisions
 from dpdoctor.strategies.ddp.porting.script import Script, loads_samples, outwards
+from dpdoctor.strategies.ddp.porting.wrappers import moves_to_host
 
 # Calls that write, by their full names and by the names of methods. The run shows others, on the lines that ran.
 _WRITERS = re.compile(
@@ -134,9 +135,12 @@ class Writes:
         for other in walk(source.body_of(call), cst.If):
             test = source.code(other.test)
             fails = any(walk(other, cst.Raise)) or re.search(r"\b(exit|input|rmtree)\(", source.code(other))
-            if fails and _EXISTS.search(test) and call.args and source.code(call.args[0].value) in test:
+            # Only the rank that met the error gets to a handler.
+            is_for_all = not any(isinstance(found, cst.ExceptHandler) for found in source.around_in_body(other))
+            if fails and is_for_all and _EXISTS.search(test) and call.args and source.code(call.args[0].value) in test:
                 # The others might find the folder that rank 0 has just made.
                 script.pass_through(source, other.test, "agree")
+                self._agree_in_callers(source, call)
                 return self._on_main(source, call)
         branch = next((found for found in source.around_in_body(call) if isinstance(found, cst.If)), None)
         if branch is None or not _EXISTS.search(source.code(branch.test)) or len(call.args) > 1:
@@ -145,6 +149,14 @@ class Writes:
             script.change(source, call.func, f"{script.edit(source).library('os')}.makedirs")
         return script.change(source, call, lambda new: with_keyword(new, "exist_ok", "True"))
 
+    def _agree_in_callers(self, source: Source, node: cst.CSTNode) -> None:
+        """Have all ranks call the node's function, or none, where that depends on whether a folder exists."""
+        function = source.body_of(node)
+        for other, call in self._script.calls(function.name.value) if isinstance(function, cst.FunctionDef) else ():
+            for branch in other.around_in_body(call):
+                if isinstance(branch, cst.If) and _EXISTS.search(other.code(branch.test)):
+                    self._script.pass_through(other, branch.test, "agree")
+
     def _on_main(self, source: Source, call: cst.Call) -> None:
         script, statement = self._script, source.statement_of(call)
         # What the call reads, only rank 0 reads.
@@ -152,6 +164,7 @@ class Writes:
         stands_alone = isinstance(source.parent(call), cst.Expr) and source.parent(source.parent(call)) is statement
         # An argument may call the model, which every rank must.
         is_harmless = all(last_name(inner) in _HARMLESS for inner in walk(call, cst.Call) if inner is not call)
+        is_harmless &= not any(source.holds(call, move) for _, move in moves_to_host(script))
         if stands_alone and is_harmless and isinstance(statement, cst.SimpleStatementLine) and len(statement.body) == 1:
             return script.put_under(source, statement, f"if {script.helper('is_main')}()")
         return script.pass_through(source, call.func, "on_main")

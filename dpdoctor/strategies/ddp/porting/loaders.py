@@ -8,7 +8,7 @@ from collections import defaultdict
 import libcst as cst
 
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, last_name, walk
+from dpdoctor.codemod.syntax.source import NoPatch, Source, called, expressions_in, keyword, last_name, walk
 from dpdoctor.record.basics import Site
 from dpdoctor.record.porting import LoaderUse
 from dpdoctor.strategies.ddp.porting.script import Script, reference
@@ -17,6 +17,8 @@ from dpdoctor.strategies.ddp.porting.steps import add_up_totals, use_own_batch_s
 # These pass on the batches of their first argument.
 _PASSING = {"enumerate", "tqdm", "iter", "cycle", "islice"}
 _PHASE = re.compile(r"""\b(is_)?train(ing)?\b(?![_.\[(])|\bphase\b|\boptimizer(:|$| is not None)""")
+# These differ between the ranks already.
+_FROM_TORCHS_SEED = re.compile(r"initial_seed|get_state|info(\(\))?\.seed\b")
 
 
 def share_loaders(script: Script) -> bool:
@@ -65,12 +67,12 @@ def _share(script: Script, use: LoaderUse, is_shared: bool) -> bool:
         raise NoPatch(f"The port cannot tell which part of {source.where(statement)} is the loader that trains.")
     statement = _loop_over(source, statement)
     is_shared = is_shared or (trains_here and _trains_at_times(script, source, statement))
-    model = _share_while_training(script, source, statement, loader) if is_shared else None
+    trains = _share_while_training(script, source, statement, loader) if is_shared else None
     script.pass_through(source, loader, "shard")
     if trains_here and isinstance(statement, cst.For):
         if not is_shared:
             use_own_batch_size(script, source, statement)
-        add_up_totals(script, source, statement, model)
+        add_up_totals(script, source, statement, trains)
         script.insert(source, statement, f"{script.helper('sync_random_state')}()", after=True)
     else:
         _share_restarts(script, source, loader)
@@ -102,19 +104,81 @@ def _share_restarts(script: Script, source: Source, loader: cst.CSTNode) -> None
 
 
 def _share_while_training(script: Script, source: Source, loop: cst.CSTNode, loader: cst.CSTNode) -> str:
-    """Share out the batches of a loop that serves both phases only in training mode. Return the model's name."""
-    sites = [site for wrapper in script.facts.wrappers for stack in wrapper.calls for site in stack]
-    calls = [call for site in sites for other, call in script.calls_at(site) if other is source]
-    models = [call.func for call in calls if source.holds(loop, call) and reference(source, call.func)]
-    known = {name for found in script.facts.backward_passes for name in found.modules}
-    model = next((source.code(node) for node in models if reference(source, node) in known), None)
-    modes = [c for c in source.calls if last_name(c) in ("train", "eval") and source.holds(loop, c)]
-    if model is None or modes or any(wrapper.trained_in_eval_mode for wrapper in script.facts.wrappers):
+    """Share out the batches of a loop that serves both phases only when it trains. Return the test for that."""
+    trains = _phase_test(script, source, loop, loader) or _mode_test(script, source, loop)
+    if trains is None:
         raise NoPatch(f"The loop at {source.where(loop)} both trains and validates, and the port cannot tell when.")
     if script.once("shard", loader):
         name, code = script.helper("shard"), source.code(loader)
-        script.change(source, loader, f"({name}({code}) if {model}.training else {code})")
-    return model
+        choice = f"{name}({code}) if {trains} else {code}"
+        script.change(source, loader, choice if isinstance(source.parent(loader), cst.Arg) else f"({choice})")
+    return trains
+
+
+def _phase_test(script: Script, source: Source, loop: cst.CSTNode, loader: cst.CSTNode) -> str | None:
+    """Return the test that all of the loop's backward passes stand under, if it is settled where the loader is read."""
+    passes = [
+        node
+        for found in script.facts.backward_passes
+        for other, node in script.along(found.stack)
+        if other is source and source.holds(loop, node)
+    ]
+    function = source.body_of(loop)
+    for branch in walk(loop, cst.If) if passes else ():
+        test = branch.test
+        # An attribute or a global may be changed by any code that the loop calls.
+        if any(isinstance(part, cst.Call | cst.Attribute | cst.Subscript) for part in expressions_in(test)):
+            continue
+        names = [name for name in walk(test, cst.Name) if name.value not in ("None", "True", "False")]
+        stores = [found for name in names for found in source.mentions(name) if source.is_stored(found)]
+        is_settled = all(source.start(s) < source.start(loader) and not source.holds(loop, s) for s in stores)
+        if not (names and is_settled) or (function is not source.module and any(map(source.is_global, names))):
+            continue
+        code = source.code(test)
+        if all(source.holds(branch.body, node) for node in passes) and _PHASE.search(f"{code}:"):
+            return f"({code})" if isinstance(test, cst.IfExp) else code
+    return None
+
+
+def _mode_test(script: Script, source: Source, loop: cst.CSTNode) -> str | None:
+    """Return the test of the model's mode, if the script sets that for each phase, and before the loop."""
+    sites = [site for wrapper in script.facts.wrappers for stack in wrapper.calls for site in stack]
+    calls = [call for site in sites for other, call in script.calls_at(site) if other is source]
+    models = [called(call) for call in calls if source.holds(loop, call)]
+    known = {name for found in script.facts.backward_passes for name in found.modules}
+    model = next((source.code(node) for node in models if reference(source, node) in known), None)
+    modes = [call for _, call in script.calls("train|eval") if isinstance(call.func, cst.Attribute)]
+    names = {name.rpartition(".")[2] for name in known}
+    is_ever_off = any(
+        not call.args if last_name(call) == "eval" else call.args and last_name(call.func.children[0]) in names
+        for call in modes
+    )
+    is_set_in_loop = any(last_name(call) in ("train", "eval") for call in walk(loop, cst.Call))
+    if not is_ever_off or is_set_in_loop or any(wrapper.trained_in_eval_mode for wrapper in script.facts.wrappers):
+        return None
+    return model and f"{model}.training"
+
+
+def seed_workers_apart(script: Script) -> None:
+    """Add the rank to each seed that is made from a worker's id, or all ranks would augment their samples alike."""
+    hooks = [
+        given.value
+        for source in script.sources_with("worker_init_fn")
+        for call in source.calls
+        if (given := keyword(call, "worker_init_fn"))
+    ]
+    partials = [hook.args[0].value for hook in hooks if isinstance(hook, cst.Call) and last_name(hook) == "partial"]
+    names = {last_name(hook) for hook in hooks + partials}
+    for source, call in script.calls("seed|manual_seed") if hooks or script.calls("get_worker_info") else ():
+        body = source.body_of(call)
+        code = source.code(body)
+        is_hook = body in hooks or (isinstance(body, cst.FunctionDef) and body.name.value in names)
+        if not call.args or call.args[0].star or body is source.module or _FROM_TORCHS_SEED.search(code):
+            continue
+        seed = call.args[0].value
+        is_by_id = "get_worker_info" in code and re.search(r"\.id\b|worker", source.code(seed))
+        if is_by_id or (is_hook and source.code(seed) != "None"):
+            script.pass_through(source, seed, "own_seed")
 
 
 def _is_parameter(source: Source, name: cst.Name) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import libcst as cst
 
-from dpdoctor.codemod.syntax.source import Loop, NoPatch, expressions_in, keyword, last_name, root_of, walk
+from dpdoctor.codemod.syntax.source import MAY_NOT_RUN, Loop, NoPatch, expressions_in, keyword, last_name, root_of, walk
 from dpdoctor.record.porting import BackwardPass
 from dpdoctor.strategies.ddp.porting.decisions import Decisions
 from dpdoctor.strategies.ddp.porting.script import Script, outwards, reference
@@ -77,6 +77,10 @@ class Loss:
             if also_validates:
                 raise NoPatch(f"The loss of {self.where} needs the whole batch, in a loop that also validates.")
             self._gather(decisions)
+        elif joining == "average" and (terms := self._counted_terms()):
+            for call in terms:
+                count = f"{self._source.code(call.func)}, {self._source.code(call.args[1].value)}"
+                self._script.pass_through(self._source, call, "average", f"{self._script.helper('counted')}({count})")
         else:
             self._reduce(
                 joining, [] if joining == "total" else self._count(), late=also_validates and joining == "total"
@@ -87,6 +91,27 @@ class Loss:
                 self._script.insert(self._source, statement, call, after=True)
         elif self._found.unwrapped is None:
             raise NoPatch(f"{self.where} trains parameters that are in no wrapper, and has no name for them.")
+
+    def _counted_terms(self) -> list[cst.Call]:
+        """Return the calls of a loss that is made of several cross entropies, each a mean over its own targets."""
+        found, source = self._found, self._source
+        if found.in_replicas or not found.counts_targets or len(found.reductions) < 2:
+            return []
+        values: list[cst.CSTNode] = [self._root]
+        terms: list[cst.Call] = []
+        for value in values:
+            terms += (c for c in walk(value, cst.Call) if reference(source, c.func) in found.classification_losses)
+            for part in self._references(value):
+                if not found.tensors[reference(source, part)]:
+                    values += [a.value for a in self._assignments(part) if a.value not in values]
+        # Every rank must get to each term.
+        for call in terms:
+            around = [outer for outer in source.around_in_body(call) if not source.holds(outer, self._statement)]
+            is_conditional = any(isinstance(outer, cst.If | cst.Try | Loop | MAY_NOT_RUN) for outer in around)
+            is_plain = len(call.args) == 2 and not call.args[1].star and any(self._references(call.args[1].value))
+            if is_conditional or not is_plain:
+                return []
+        return terms if len(terms) == len(found.reductions) else []
 
     def _backward_statements(self) -> set[cst.BaseStatement]:
         """Return the statements that start a pass from this loss, on any branch."""

@@ -15,7 +15,7 @@ from dpdoctor.strategies.ddp.porting.decisions import Decisions
 from dpdoctor.strategies.ddp.porting.files import Writes
 from dpdoctor.strategies.ddp.porting.frameworks import port_framework
 from dpdoctor.strategies.ddp.porting.helpers import helper_module
-from dpdoctor.strategies.ddp.porting.loaders import share_loaders
+from dpdoctor.strategies.ddp.porting.loaders import seed_workers_apart, share_loaders
 from dpdoctor.strategies.ddp.porting.losses import Joining, Loss, joinings
 from dpdoctor.strategies.ddp.porting.script import Script, Study
 from dpdoctor.strategies.ddp.porting.steps import skip_needless_reductions
@@ -78,10 +78,11 @@ def port_of(
     gpus = devices.chosen_gpus(script)
     devices.start_group(script)
     devices.use_own_gpu(script)
-    wrappers.wrap_in_ddp(script, wrapping)
+    wrappers.wrap_in_ddp(script, decisions, wrapping)
     if wrapping.shards_optimizer:
         wrappers.shard_optimizers(script, decisions, wrapping.optimizer_helper)
     also_validates = share_loaders(script)
+    seed_workers_apart(script)
     chosen = tuple(
         _join(script, decisions, place, also_validates, attempt) for place in range(len(facts.backward_passes))
     )
@@ -107,6 +108,10 @@ def _caveats(script: Script) -> Iterator[str]:
         in_loop = any(found in script.training_loops for found in source.around(call))
         if in_loop or "mix" in last_name(getattr(source.body_of(call), "name", call)):
             yield f"Where {source.where(call)} pairs samples at random, both now come from one rank's share."
+            break
+    for source, call in script.calls(r"argmax|topk|\w*accuracy\w*"):
+        if any(found in script.training_loops for found in source.around_in_body(call)):
+            yield f"While it trains, a metric from {source.where(call)} may be that of rank 0's share."
             break
     for source, call in script.calls("backward"):
         is_method = isinstance(call.func, cst.Attribute) and not call.args and last_name(call.func.value) != "self"

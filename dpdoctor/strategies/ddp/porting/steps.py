@@ -15,10 +15,10 @@ _COUNTS_SAMPLES = re.compile(r"\bsum\(|\.size\(0\)|\.size\(\)\[0\]|\.shape\[0\]|
 _SHAPING = "empty expand FloatTensor full normal ones rand randint randn repeat reshape Tensor view zeros".split()
 
 
-def add_up_totals(script: Script, source: Source, loop: cst.For, model: str | None) -> None:
+def add_up_totals(script: Script, source: Source, loop: cst.For, trains: str | None) -> None:
     """Sum over the ranks each total of the loop's that is later divided by the size of the whole data set.
 
-    `model` tells by its mode whether the loop was shared out, where it also validates.
+    `trains` is the test of whether the loop was shared out, where it also validates.
     """
     additions = [found for found in walk(loop.body, cst.AugAssign) if isinstance(found.operator, cst.AddAssign)]
     totals = {found.target.value for found in additions if isinstance(found.target, cst.Name)}
@@ -34,7 +34,7 @@ def add_up_totals(script: Script, source: Source, loop: cst.For, model: str | No
         terms = [_written_out(source, loop, found.value) for found in additions if last_name(found.target) == name]
         if all(_COUNTS_SAMPLES.search(term) and "/" not in term for term in terms):
             code = f"{name} = {script.helper('sum_over_ranks')}({name})"
-            script.insert(source, loop, f"if {model}.training:\n    {code}" if model else code, after=True)
+            script.insert(source, loop, f"if {trains}:\n    {code}" if trains else code, after=True)
 
 
 def _is_whole_size(source: Source, divisor: cst.CSTNode, local: set[str]) -> bool:

@@ -8,12 +8,18 @@ from dataclasses import dataclass, field
 import libcst as cst
 
 from dpdoctor.codemod.syntax.editing import with_keyword
-from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name, walk
+from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name, root_of, walk
 from dpdoctor.strategies.ddp.conversion import tolerant_options
 from dpdoctor.strategies.ddp.porting.decisions import Decisions
-from dpdoctor.strategies.ddp.porting.script import Script
+from dpdoctor.strategies.ddp.porting.script import Script, Statement
 
 _OWN_SPLITTING = {"scatter", "gather", "replicate", "parallel_apply"}
+_TRAINED_AND_UNMOVED = '''
+def trained_parameters(module):
+    """Return the nodes that DDP's hooks are on. A parameter gets a new one when it is cast, or moved and moved back."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return tuple(p.view_as(p).grad_fn.next_functions[0][0] for p in module.parameters() if p.requires_grad)
+'''
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ DDP = Wrapping()
 ZERO = Wrapping(shards_optimizer=True)
 
 
-def wrap_in_ddp(script: Script, wrapping: Wrapping) -> None:
+def wrap_in_ddp(script: Script, decisions: Decisions, wrapping: Wrapping) -> None:
     uses = script.facts.wrappers
     unused, syncs_buffers = tolerant_options(script.study.run.processes[0].torch or "")
     options = {unused: "True"} if any(use.has_unused_parameters for use in uses) else {}
@@ -44,7 +50,13 @@ def wrap_in_ddp(script: Script, wrapping: Wrapping) -> None:
     mentions = [(source, node) for source in script.sources_with("DataParallel") for node in _mentions(source)]
     bases = {source.parent(source.parent(node)): source for source, node in mentions}
     subclasses = {found.name.value: found for found in bases if isinstance(found, cst.ClassDef)}
-    is_lazy = bool(subclasses) or any(use.changes for use in uses) or _may_change_parameters(script)
+    moves = moves_to_host(script)
+    for source, move in moves:
+        # Wrapping again takes all ranks.
+        decisions.keep_together(source, move)
+    if moves:
+        script.helper_texts.append(_TRAINED_AND_UNMOVED)
+    is_lazy = bool(subclasses or moves) or any(use.changes for use in uses) or _may_change_parameters(script)
     built = [(s, call) for s, node in mentions if isinstance(call := s.parent(node), cst.Call) and call.func is node]
     own = [found for name in subclasses for found in script.calls(name)]
     for use in uses:
@@ -106,26 +118,47 @@ def _follow_mention(script: Script, source: Source, node: cst.BaseExpression, is
         script.change(source, parent, lambda _: cst.ComparisonTarget(cst.In() if is_equal else cst.NotIn(), wrappers))
 
 
+def _wrapping_lines(script: Script) -> list[Statement]:
+    return [place for use in script.facts.wrappers for place in script.along(use.stack)]
+
+
+def _follows_wrapping(script: Script, source: Source, node: cst.CSTNode) -> bool:
+    body = source.body_of(node)
+    if near := [found for other, found in _wrapping_lines(script) if other is source and source.body_of(found) is body]:
+        return source.start(node) > min(map(source.start, near))
+    return not isinstance(body, cst.FunctionDef) or body.name.value != "__init__"
+
+
+def _wrapper_names(script: Script) -> set[str]:
+    lines = (statement for _, statement in _wrapping_lines(script) if isinstance(statement, cst.SimpleStatementLine))
+    return {last_name(target.target) for line in lines for target in walk(line, cst.AssignTarget)}
+
+
+def moves_to_host(script: Script) -> list[tuple[Source, cst.Call]]:
+    """Return the calls, which need not have run, that may move wrapped parameters to the CPU, as for a checkpoint."""
+    modules = {name.rpartition(".")[2] for found in script.facts.backward_passes for name in found.modules}
+    modules |= _wrapper_names(script)
+    moves = []
+    for source, call in script.calls("cpu|to"):
+        if not isinstance(call.func, cst.Attribute) or root_of(owner := call.func.value) is None:
+            continue
+        if last_name(call) == "to" and not any("cpu" in source.code(arg) for arg in call.args):
+            continue
+        # Only a module is moved by a call whose result is dropped.
+        is_moved_in_place = any(
+            isinstance(line.value, cst.Call)
+            and re.fullmatch(rf"{re.escape(source.code(owner))}\.(cpu|cuda|to)", source.code(line.value.func))
+            for line in walk(source.body_of(call), cst.Expr)
+        )
+        is_module = last_name(owner) in modules or last_name(source.parent(call)) == "state_dict" or is_moved_in_place
+        if is_module and _follows_wrapping(script, source, call):
+            moves.append((source, call))
+    return moves
+
+
 def _may_change_parameters(script: Script) -> bool:
     """Return whether some line, which need not have run, casts, freezes or replaces parameters after the wrapping."""
-    stacks = [list(script.along(use.stack)) for use in script.facts.wrappers]
-
-    def is_later(source: Source, node: cst.CSTNode) -> bool:
-        body = source.body_of(node)
-        near = [
-            found for stack in stacks for other, found in stack if other is source and source.body_of(found) is body
-        ]
-        if near:
-            return source.start(node) > min(map(source.start, near))
-        return not isinstance(body, cst.FunctionDef) or body.name.value != "__init__"
-
-    wrapped = {
-        last_name(target.target)
-        for stack in stacks
-        for _, statement in stack
-        if isinstance(statement, cst.SimpleStatementLine)
-        for target in walk(statement, cst.AssignTarget)
-    }
+    wrapped = _wrapper_names(script)
     for source in script.sources_with(r"requires_grad|\.(half|bfloat16|double)\(|\.module\.\w+ *="):
         for node in source.attributes:
             name, owner = node.attr.value, last_name(node.value)
@@ -135,7 +168,8 @@ def _may_change_parameters(script: Script) -> bool:
                 name == "requires_grad_" and (in_loop or "." in source.code(node.value) or owner in wrapped)
             )
             casts = name in ("half", "bfloat16", "double") and owner in wrapped
-            if (freezes or casts or (owner == "module" and source.is_stored(node))) and is_later(source, node):
+            replaces = owner == "module" and source.is_stored(node)
+            if (freezes or casts or replaces) and _follows_wrapping(script, source, node):
                 return True
     return False
 
