@@ -1,5 +1,6 @@
 """`fix --ddp` on a trainer that picks its phase by a flag, sums two cross entropies, and saves from the CPU."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -81,6 +82,17 @@ def test_ranks_agree_on_a_folder_only_where_all_of_them_arrive(prover):
     assert "agree" not in ported(prover)
     text = ported(prover, "    except OSError:\n", "    finally:\n")
     assert 'agree(not os.path.isdir("out"))' in text and "agree(not os.path.isdir(path))" in text
+
+
+def test_a_package_that_imports_the_helpers_is_told_to_install_them(prover, tmp_path):
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks" / "__init__.py").touch()
+    (tmp_path / "tasks" / "vocab.py").write_text('def save(path):\n    open(path, "w").close()\n')
+    files = [*prover[0].files, str(tmp_path / "tasks" / "vocab.py")]
+    study = dataclasses.replace(prover[0], folder=str(tmp_path), files=files)
+    assert "install" not in " ".join(port_of(study).notes)
+    (tmp_path / "setup.py").touch()
+    assert "vocab.py now imports ddp_utils.py" in " ".join(port_of(study).notes)
 
 
 def test_a_package_that_pip_put_in_a_folder_of_the_users_is_not_the_users(tmp_path):

@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import libcst as cst
 
-from dpdoctor.codemod.syntax.source import NoPatch, last_name
+from dpdoctor.codemod.syntax.source import NoPatch, last_name, walk
 from dpdoctor.strategies.ddp.porting import devices, wrappers
 from dpdoctor.strategies.ddp.porting.decisions import Decisions
 from dpdoctor.strategies.ddp.porting.files import Writes
@@ -20,6 +21,8 @@ from dpdoctor.strategies.ddp.porting.losses import Joining, Loss, joinings
 from dpdoctor.strategies.ddp.porting.script import Script, Study
 from dpdoctor.strategies.ddp.porting.steps import skip_needless_reductions
 from dpdoctor.strategies.ddp.porting.wrappers import DDP, Wrapping
+
+_METRIC = re.compile("argmax|topk|accuracy|metric")
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ def port_of(
     script.notes += _caveats(script)
     Writes(script, decisions, wrapping.saves_together).port()
     changes = script.result()
+    script.notes += _packaging(script, changes)
     helpers = helper_module(script.used_helpers, "\n".join([*script.helper_texts, wrapping.helpers]))
     changes[os.path.join(study.folder, f"{script.module}.py")] = helpers.encode()
     shown = [] if sorted(gpus) == list(range(len(gpus))) else gpus
@@ -109,15 +113,26 @@ def _caveats(script: Script) -> Iterator[str]:
         if in_loop or "mix" in last_name(getattr(source.body_of(call), "name", call)):
             yield f"Where {source.where(call)} pairs samples at random, both now come from one rank's share."
             break
-    for source, call in script.calls(r"argmax|topk|\w*accuracy\w*"):
-        if any(found in script.training_loops for found in source.around_in_body(call)):
-            yield f"While it trains, a metric from {source.where(call)} may be that of rank 0's share."
-            break
+    names = ((source, name) for loop, source in script.training_loops.items() for name in walk(loop, cst.Name))
+    if metric := next((source.where(name) for source, name in names if _METRIC.search(name.value)), None):
+        yield f"While it trains, a metric from {metric} may be that of rank 0's share."
     for source, call in script.calls("backward"):
         is_method = isinstance(call.func, cst.Attribute) and not call.args and last_name(call.func.value) != "self"
         if is_method and source.body_of(call) not in bodies:
             yield f"The training at {source.where(call)} did not run with these arguments, and is not ported."
             break
+
+
+def _packaging(script: Script, changes: Mapping[str, bytes]) -> Iterator[str]:
+    """Say so if a package that can be installed now imports the helpers, which lie outside it."""
+    folder = Path(script.study.folder)
+    if not any((folder / name).is_file() for name in ("setup.py", "setup.cfg", "pyproject.toml")):
+        return
+    for path, content in changes.items():
+        package = Path(path).parent
+        if package != folder and (package / "__init__.py").is_file() and script.module.encode() in content:
+            yield f"{os.path.relpath(path)} now imports {script.module}.py, so install that file with its package."
+            return
 
 
 def _join(script: Script, decisions: Decisions, place: int, also_validates: bool, attempt: int) -> Joining:
