@@ -100,8 +100,10 @@ def test_compare_warns_of_a_contrastive_loss_and_counts_two_crops_as_one_sample(
 
 def test_a_loop_for_both_phases_is_shared_out_only_while_it_trains(phases):
     text = text_of(port_of(phases), "phases.py")
-    assert "ddp_utils.shard(loaders[phase]) if model.training else loaders[phase]" in text
-    assert "if model.training:\n                correct = ddp_utils.sum_over_ranks(correct)" in text
+    assert 'ddp_utils.shard(loaders[phase]) if phase == "train" else loaders[phase]' in text
+    assert 'if phase == "train":\n                correct = ddp_utils.sum_over_ranks(correct)' in text
+    by_mode = port_with(phases, ('    if phase == "train":', '    if phase.startswith("train"):'))
+    assert "ddp_utils.shard(loaders[phase]) if model.training else loaders[phase]" in text_of(by_mode, "phases.py")
     assert "find_unused_parameters=True" in text and "ddp_utils.to_save(model)" in text
     assert '.to("cuda")' in text and ".cuda()" in text and "LazyDDP" not in text
 

@@ -78,9 +78,9 @@ class Loss:
                 raise NoPatch(f"The loss of {self.where} needs the whole batch, in a loop that also validates.")
             self._gather(decisions)
         elif joining == "average" and (terms := self._counted_terms()):
-            for call in terms:
-                count = f"{self._source.code(call.func)}, {self._source.code(call.args[1].value)}"
-                self._script.pass_through(self._source, call, "average", f"{self._script.helper('counted')}({count})")
+            for term in terms:
+                count = f"{self._source.code(term.func)}, {self._source.code(term.args[1].value)}"
+                self._script.pass_through(self._source, term, "average", f"{self._script.helper('counted')}({count})")
         else:
             self._reduce(
                 joining, [] if joining == "total" else self._count(), late=also_validates and joining == "total"
