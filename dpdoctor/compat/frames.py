@@ -14,7 +14,7 @@ from types import FrameType, TracebackType
 from dpdoctor.errors import is_debugging
 from dpdoctor.record.basics import Site
 from dpdoctor.record.collectives import Frame
-from dpdoctor.record.installed import is_from_installer
+from dpdoctor.record.installed import INSTALLED_FOLDERS, installed_on_python_path
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # A module that Inductor generates, in its cache.
@@ -24,6 +24,8 @@ _user_paths: list[str] = []
 _notebooks: list[str] = []
 _library_paths = [os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep]
 _start_folder = os.getcwd()
+# Read now, since the hooks on reading files call `user_file` themselves.
+_installed = installed_on_python_path()
 
 
 def count_as_users(paths: Iterable[str]) -> None:
@@ -56,9 +58,9 @@ def user_file(filename: str) -> str | None:
     path = os.path.normpath(os.path.join(_start_folder, filename))
     if any(path == root or path.startswith(root + os.sep) for root in _user_paths):
         return path
-    if path.startswith(tuple(_library_paths)) or is_from_installer(path):
+    if path.startswith(tuple(_library_paths)) or not INSTALLED_FOLDERS.isdisjoint(path.split(os.sep)):
         return None
-    return path
+    return None if path in _installed else path
 
 
 def imported_user_files() -> list[str]:

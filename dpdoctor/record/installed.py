@@ -7,15 +7,21 @@ import functools
 import os
 from pathlib import PurePath
 
-_FOLDERS = {"site-packages", "dist-packages"}
+INSTALLED_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def is_from_installer(path: str) -> bool:
     """`path` is absolute."""
     file = PurePath(path)
-    return not _FOLDERS.isdisjoint(file.parts) or any(
+    return not INSTALLED_FOLDERS.isdisjoint(file.parts) or any(
         file.relative_to(folder).as_posix() in _recorded(str(folder)) for folder in file.parents
     )
+
+
+def installed_on_python_path() -> set[str]:
+    """Return the files that were installed into the folders of PYTHONPATH."""
+    folders = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    return {os.path.join(folder, file) for folder in folders for file in _recorded(folder)}
 
 
 @functools.cache

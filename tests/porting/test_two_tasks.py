@@ -12,8 +12,9 @@ from dpdoctor.codemod.syntax.source import NoPatch
 from dpdoctor.commands.porting import PortProver, study_of
 from dpdoctor.commands.profile import Runner
 from dpdoctor.commands.settings import Options
-from dpdoctor.compat.frames import user_file
+from dpdoctor.compat import frames
 from dpdoctor.launch.target import parse_target
+from dpdoctor.record.installed import installed_on_python_path
 from dpdoctor.strategies.ddp.porting.port import port_of
 
 SCRIPT = os.path.realpath(Path(__file__).parent / "scripts" / "two_tasks.py")
@@ -95,12 +96,14 @@ def test_a_package_that_imports_the_helpers_is_told_to_install_them(prover, tmp_
     assert "vocab.py now imports ddp_utils.py" in " ".join(port_of(study).notes)
 
 
-def test_a_package_that_pip_put_in_a_folder_of_the_users_is_not_the_users(tmp_path):
+def test_a_package_that_pip_put_in_a_folder_of_the_users_is_not_the_users(tmp_path, monkeypatch):
     (tmp_path / "plots").mkdir()
     (tmp_path / "plots-1.0.dist-info").mkdir()
     (tmp_path / "plots-1.0.dist-info" / "RECORD").write_text("plots/__init__.py,sha256=0,1\n")
     package, script = tmp_path / "plots" / "__init__.py", tmp_path / "train.py"
     package.touch()
-    assert (user_file(str(package)), user_file(str(script))) == (None, str(script))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(frames, "_installed", installed_on_python_path())
+    assert (frames.user_file(str(package)), frames.user_file(str(script))) == (None, str(script))
     with pytest.raises(NoPatch, match="installed package"):
         Files(Project(), {}).source(str(package))
