@@ -19,7 +19,8 @@ from dpdoctor.calibration.network import INPUT_SHAPE, TinyNetwork
 from dpdoctor.hardware.probes import Probe, all_probes
 from dpdoctor.units import MIB
 
-_UPLOAD_BYTES = 32 * MIB
+# More than most processors cache, as a batch is not in the cache either.
+_UPLOAD_BYTES = 128 * MIB
 # The host's speed drifts, so it is timed in several turns, between the kernels.
 _HOST_TURNS = 6
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 # The factor, either way, within which each part of a step lies in nine cases of ten. See docs/speed-up.md.
 KERNELS_OF_A_MEASURED_GPU = 1.15
 KERNELS_BY_RATED_FIGURES = 1.25
-HOST = 1.5
+HOST = 1.7
 LINKS = 1.4
 # Without peer access, the motherboard decides more than the GPUs do.
 LINKS_THROUGH_THE_HOST = 3.3

@@ -48,7 +48,7 @@ THROUGH_HOST = {
     "pcie5": Link("pcie5 through the host", 36e9, 15e-6, 13e9, 2.5e-6, 1),
 }
 _NVLINK_EFFICIENCY = 0.8
-_PAGEABLE_BYTES_PER_SECOND = 4.3e9
+_PAGEABLE_BYTES_PER_SECOND = 5.5e9
 
 # In Gb/s. An SXM server has a network card for each GPU, as fast as its PCIe allows. Others have one for the node.
 _CARD_GBITS = {"pcie3": 100, "pcie4": 200, "pcie5": 400}

@@ -5,12 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from dpdoctor.record.constraints import within
+from dpdoctor.record.constraints import speed, within
 
 CALIBRATION_FORMAT = 1
-
-Seconds = Annotated[float, within(ge=1e-8, le=1e3)]
-BytesPerSecond = Annotated[float, within(ge=1e3, le=1e15)]
 
 
 @dataclass
@@ -22,7 +19,7 @@ class PeerCopy:
     # `wrong` arrived with other values, and `failed` raised an error or ended the process.
     outcome: Literal["ok", "wrong", "hung", "failed", "untried"]
     peer_access: bool | None = None
-    bytes_per_second: BytesPerSecond | None = None
+    bytes_per_second: Annotated[float, speed()] | None = None
     message: str = ""
 
     @property
@@ -42,14 +39,14 @@ class Calibration:
     # Several devices are one physical GPU, so their copies say nothing about a link.
     shares_one_gpu: bool = False
     # By the names in `hardware/probes.py`.
-    kernels: dict[str, Seconds] = field(default_factory=dict)
+    kernels: dict[str, Annotated[float, within(ge=1e-8, le=1e3)]] = field(default_factory=dict)
     # The `forward`, `backward` and `update` of `calibration/network.py`, and the `plan` of one convolution.
-    host: dict[str, Seconds] = field(default_factory=dict)
+    host: dict[str, Annotated[float, within(ge=1e-8, le=1e3)]] = field(default_factory=dict)
     # From `pinned` and from `pageable` memory.
-    uploads: dict[str, BytesPerSecond] = field(default_factory=dict)
+    uploads: dict[str, Annotated[float, speed()]] = field(default_factory=dict)
     copies: list[PeerCopy] = field(default_factory=list)
     # NCCL's bus bandwidth in an all-reduce over all the GPUs, or why there is none.
-    ring_bytes_per_second: BytesPerSecond | None = None
+    ring_bytes_per_second: Annotated[float, speed()] | None = None
     ring_problem: str | None = None
 
     @property

@@ -16,3 +16,8 @@ def within(**limits: Any) -> object:
 def duration() -> object:
     """Return the limits on a time in seconds."""
     return within(ge=0, lt=1e9)
+
+
+def speed() -> object:
+    """Return the limits on a speed in bytes a second."""
+    return within(ge=1e3, le=1e15)

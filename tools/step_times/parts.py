@@ -1,4 +1,4 @@
-"""Times uploads and the phases of DataParallel, and prints a line of JSON for each. Needs four devices."""
+"""Times the phases of DataParallel, and prints a line of JSON for each. Needs four devices."""
 
 import json
 import statistics
@@ -29,16 +29,6 @@ def seconds(action: Callable[[], object], repeats: int = 5, batch: int = 1) -> f
 
 def _chain(depth: int) -> nn.Module:
     return nn.Sequential(*(part for _ in range(depth) for part in (nn.Linear(32, 32), nn.ReLU()))).cuda()
-
-
-def copies() -> Iterator[Row]:
-    for size in (1 << 12, 1 << 22, 1 << 27):
-        host, gpu = torch.ones(size // 4), torch.ones(size // 4, device="cuda")
-        yield {
-            "bytes": size,
-            "pageable": seconds(partial(gpu.copy_, host)),
-            "pinned": seconds(partial(gpu.copy_, host.pin_memory())),
-        }
 
 
 def wrapper_phases() -> Iterator[Row]:
@@ -79,6 +69,6 @@ def wrapped_convolutions() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    for section in (copies, wrapper_phases, wrapped_convolutions):
+    for section in (wrapper_phases, wrapped_convolutions):
         for found in section():
             print(json.dumps({"section": section.__name__, **found}))

@@ -32,6 +32,7 @@ from dpdoctor.record.collectives import (
     RankState,
 )
 from dpdoctor.tracker.log_publisher import LogPublisher
+from dpdoctor.tracker.rank_agreement import agree_on_last_step
 from dpdoctor.tracker.session import Session
 from dpdoctor.tracker.stack import source
 from dpdoctor.tracker.watchers.backward import BackwardListeners
@@ -98,7 +99,7 @@ class Collectives(Watcher):
         self._worlds += 1
         if self._worlds == 1:
             self._session.backend.watch_collectives(self)
-            self._session.agree_on_last_step = _first_ranks_proposal
+            self._session.agree_on_last_step = agree_on_last_step
             self._session.exit_handler.before_finishing.append(self.finishing)
             os.register_at_fork(after_in_child=self._after_fork)
         if self._publisher is None:
@@ -212,13 +213,6 @@ class Collectives(Watcher):
             groups = [dataclasses.replace(group) for group in self._log.groups]
             collectives, loops = list(self._log.collectives), list(self._log.loops)
             return dataclasses.replace(self._log, groups=groups, collectives=collectives, loops=loops)
-
-
-def _first_ranks_proposal(step: int) -> int:
-    """Return the step that the first rank to ask has proposed. It waits for no other rank."""
-    if not dist.is_initialized():
-        return step
-    return int(dist.distributed_c10d._get_default_store().compare_set("dpdoctor/last light step", "", str(step)))
 
 
 def _note_caller(entry: Collective, frame: FrameType | None) -> None:
