@@ -12,7 +12,7 @@ from dpdoctor.changes import estimates
 from dpdoctor.changes.base import SourceChange
 from dpdoctor.changes.batch_parts import BatchParts, batch_parts, rows_of_the_run
 from dpdoctor.changes.framework_accumulation import accumulate_in_framework, training_loader
-from dpdoctor.changes.micro_batches import define_micro_batches, over_all_ranks
+from dpdoctor.changes.micro_batches import define_micro_batches, earlier_count, over_all_ranks
 from dpdoctor.changes.segments import (
     Backward,
     Segment,
@@ -44,21 +44,31 @@ class Accumulation(SourceChange):
         return f"accumulate-{self.count}"
 
     def patch(self, case: Case) -> Patch:
-        owner = loop_owner(case)
+        if owner := loop_owner(case):
+            changes = accumulate_in_framework(case, owner, self.count)
+            least = training_loader(case).batch_size
+        else:
+            backward = the_backward(case)
+            earlier = earlier_count(backward.source, backward.call)
+            changes = self._in_own_loop(case, backward, earlier)
+            least = 2 * _least_rows(case) * (earlier.evaluated_value if earlier else 1)
         return Patch(
             f"Each batch runs as {self.count} micro-batches, whose gradients add up to the batch's.",
-            accumulate_in_framework(case, owner, self.count) if owner else self._in_own_loop(case),
+            changes,
             keeps_outputs=False,
-            splits_batches_from=training_loader(case).batch_size if owner else 2 * _least_rows(case),
+            splits_batches_from=least,
             changes_statistics=True,
         )
 
-    def _in_own_loop(self, case: Case) -> dict[str, bytes]:
-        backward = the_backward(case)
+    def _in_own_loop(self, case: Case, backward: Backward, earlier: cst.Integer | None) -> dict[str, bytes]:
         rows = rows_of_the_run(case) // (_replicas(case) if case.ported_to else 1)
         if rows < self.count * _least_rows(case):
             raise NoPatch(f"A batch of {rows} is too small for {self.count} micro-batches.")
-        edit, segments = Edit(backward.source), segments_of(case, backward)
+        edit = Edit(backward.source)
+        if earlier:
+            edit.replace(earlier, str(earlier.evaluated_value * self.count))
+            return edit.result()
+        segments = segments_of(case, backward)
         names: dict[str, str] = {}
         _move_clearings(edit, backward, segments)
         stays = _retire_backward(edit, backward, segments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 import libcst as cst
@@ -44,7 +45,7 @@ def _mixes(case: Case, source: Source, node: cst.CSTNode, rows: int) -> bool:
     if isinstance(node, cst.Call) and last_name(node) in _ALWAYS_MIX:
         return True
     # The port to DDP gathers the ranks' outputs for a loss that needs them all.
-    if isinstance(node, cst.Call) and source.code(node.func).endswith("ddp_utils.gather"):
+    if isinstance(node, cst.Call) and re.search(r"ddp_utils\d*\.gather$", source.code(node.func)):
         return True
     given = [sizes for operand in _operands(node) if (sizes := _sizes(case, operand))]
     if not any(sizes[0] == rows for sizes in given):

@@ -7,7 +7,9 @@ import libcst as cst
 from dpdoctor.changes.training import strategy_of
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.syntax.editing import Edit
+from dpdoctor.codemod.syntax.source import Source
 
+_DOCSTRING = "Yields the rows of each micro-batch, and their share of the batch."
 _SIZES_OF_RANKS = """\
     sizes = [size]
     if {dist}.is_initialized():
@@ -29,7 +31,7 @@ def define_micro_batches(case: Case, edit: Edit, user: cst.CSTNode, least_rows: 
     most = ("min(sizes)" if asks_ranks else "size") + f" // {least_rows}" * (least_rows > 1)
     lines = [
         f"def {{name}}(size, count{', model' * defers_sync}):",
-        '    """Yields the rows of each micro-batch, and their share of the batch."""',
+        f'    """{_DOCSTRING}"""',
         *([_SIZES_OF_RANKS.format(dist=edit.library("torch.distributed"))] if asks_ranks else []),
         f"    count = max(1, min(count, {most}))",
         "    for part in range(count):",
@@ -44,6 +46,17 @@ def define_micro_batches(case: Case, edit: Edit, user: cst.CSTNode, least_rows: 
         lines.append(f"        with model.no_sync() if is_early else {edit.library('contextlib')}.nullcontext():")
     lines.append(f"{'    ' * defers_sync}        yield slice(start, end), {share}\n")
     return edit.helper("micro_batches", "\n".join(lines), user)
+
+
+def earlier_count(source: Source, backward: cst.Call) -> cst.Integer | None:
+    """Return the number of micro-batches in the loop that an earlier patch put around the call."""
+    ours = {function.name.value for function in source.functions if function.get_docstring() == _DOCSTRING}
+    for outer in source.around_in_body(backward):
+        match outer:
+            case cst.For(iter=cst.Call(func=cst.Name(name), args=[_, cst.Arg(cst.Integer() as count), *_])):
+                if name in ours:
+                    return count
+    return None
 
 
 def over_all_ranks(edit: Edit, user: cst.CSTNode, count: str) -> str:

@@ -94,6 +94,23 @@ EXACT = {
                 loss = model(x).sum()"""),
         ACCUMULATE,
     ),
+    "patched_before": (
+        script(
+            """
+            optimizer.zero_grad()
+            for rows, share in micro_batches(len(x), 2):
+                (criterion(model(x[rows]), y[rows]) * share).backward()
+            optimizer.step()""",
+            before="""
+            def micro_batches(size, count):
+                '''Yields the rows of each micro-batch, and their share of the batch.'''
+                for part in range(count):
+                    start, end = size * part // count, size * (part + 1) // count
+                    yield slice(start, end), (end - start) / size
+            """,
+        ),
+        ACCUMULATE,
+    ),
     "in_a_dict": (loss_of("batch = {'x': x, 'y': y}\nloss = criterion(model(batch['x']), batch['y'])"), ACCUMULATE),
     "one_line": (
         script("optimizer.zero_grad()\ncriterion(model(x), y).backward()\noptimizer.step()\nsaid.append(len(y))"),

@@ -117,6 +117,11 @@ def test_a_change_that_would_be_wrong_is_refused(bench, name):
     assert REFUSED[name][2] in bench.refusals[name]
 
 
+def test_a_second_accumulation_raises_the_count_of_the_first(bench):
+    text = bench.text("patched_before")
+    assert "in micro_batches(len(x), 6):" in text and text.count(" in micro_batches(") == 1
+
+
 def test_a_trainer_class_keeps_one_scaler_and_compiles_once(bench):
     constructor = "self.model, self.optimizer = model, optimizer\n        "
     assert f"{constructor}self.scaler = torch.amp.GradScaler(" in bench.text("fp16_clipped")

@@ -40,7 +40,7 @@ def shortfall(run: Run, estimator: Estimator, leanest: Recipe, ran_out: bool) ->
     while times * len(used) <= _MAX_GPUS and times <= rows_on_a_gpu(run):
         fewer = leanest.with_micro_batches(min(leanest.micro_batches, rows_on_a_gpu(run) // times))
         if max(estimator.peaks(fewer, times)) * need / estimate <= SAFELY_FULL * room:
-            yield f"So would {times * len(used)} GPUs like these."
+            yield f"So would {times * len(used)} GPUs like these, if they share the same whole batch."
             return
         times *= 2
     yield "More GPUs like these would not, with this batch."
