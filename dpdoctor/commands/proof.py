@@ -147,6 +147,8 @@ class Prover:
             conversion=OnOneGpu() if trial.on_one_gpu else None,
             steps=trial.steps,
             wait_for_optimizers=trial.waits,
+            # A run that waits would also skip through the job, and so meet other batches in each version.
+            skips=None if trial.waits else self._runner.plan.settings.skips,
             real_values=self._simulates,
             unlimited=True,
         )

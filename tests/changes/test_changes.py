@@ -137,6 +137,15 @@ def test_the_proof_compares_gradients_at_the_optimizers_steps(bench):
     assert verdict.text.startswith("Its gradients and the script's agree") and "over 3 steps" in verdict.text
 
 
+def test_a_frameworks_proof_ends_at_the_second_update_in_both_versions(bench):
+    case, target = bench.cases["summed"], parse_target([bench.paths["summed"]])
+    traces = [dataclasses.replace(trace, frameworks=["accelerate"]) for trace in case.run.processes]
+    case = dataclasses.replace(case, run=dataclasses.replace(case.run, processes=traces))
+    runner = Runner.prepare(target, Options("simulated", 2), lambda text: None)
+    verdict = prove_changes(runner, target, case, {}, SCRIPTS["summed"][1])
+    assert verdict.outcome == "agrees" and "over 2 steps" in verdict.text, verdict.text
+
+
 @pytest.mark.parametrize("name", ["summed", "sequentials"])
 def test_an_estimate_comes_near_the_patched_run(bench, name):
     def peak(run, *changes):
