@@ -52,6 +52,26 @@ def test_the_patch_is_proved_and_the_whole_run_is_the_scripts_own(patched, name,
     assert printed["new", name] == pytest.approx(printed["old", name], rel=1e-4)
 
 
+def test_a_validation_that_grows_only_without_the_patch_is_compared_on_the_same_batches(tmp_path):
+    script = """
+        model = nn.DataParallel(nn.Sequential(nn.Conv1d(1, 128, 1), nn.Tanh(), nn.AdaptiveAvgPool1d(1))).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        training, testing = (torch.utils.data.DataLoader(torch.randn(n, 1, 2048), 8) for n in (48, 96))
+        for epoch in range(2):
+            for x in training:
+                optimizer.zero_grad()
+                model(x.cuda()).mean().backward()
+                optimizer.step()
+            total = 0
+            for x in testing:
+                total += model(x.cuda()).mean()
+                print(total.item())
+    """
+    write_script(tmp_path, script)
+    first = fix(tmp_path, "train.py")[1]["attempts"][0]
+    assert (first["rule"], first["outcome"]) == ("validation-with-gradients", "proved"), first["reason"]
+
+
 def test_the_code_of_a_refused_patch_is_not_offered_as_a_fix_by_hand(tmp_path):
     shutil.copy(TEMPTING / "shared_line.py", tmp_path)
     done, result = fix(tmp_path, "--steps", 2, "shared_line.py")

@@ -179,6 +179,14 @@ class Job:
             self._goes_on_until = self.steps + 1 + math.ceil((epoch.fetches + 1) / max(epoch.rounds, 1))
         return length
 
+    def counts_as_growing(self, epoch: Epoch, now: growth.Sample) -> bool:
+        """Return whether the loop gets the further batches of one whose GPU memory grows."""
+        experiment = self._session.settings.experiment
+        if experiment and experiment.conditions:
+            # A proof's two versions must run the same batches, though only one may keep their results on the GPU.
+            return experiment.conditions.reads_on_host
+        return growth.grows_on_gpu(epoch.samples[0], epoch.samples[1], now)
+
     def note_skip(self, epoch: Epoch, loop: SkippedLoop, now: growth.Sample) -> BaseException | None:
         """Record the skip, and carry what the loop keeps. Return the error if that does not fit."""
         if len(self.skipped.loops) < _MAX_RECORDED:
@@ -214,10 +222,7 @@ class Job:
             # Losses may be added up over several batches before the first backward pass.
             may_train = self.last_pass_had_gradients and not self._updates
             now = growth.take_sample(self._session, epoch.fetches)
-            # A proof's two versions must run the same batches, though only one keeps their results on the GPU.
-            experiment = self._session.settings.experiment
-            is_compared = bool(experiment and experiment.conditions and experiment.conditions.reads_on_host)
-            if may_train or self.is_rank or is_compared or growth.grows_on_gpu(epoch.samples[0], epoch.samples[1], now):
+            if may_train or self.is_rank or self.counts_as_growing(epoch, now):
                 epoch.skip_from = _FIRST_BATCHES_IF_GROWING
         return epoch.rounds >= epoch.skip_from
 

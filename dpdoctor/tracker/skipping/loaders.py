@@ -88,7 +88,7 @@ class _Loaders(Watcher):
         else:
             is_usual = not search.sizes_vary and last and batches.size_of(last[0]) >= min(iteration.sizes)
             # What has been carried counts once a whole batch has run beside it.
-            grows = growth.grows_on_gpu(epoch.samples[0], epoch.samples[1], now)
+            grows = self._job.counts_as_growing(epoch, now)
             iteration.queue = (largest or (search.other if grows else [])) + ([] if is_usual else last)
         if taken == math.inf and search.is_whole:
             taken = epoch.fetches + search.count

@@ -88,10 +88,7 @@ class Ranges(Watcher):
     def _skip(self, iteration: _Iteration, taken: int, loop: ast.For, frame: FrameType) -> BaseException | None:
         epoch, job = iteration.epoch, self._job
         now = growth.take_sample(self._session, epoch.fetches)
-        vary, grows = (
-            growth.shapes_vary(*epoch.samples, now),
-            growth.grows_on_gpu(epoch.samples[0], epoch.samples[1], now),
-        )
+        vary, grows = growth.shapes_vary(*epoch.samples, now), job.counts_as_growing(epoch, now)
         # Such a loop may unroll an RNN or generate text, and then every round counts.
         if not epoch.trains and (job.last_pass_had_gradients or vary):
             return None
