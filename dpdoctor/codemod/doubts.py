@@ -29,6 +29,7 @@ _SETTERS = {"setattr": 1} | dict.fromkeys(
     "__setattr__ add_module register_module set_submodule register_buffer register_parameter".split(), 0
 )
 _ATTRIBUTE_TABLES = {"__dict__", "_modules", "_buffers", "_parameters"}
+_CONTAINERS = {"Sequential", "ModuleList", "ModuleDict"}
 _READ_ONLY = {"True", "False", "None"}
 
 
@@ -228,7 +229,22 @@ class Doubts:
             for node, name in _stores_by_name(source):
                 stores += [node] * (name in labels if name else not self._coverage.ran(source, node))
             stores = [s for s in stores if not (_builds_self(source, s) or self._coverage.cannot_run(source, s))]
-            yield from ((source, source.statement_of(store)) for store in stores)
+            yield from ((source, source.statement_of(s)) for s in stores if not self._fills_new_module(source, s))
+
+    def _fills_new_module(self, source: Source, store: cst.CSTNode) -> bool:
+        """Return whether the call adds to a local container of torch's that the run never built."""
+        match store:
+            case cst.Call(func=cst.Attribute(value=cst.Name() as owner)) if not source.is_global(owner):
+                values = [getattr(source.parent(source.parent(name)), "value", None)
+                          for name in source.mentions(owner) if source.is_stored(name)]  # fmt: skip
+                return bool(values) and all(
+                    isinstance(value, cst.Call)
+                    and _is_torchs(source, value)
+                    and last_name(value) in _CONTAINERS
+                    and not self._coverage.ran(source, value)
+                    for value in values
+                )
+        return False
 
     def other_state(self, code: list[Place]) -> Iterator[str]:
         """Yield the stores that did not run, to what the code reads from outside. A number is no harm."""

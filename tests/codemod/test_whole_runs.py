@@ -54,7 +54,21 @@ def test_the_patch_is_proved_and_the_whole_run_is_the_scripts_own(patched, name,
 
 def test_a_validation_that_grows_only_without_the_patch_is_compared_on_the_same_batches(tmp_path):
     script = """
-        model = nn.DataParallel(nn.Sequential(nn.Conv1d(1, 128, 1), nn.Tanh(), nn.AdaptiveAvgPool1d(1))).cuda()
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.conv = nn.Conv1d(1, 128, 1)
+
+            def forward(self, x):
+                return self.conv(x).tanh().mean(2)
+
+        def other_architecture(name):
+            block = nn.Sequential()
+            block.add_module(name, nn.ReLU())
+            return block
+
+        builders = [other_architecture]
+        model = nn.DataParallel(Net()).cuda()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         training, testing = (torch.utils.data.DataLoader(torch.randn(n, 1, 2048), 8) for n in (48, 96))
         for epoch in range(2):
