@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 import torch.distributed as dist
 
@@ -16,7 +17,7 @@ def agree_on_last_step(step: int) -> int:
     return vote(dist.distributed_c10d._get_default_store(), dist.get_world_size(), step)
 
 
-def vote(store: dist.Store, ranks: int, step: int) -> int:
+def vote(store: Any, ranks: int, step: int) -> int:
     """Return the last light step of all ranks. It is 0 if any rank proposes 0, or does not answer in time."""
     store.add("dpdoctor/vetoes", int(step == 0))
     votes, deadline = store.add("dpdoctor/votes", 1), time.monotonic() + _MAX_WAIT_SECONDS
