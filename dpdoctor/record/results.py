@@ -121,7 +121,7 @@ class Repair:
 class SetUp:
     """A patch and a command with which the job fits, and the run that showed it."""
 
-    # Such as "ddp" or "bf16". Empty for the script as it stands.
+    # Such as "zero" or "bf16". Empty for the script as it stands.
     changes: list[str]
     patch: str
     command: list[str]

@@ -166,7 +166,7 @@ class Phase:
 class Communication:
     """What passes between GPUs in a steady step. The figures are means over the steps."""
 
-    # Those that one rank issued to its process groups, and the bytes of their whole tensors. DataParallel has none.
+    # Those that one rank issued to its process groups, and the bytes of their whole tensors.
     collectives: Annotated[float, within(ge=0, lt=1e9)] = 0.0
     bytes: Annotated[int, within(ge=0)] = 0
     # The rest is estimated, and None on real GPUs. No kernel runs on the GPU in the exposed part.

@@ -11,9 +11,9 @@ from dpdoctor.units import counted, format_seconds
 
 _OUTCOMES = {"wrong": "arrived with wrong values", "hung": "hung", "failed": "failed"}
 _ADVICE = (
-    "DataParallel and DDP hang or compute wrong values on such a machine. The usual cause is PCIe's access control "
-    "(ACS) or the IOMMU: turn them off in the BIOS, or boot with iommu=pt. Until then, use DDP with "
-    "NCCL_P2P_DISABLE=1. That variable does not mend DataParallel, whose scatter and gather do not use NCCL."
+    "Training on several GPUs hangs or computes wrong values on such a machine. The usual cause is PCIe's access "
+    "control (ACS) or the IOMMU: turn them off in the BIOS, or boot with iommu=pt. Until then, train with one process "
+    "for each GPU and NCCL_P2P_DISABLE=1. That variable does not mend copies within one process."
 )
 
 

@@ -13,7 +13,7 @@ from dpdoctor.record.run import Run
 from dpdoctor.reports import profile, wording
 from dpdoctor.reports.stand_ins import stand_ins_of
 from dpdoctor.reports.view import Chart, Failure, Part, Section, Table, Verdict, present
-from dpdoctor.strategies.registry import SOURCE, STRATEGIES, TARGET
+from dpdoctor.strategies.registry import REFERENCE, SOURCE, STRATEGIES, TARGET
 from dpdoctor.units import format_seconds, format_size
 
 _NOT_COMPARABLE = "These runs cannot be compared."
@@ -141,7 +141,7 @@ def _time(comparison: Comparison, lead: Run) -> Table | None:
             "samples a second", lambda _, a: a.step_seconds and f"{(a.samples_per_step or 0) / a.step_seconds:,.0f}"
         )
     label = "speed-up" if comparison.speed_is_measured else "speed-up, estimated"
-    columns.add(label, lambda _, arm: arm.speed_up and _speed_up(arm, comparison.arms.get("single")))
+    columns.add(label, lambda _, arm: arm.speed_up and _speed_up(arm, comparison.arms.get(REFERENCE.name)))
     return columns.table(f"Time ({wording.time_basis(lead)})")
 
 

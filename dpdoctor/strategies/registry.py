@@ -22,6 +22,8 @@ def _discover() -> dict[str, Strategy]:
 STRATEGIES = _discover()
 PHASES = {phase.name: phase for strategy in STRATEGIES.values() for phase in strategy.phases}
 NARROWER_ROLES = {own: common for strategy in STRATEGIES.values() for own, common in strategy.narrower_roles.items()}
+# The one that speed-ups are given over.
+REFERENCE = next(iter(STRATEGIES.values()))
 SOURCE, TARGET = (next(s for s in STRATEGIES.values() if s.in_compare == role) for role in ("source", "target"))
 
 

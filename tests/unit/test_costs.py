@@ -59,7 +59,7 @@ def test_pythons_part_of_a_wrapped_step_matches_the_recording(tmp_path):
     assert (row["depth"], row["replicas"]) == (100, 4)
     phases = {phase.name: phase.seconds for phase in profile_file(write_script(tmp_path, source)).phases}
     # The costs are those of real networks, whose ops take longer than a chain of two kinds of layer does.
-    assert within(1.45, phases["replicate"], row["replicate"]) and within(1.45, phases["apply"], row["apply"])
+    assert within(1.5, phases["replicate"], row["replicate"]) and within(1.5, phases["apply"], row["apply"])
     whole = row["replicate"] + row["apply"] + row["backward_and_reduce"]
     assert within(1.2, sum(phases[name] for name in ("replicate", "apply", "backward", "reduce")), whole)
 

@@ -44,7 +44,7 @@ class ModuleUse(Watcher):
 
     def wrapper_called(self, root: nn.Module) -> None:
         if id(root) in self._wrapped and torch.is_grad_enabled():
-            # The GPUs of a DataParallel around the whole model do not idle while a part of it is split.
+            # The GPUs of a wrapper around the whole model do not idle while a part of it is split.
             around = (each for each in self._wrapped.values() if "Distributed" not in each.record.kind)
             for wrapped in (self._wrapped[id(root)], *(each for each in around if id(root) in each.parts)):
                 wrapped.called_in = self._session.step
