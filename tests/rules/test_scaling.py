@@ -93,12 +93,12 @@ def test_a_batch_that_may_not_fit_on_fewer_gpus_is_marked(runs):
 
 def test_loading_bounds_data_parallel_and_is_shared_by_ranks(runs):
     def wait_for_data(run):
-        run.phases.insert(0, replace(run.phases[0], name="data", seconds=10.0))
+        run.phases.insert(0, replace(run.phases[0], name="data", seconds=20.0))
 
     run = rediagnosed(runs[2], wait_for_data)
     assert [point(run, name, 4).speed_up for name in ("dp", "ddp")] == pytest.approx([1, 4], rel=0.02)
     assert point(run, "dp", 4).bound == "data"
-    assert ["wait for data (10.0 s)" in text_of(x, "markdown").replace("\\", "") for x in (run, runs[2])] == [
+    assert ["wait for data (20.0 s)" in text_of(x, "markdown").replace("\\", "") for x in (run, runs[2])] == [
         True,
         False,
     ]

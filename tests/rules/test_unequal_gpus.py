@@ -44,4 +44,4 @@ def test_ample_room_on_both_is_only_a_note(tmp_path):
 def test_a_batch_too_large_for_equal_gpus_is_neither_their_fault_nor_the_models(tmp_path):
     run = run_source(tmp_path, SOURCE, gpu_memory=(400 * MIB, 410 * MIB))
     assert run.script.error.type == "OutOfMemoryError"
-    assert memory_rules(run) == []
+    assert memory_rules(run) == ["activations-dominate"]
