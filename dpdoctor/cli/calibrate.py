@@ -22,8 +22,8 @@ def command(
     read_settings({"timeout": timeout}, "--")
     if timeout < 1:
         raise BadInput("A --timeout under 1 s would take sound copies for hung ones.", "Give 1 or more.")
-    check_writable(path, ())
     refuse_other_file(path)
+    check_writable(path, ())
     calibration = calibrate(timeout, ProgressLines())
     try:
         write_whole(path, to_json(calibration))

@@ -141,7 +141,7 @@ def test_a_script_that_cannot_parse_made_up_names_is_told_how_to_give_them(patte
 
 
 def test_a_loader_that_a_framework_builds_again_keeps_its_own_line():
-    watcher, data = Loaders(SimpleNamespace(shielded=lambda method: method)), [1, 2]
+    watcher, data = Loaders(SimpleNamespace(shielded=lambda method, in_light_steps: method)), [1, 2]
     library = {"DataLoader": DataLoader}
     source = "def prepare_data_loader(watcher, data): watcher.built(copy := DataLoader(data)); return copy"
     exec(compile(source, "/lib/site-packages/accelerate/data_loader.py", "exec"), library)
