@@ -23,7 +23,7 @@ from dpdoctor.changes.segments import (
     variables_in,
 )
 from dpdoctor.changes.statements import calls_any
-from dpdoctor.changes.training import forward_routes, is_model, loop_owner, strategy_of, training_calls
+from dpdoctor.changes.training import forward_routes, has_batch_norm, is_model, loop_owner, strategy_of, training_calls
 from dpdoctor.changes.weighting import Weighting, weighting_of
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.codemod.syntax import flow
@@ -79,7 +79,7 @@ class Accumulation(SourceChange):
 
     def effect(self, case: Case) -> str | None:
         effects = []
-        if _has_batch_norm(case):
+        if has_batch_norm(case):
             effects.append(f"BatchNorm takes its statistics from 1/{self.count} as many samples.")
         if loop_owner(case):
             effects.append("The framework weighs all micro-batches alike, also the short ones that end an epoch.")
@@ -91,13 +91,9 @@ class Accumulation(SourceChange):
         return estimates.accumulated(case.run, self.count)
 
 
-def _has_batch_norm(case: Case) -> bool:
-    return any(call.is_batch_norm for calls in case.module_calls for call in calls)
-
-
 def _least_rows(case: Case) -> int:
     """Return the rows that a micro-batch needs: one for each replica, or two with BatchNorm."""
-    return (_replicas(case) if strategy_of(case) == "dp" else 1) * (2 if _has_batch_norm(case) else 1)
+    return (_replicas(case) if strategy_of(case) == "dp" else 1) * (2 if has_batch_norm(case) else 1)
 
 
 def _replicas(case: Case) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from dpdoctor.changes.statements import Edits, calls_any, is_assignment, value_of
+from dpdoctor.changes.statements import calls_any, is_assignment, value_of
 from dpdoctor.changes.training import (
     Line,
     backward_calls,
@@ -20,7 +20,7 @@ from dpdoctor.changes.training import (
 )
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.editing import replaced
+from dpdoctor.codemod.syntax.editing import Edits, replaced
 from dpdoctor.codemod.syntax.origins import origins
 from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, last_name, walk
 from dpdoctor.record.run import Run

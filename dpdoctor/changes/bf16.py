@@ -8,17 +8,13 @@ from dpdoctor.analysis.timeline import Change
 from dpdoctor.changes import estimates
 from dpdoctor.changes.autocast import backward_on, check_full_precision, put_under_autocast
 from dpdoctor.changes.base import SourceChange
-from dpdoctor.changes.statements import Edits, line_of
+from dpdoctor.changes.statements import line_of
 from dpdoctor.changes.training import backward_calls, data_parallel_constructions, loop_owner, strategy_of
 from dpdoctor.codemod.arguments import set_arguments, settings_call
 from dpdoctor.codemod.autocast import SUBCLASS_NAME, hand_on_dtype
 from dpdoctor.codemod.base import Case, Patch
+from dpdoctor.codemod.syntax.editing import Edits
 from dpdoctor.codemod.syntax.source import NoPatch, last_name
-from dpdoctor.record.run import Run
-
-
-def has_bf16(run: Run) -> bool:
-    return all(gpu.capability >= (8, 0) for trace in run.processes for gpu in trace.gpus)
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class Bf16(SourceChange):
         return "bf16"
 
     def patch(self, case: Case) -> Patch:
-        if not has_bf16(case.run):
+        if not estimates.has_bf16(case.run):
             raise NoPatch("These GPUs have no bfloat16 arithmetic.")
         check_full_precision(case.run)
         edits = Edits()

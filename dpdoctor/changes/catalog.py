@@ -11,9 +11,10 @@ from collections.abc import Iterable
 
 from dpdoctor.changes.accumulation import Accumulation
 from dpdoctor.changes.base import SourceChange
-from dpdoctor.changes.bf16 import Bf16, has_bf16
+from dpdoctor.changes.bf16 import Bf16
 from dpdoctor.changes.checkpointing import Checkpointing
 from dpdoctor.changes.compile import Compile
+from dpdoctor.changes.estimates import has_bf16
 from dpdoctor.changes.fp16 import Fp16
 from dpdoctor.changes.stacking import carried
 from dpdoctor.codemod.base import Case, Patch

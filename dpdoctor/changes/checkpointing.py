@@ -16,12 +16,11 @@ from dpdoctor.analysis.timeline import Change
 from dpdoctor.changes import estimates
 from dpdoctor.changes.base import SourceChange
 from dpdoctor.changes.blocks import SEQUENTIAL, RepeatedBlock, chosen_blocks, kept_bytes
-from dpdoctor.changes.statements import Edits
 from dpdoctor.changes.training import forward_routes, loop_owner
 from dpdoctor.codemod.arguments import set_arguments, settings_call
 from dpdoctor.codemod.base import Case, Patch
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.editing import Edit
+from dpdoctor.codemod.syntax.editing import Edit, Edits
 from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name, root_of, walk
 from dpdoctor.record.basics import Site
 from dpdoctor.record.proof import ModuleCall

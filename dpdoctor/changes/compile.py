@@ -9,10 +9,11 @@ import libcst as cst
 from dpdoctor.analysis.timeline import Change
 from dpdoctor.changes import estimates
 from dpdoctor.changes.base import SourceChange
-from dpdoctor.changes.statements import Edits, set_up_place
+from dpdoctor.changes.statements import set_up_place
 from dpdoctor.changes.training import forward_routes, is_model, loop_owner, strategy_of
 from dpdoctor.codemod.arguments import set_arguments, settings_call
 from dpdoctor.codemod.base import Case, Patch
+from dpdoctor.codemod.syntax.editing import Edits
 from dpdoctor.codemod.syntax.source import Loop, NoPatch, Source, last_name, root_of, walk
 
 

@@ -19,6 +19,10 @@ _OF_THE_BATCH = ("activation", "backward-temporary", "loss", "gathered-output")
 _STEP = ["process", "device", "step"]
 
 
+def has_bf16(run: Run) -> bool:
+    return all(gpu.capability >= (8, 0) for trace in run.processes for gpu in trace.gpus)
+
+
 def in_half_precision(run: Run) -> Change:
     """Return the change by which activations shrink, and the backward pass needs a cast of each weight."""
     weights = max((trace.trainable_bytes for trace in run.processes), default=0)

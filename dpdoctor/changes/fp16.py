@@ -10,11 +10,11 @@ from dpdoctor.analysis.timeline import Change
 from dpdoctor.changes import estimates
 from dpdoctor.changes.autocast import backward_on, check_full_precision, put_under_autocast
 from dpdoctor.changes.base import SourceChange
-from dpdoctor.changes.statements import Edits, line_of, set_up_place
+from dpdoctor.changes.statements import line_of, set_up_place
 from dpdoctor.changes.training import backward_calls, loop_owner, step_calls
 from dpdoctor.codemod.arguments import set_arguments, settings_call, settings_calls
 from dpdoctor.codemod.base import Case, Patch
-from dpdoctor.codemod.syntax.editing import Edit, unused_name
+from dpdoctor.codemod.syntax.editing import Edit, Edits, unused_name
 from dpdoctor.codemod.syntax.source import NoPatch, Source, last_name, root_of, walk
 from dpdoctor.record.basics import Framework
 

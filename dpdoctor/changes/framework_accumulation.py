@@ -7,9 +7,9 @@ from typing import Literal
 import libcst as cst
 
 from dpdoctor.changes.batch_counts import check_lightnings_script, check_trainers_script
-from dpdoctor.changes.statements import Edits
 from dpdoctor.codemod.arguments import set_arguments, settings_call
 from dpdoctor.codemod.base import Case
+from dpdoctor.codemod.syntax.editing import Edits
 from dpdoctor.codemod.syntax.source import NoPatch, Source, keyword, last_name, root_of, walk
 from dpdoctor.record.trace import Loader
 

@@ -1,22 +1,11 @@
-"""Small questions about statements, and the edits of several files, which the changes share."""
+"""Small questions about statements, which the changes share."""
 
 from __future__ import annotations
 
 import libcst as cst
 
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.editing import Edit
 from dpdoctor.codemod.syntax.source import Loop, Source, expressions_in, last_name, walk
-
-
-class Edits(dict[Source, Edit]):
-    """One edit for each file."""
-
-    def __missing__(self, source: Source) -> Edit:
-        return self.setdefault(source, Edit(source))
-
-    def result(self) -> dict[str, bytes]:
-        return {path: content for edit in self.values() for path, content in edit.result().items()}
 
 
 def is_assignment(statement: cst.CSTNode) -> bool:

@@ -85,6 +85,10 @@ def is_model(case: Case, node: cst.CSTNode) -> bool:
     return info is not None and info.kind in ("module", "wrapper") and info.reduction is None
 
 
+def has_batch_norm(case: Case) -> bool:
+    return any(call.is_batch_norm for calls in case.module_calls for call in calls)
+
+
 def is_torch_loss(case: Case, source: Source, node: cst.CSTNode) -> bool:
     """Return whether the node calls one of torch's own losses."""
     info = case.seen(node.func) if isinstance(node, cst.Call) else None

@@ -47,15 +47,15 @@ class CostModel:
 
     def kernel(self, kernel: Kernel, in_backward: bool) -> Work:
         """Return an op's cost, less the launch that every op of its family needs."""
-        seconds, host = kernel_times.seconds(kernel, self.gpu), self.host.thread(in_backward)
-        seconds *= self._kernel_factors.get(probes.group_of(kernel, self.gpu), 1.0)
+        modelled, host = kernel_times.seconds(kernel, self.gpu), self.host.thread(in_backward)
+        seconds = modelled * self._kernel_factors.get(probes.group_of(kernel, self.gpu), 1.0)
         if kernel.family == "recurrent":
             # Each cell reads the weights and waits for the one before it, so only the arithmetic grows with the batch.
             growing = min(seconds, self._arithmetic_seconds(kernel.flops, kernel.precision))
             launches = kernel.cells * host["cell"]
             fixed = max(0.0, seconds - max(launches, growing))
             return Work(ops=1, cells=launches, cell_arithmetic=growing, fixed=fixed)
-        growing = seconds * kernel_times.growing_share(kernel, self.gpu)
+        growing = seconds * kernel_times.growing_share(kernel, self.gpu, modelled)
         least_arithmetic, least_memory = kernel_times.limits(kernel, self.gpu)
         arithmetic = growing * min(1.0, least_arithmetic / max(least_memory, 1e-15))
         memory, fixed = growing - arithmetic, seconds - growing

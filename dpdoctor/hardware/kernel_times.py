@@ -78,9 +78,9 @@ def seconds(kernel: Kernel, gpu: GpuModel) -> float:
     return math.sqrt(measured**2 - its_bound**2 + own_bound**2)
 
 
-def growing_share(kernel: Kernel, gpu: GpuModel) -> float:
+def growing_share(kernel: Kernel, gpu: GpuModel, own_seconds: float) -> float:
     """Return the share of a kernel's time that grows with the batch. The rest is lost to a GPU that is not full."""
-    ratio = seconds(_enlarged(kernel, _LARGER_BATCH), gpu) / seconds(kernel, gpu)
+    ratio = seconds(_enlarged(kernel, _LARGER_BATCH), gpu) / own_seconds
     return min(1.0, max(0.0, (ratio - 1) / (_LARGER_BATCH - 1)))
 
 

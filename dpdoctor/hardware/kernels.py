@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Precision = Literal["float32", "tf32", "half"]
-# What the costs of launching, and a calibration's factors, are given for.
+# What the costs of launching are given for.
 Family = Literal["product", "convolution", "attention", "recurrent", "batch_norm", "list", "generated", "other"]
 
 # These read only what their indices pick from their first operand.

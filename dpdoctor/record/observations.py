@@ -113,6 +113,10 @@ class Clearing:
     # Those that came after a forward pass, and before its backward pass.
     late_calls: int = 0
 
+    @property
+    def is_late(self) -> bool:
+        return 2 * self.late_calls > self.calls
+
 
 @dataclass
 class BatchNorms:

@@ -284,3 +284,13 @@ class Edit:
 def _trailing_comment(statement: cst.BaseStatement) -> list[cst.EmptyLine]:
     comment = statement.trailing_whitespace.comment if isinstance(statement, cst.SimpleStatementLine) else None
     return [cst.EmptyLine(comment=comment)] if comment else []
+
+
+class Edits(dict[Source, Edit]):
+    """One edit for each file."""
+
+    def __missing__(self, source: Source) -> Edit:
+        return self.setdefault(source, Edit(source))
+
+    def result(self) -> dict[str, bytes]:
+        return {path: content for edit in self.values() for path, content in edit.result().items()}

@@ -11,7 +11,7 @@ from dpdoctor.analysis.problems import exit_code_without_verdict, is_whole
 from dpdoctor.codemod import diff, writing
 from dpdoctor.codemod.project import Project
 from dpdoctor.commands.interruption import was_interrupted
-from dpdoctor.commands.plan.estimates import Estimator, busy_seconds, without_failure
+from dpdoctor.commands.plan.estimates import Estimator, without_failure
 from dpdoctor.commands.plan.recipes import NAMES, Recipe, recipes_for
 from dpdoctor.commands.plan.search import Search
 from dpdoctor.commands.plan.shortfall import shortfall
@@ -61,7 +61,7 @@ def plan(
     if planning.interrupted or not is_whole(whole):
         return planning
     project.note_written_files(before)
-    planning.before_step_seconds = busy_seconds(whole) or None
+    planning.before_step_seconds = whole.busy_seconds or None
     try:
         case = survey_of(runner, target, project, whole)
     except KeyboardInterrupt:

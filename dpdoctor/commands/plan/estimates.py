@@ -110,15 +110,10 @@ class Estimator:
         return list(works.values())
 
 
-def busy_seconds(run: Run) -> float:
-    """Return a step's time without the wait for data, which was timed on this host and says little of another."""
-    return sum(phase.seconds for phase in run.phases if phase.name != "data")
-
-
 def batch_seconds(run: Run, original: Run, micro_batches: int) -> float | None:
     """Return the time for one of the original's batches. A framework's micro-batches each count as a step."""
     is_split_in_steps = _steps_to_an_update(run) > math.sqrt(micro_batches) * _steps_to_an_update(original)
-    return busy_seconds(run) * (micro_batches if is_split_in_steps else 1) or None
+    return run.busy_seconds * (micro_batches if is_split_in_steps else 1) or None
 
 
 def _steps_to_an_update(run: Run) -> float:

@@ -16,7 +16,7 @@ from dpdoctor.analysis.problems import problem_of, stepped_once
 from dpdoctor.changes.base import SourceChange, case_of
 from dpdoctor.changes.catalog import stacked
 from dpdoctor.changes.stacking import carried
-from dpdoctor.changes.training import loop_owner, training_calls
+from dpdoctor.changes.training import has_batch_norm, loop_owner, training_calls
 from dpdoctor.codemod import diff
 from dpdoctor.codemod.base import Case
 from dpdoctor.codemod.project import Files, Project, imported_files, texts_of
@@ -230,8 +230,8 @@ class Trials:
         if draft.port is None:
             return prove_changes(self._runner, self._target, self._case_for(exact.base), base.files, exact.changes)
         # Each rank needs enough rows for two micro-batches.
-        has_batch_norm = any(call.is_batch_norm for calls in self._case.module_calls for call in calls)
-        return self._ports.prove(draft.port, draft.files, 4 if exact.micro_batches > 1 and has_batch_norm else 2)
+        rows = 4 if exact.micro_batches > 1 and has_batch_norm(self._case) else 2
+        return self._ports.prove(draft.port, draft.files, rows)
 
     def _blame(self, exact: Recipe, verdict: Verdict) -> Wrong:
         port = self._draft(exact).port

@@ -83,9 +83,8 @@ def _options(evidence: Evidence, device: Device, is_partial: bool) -> Iterator[_
     run = evidence.run
     has_trainer = any(map(under_trainer, run.processes))
     if not _computes_in_half(run):
-        has_bf16 = all(gpu.capability >= (8, 0) for trace in run.processes for gpu in trace.gpus)
         # DataParallel's replicas compute in float16 whatever type autocast is given.
-        is_bf16 = has_bf16 and not evidence.usages
+        is_bf16 = estimates.has_bf16(run) and not evidence.usages
         how = "torch.autocast to bfloat16" if is_bf16 else "torch.autocast to float16, and a GradScaler"
         how = f"{'bf16' if is_bf16 else 'fp16'}=True" if has_trainer else how
         yield _Option(f"Mixed precision ({how})", estimates.in_half_precision(run))

@@ -10,7 +10,7 @@ import libcst as cst
 from dpdoctor.codemod.arguments import settings_calls
 from dpdoctor.codemod.base import Case, Patch, no_doubts
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.editing import Edit, operand
+from dpdoctor.codemod.syntax.editing import Edit, Edits, operand
 from dpdoctor.codemod.syntax.source import NoPatch, Source, expressions_in, keyword, last_name, root_of, walk
 from dpdoctor.codemod.wrapping import construction
 
@@ -30,7 +30,7 @@ class _Switch(NamedTuple):
 def patches(case: Case) -> Iterator[Patch]:
     switches = [switch for switch in _switches(case) if last_name(switch.value) not in ("False", "None")]
     built = construction(case, case.site)
-    edits = {source: Edit(source) for source, _ in switches}
+    edits = Edits()
     summary = _WHERE_SPLIT
     conditions = [built and _splits_nothing(case, edits[switch.source], switch, *built) for switch in switches]
     if switches and all(conditions):
@@ -41,18 +41,18 @@ def patches(case: Case) -> Iterator[Patch]:
             _set(edits[source], value, code)
     elif built and (name := _name_of(*built)) and all(_comes_before(switch, *built) for switch in switches):
         source, call = built
-        edits = {source: Edit(source)}
+        edits = Edits()
         flag = f"{edits[source].library('torch.backends.cudnn')}.benchmark"
         switch_off = cst.parse_statement(f"if len({name}.device_ids) > 1:\n    {_WHY}\n    {flag} = False")
         edits[source].insert_after(source.statement_of(call), switch_off)
     elif switches:
         summary = "cudnn.benchmark is off, also in a run without the wrapper."
-        edits = {source: Edit(source) for source, _ in switches}
+        edits = Edits()
         for source, value in switches:
             _set(edits[source], value, "False")
     else:
         raise NoPatch("No line of the script turns cudnn.benchmark on, so a library does.")
-    changes = {path: content for edit in edits.values() for path, content in edit.result().items()}
+    changes = edits.result()
     uncompared = "the flag only chooses among cuDNN's algorithms, and none of those runs in a simulation"
     yield Patch(summary, changes, doubts=no_doubts, uncompared=uncompared * (case.run.backend == "simulated"))
 

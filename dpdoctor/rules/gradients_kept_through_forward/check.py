@@ -73,7 +73,7 @@ def _clearing(trace: Trace) -> Clearing | None:
     if len({span.site for span in trace.spans if span.phase == "backward" and span.step}) != 1:
         return None
     if all(found.sets_to_none for found in clearings):
-        return next((found for found in clearings if 2 * found.late_calls > found.calls), None)
+        return next((found for found in clearings if found.is_late), None)
     # Which gradients a call leaves is known only for one optimizer that takes each pass's.
     steps = [optimizer.steps for optimizer in trace.optimizers if optimizer.steps]
     is_simple = len(clearings) == len(steps) == 1 and min(clearings[0].calls, steps[0]) >= max(trace.steps - 1, 2)

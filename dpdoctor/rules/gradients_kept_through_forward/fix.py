@@ -27,7 +27,7 @@ def patches(case: Case) -> Iterator[Patch]:
     changes: dict[cst.CSTNode, Replacement] = {call: with_arguments(call, [])} if keeps_zeros else {}
     step = _whole_step(case, source, call, statement) if keeps_zeros else []
     clearings = (found for trace in case.run.processes for found in trace.observations.clearings)
-    is_late = any(found.site == case.site and 2 * found.late_calls > found.calls for found in clearings)
+    is_late = any(found.site == case.site and found.is_late for found in clearings)
     if not is_late:
         if not keeps_zeros:
             raise NoPatch(f"It is not {source.where(call)} that gives set_to_none=False.")

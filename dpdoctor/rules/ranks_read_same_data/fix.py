@@ -11,7 +11,7 @@ from dpdoctor.codemod import training
 from dpdoctor.codemod.base import Case, Patch, no_doubts
 from dpdoctor.codemod.process_group import always_has_ranks, framework_of
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.editing import Edit, operand, with_arguments, with_keyword
+from dpdoctor.codemod.syntax.editing import Edit, Edits, operand, with_arguments, with_keyword
 from dpdoctor.codemod.syntax.origins import origins
 from dpdoctor.codemod.syntax.source import Loop, NoPatch, Source, expressions_in, keyword, last_name, root_of, walk
 from dpdoctor.record.basics import Site
@@ -40,7 +40,7 @@ def patches(case: Case) -> Iterator[Patch]:
         raise NoPatch("The data set or a batch sampler decides the order, and only it can share the samples out.")
     home, call = training.call_at(case, record.built_at, "DataLoader")
     source, loop, loader = _loop(case, record.site)
-    edits = {each: Edit(each) for each in (home, source)}
+    edits = Edits({each: Edit(each) for each in (home, source)})
     is_sure = always_has_ranks(home, call)
     shuffles = _give_sampler(edits[home], call, is_sure)
     is_only_pass = source.body_of(loop) is home.body_of(call) and not _outer_loops(source, loop)
@@ -50,7 +50,7 @@ def patches(case: Case) -> Iterator[Patch]:
     doubts = list(_other_uses(case, home, call, loop))
     yield Patch(
         "Each rank reads its own share of the data, so an epoch has fewer steps, and a step has more samples.",
-        {path: content for edit in edits.values() for path, content in edit.result().items()},
+        edits.result(),
         doubts=(lambda coverage: doubts) if doubts else no_doubts,
         uncompared="it is meant to give the ranks other samples",
     )

@@ -18,7 +18,7 @@ from dpdoctor.codemod.base import Case, Patch, no_doubts
 from dpdoctor.codemod.coverage import Coverage
 from dpdoctor.codemod.doubts import only_reports
 from dpdoctor.codemod.syntax import flow
-from dpdoctor.codemod.syntax.editing import Edit
+from dpdoctor.codemod.syntax.editing import Edit, Edits
 from dpdoctor.codemod.syntax.flow import Place
 from dpdoctor.codemod.syntax.origins import origins
 from dpdoctor.codemod.syntax.source import HarmfulFix, NoPatch, Source, expressions_in, last_name, walk
@@ -75,7 +75,7 @@ def patches(case: Case) -> Iterator[Patch]:
     if all(needs.values()):
         raise HarmfulFix(needs[kept[-1]])
     kept = [each for each in kept if not needs[each]]
-    edits = {each.source: Edit(each.source) for each in kept}
+    edits = Edits()
     methods = {each: _methods(case, each, is_output) for each in kept}
     for each, names in methods.items():
         edits[each.source].replace(each.value, partial(_called, methods=names))
@@ -86,7 +86,7 @@ def patches(case: Case) -> Iterator[Patch]:
     detached = [each for each in kept if "detach" in methods[each]]
     yield Patch(
         f"What is kept is kept {how}.",
-        {path: content for edit in edits.values() for path, content in edit.result().items()},
+        edits.result(),
         step,
         lambda coverage: _doubts(case, detached, coverage),
         moves_to_host="cpu" in used,

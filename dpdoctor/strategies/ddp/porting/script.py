@@ -16,7 +16,7 @@ from typing import Any
 import libcst as cst
 
 from dpdoctor.codemod.project import Files, Project
-from dpdoctor.codemod.syntax.editing import Edit, unused_name
+from dpdoctor.codemod.syntax.editing import Edit, Edits, unused_name
 from dpdoctor.codemod.syntax.source import Block, NoPatch, Source, last_name, walk
 from dpdoctor.record.basics import Site
 from dpdoctor.record.porting import PortFacts, Stack
@@ -70,7 +70,7 @@ class Script:
         self.doubts: list[str] = []
         # Some loss has no count, so a short last batch weighs its samples a little unequally.
         self.weighs_ranks_alike = False
-        self._edits: dict[Source, Edit] = {}
+        self._edits = Edits()
         self._changes: dict[Source, dict[cst.CSTNode, list[Callable[[Any], Any]]]] = defaultdict(dict)
         self._headers: dict[Source, dict[cst.CSTNode, str]] = defaultdict(dict)
         # The statements that new lines stand next to.
@@ -175,8 +175,6 @@ class Script:
         return is_new
 
     def edit(self, source: Source) -> Edit:
-        if source not in self._edits:
-            self._edits[source] = Edit(source)
         return self._edits[source]
 
     def helper(self, name: str) -> str:
